@@ -1,0 +1,30 @@
+"""Training throughput from one YAML file, on Graphcore IPUs, CUDA GPUs and CPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ipubench.config import load_config
+    from ipubench.data.synthetic import GenerateDataset
+    from ipubench.loader import DataLoader, DataLoaderBuilder
+    from ipubench.runner import run
+
+__all__ = ["DataLoader", "DataLoaderBuilder", "GenerateDataset", "load_config", "run"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that commands which need no torch start without it.
+_HOMES = {
+    "DataLoader": "loader",
+    "DataLoaderBuilder": "loader",
+    "GenerateDataset": "data.synthetic",
+    "load_config": "config",
+    "run": "runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
