@@ -1,0 +1,1 @@
+"""What runs a training step: the protocol, and its CPU, CUDA and IPU forms."""

@@ -1,0 +1,87 @@
+"""Sections that describe the device, the measurement and the user's own code."""
+
+from __future__ import annotations
+
+from typing import Literal, Optional, Tuple
+
+from pydantic import BeforeValidator
+from typing_extensions import Annotated
+
+from ipubench.config.fields import Count, Natural, Positive, Reference, Section, Share, listed
+
+
+class IpuOptions(Section):
+    num_replicas: Count = 1
+    """Replicas in one instance. On a CPU or GPU they run in turn. Under PopRun the launcher's count wins."""
+    gradient_accumulation: Count = 1
+    """Micro-batches that each replica adds up for one update."""
+    device_iterations: Count = 1
+    """Updates in one step."""
+    compile_only: bool = False
+    """IPU only: compile without a device, and measure nothing."""
+    use_ipu_model: bool = False
+    """IPU only: run on PopTorch's simulator, whose speed says nothing about an IPU's."""
+    num_io_tiles: Natural = 0
+    """IPU only: tiles kept for input and output; 0, or an even number from 32 to 192."""
+    available_memory_proportion: Annotated[Tuple[Share, ...], BeforeValidator(listed)] = ()
+    """IPU only: temporary memory for matrix products; one value for all IPUs of a replica, or one each."""
+    optimizer_state_offchip: bool = False
+    """IPU only: keep Adam's state in streaming memory."""
+    replicated_tensor_sharding: bool = False
+    """IPU only: share Adam's state out among an instance's replicas."""
+    executable_cache_dir: Optional[str] = None
+    """IPU only: where to keep compiled programs; null leaves that to `POPTORCH_CACHE_DIR` or PopRun."""
+    enable_half_partials: bool = True
+    """IPU only: add up products in FLOAT16."""
+    enable_stochastic_rounding: bool = True
+    """IPU only: round FLOAT16 results at random."""
+    enable_synthetic_data: bool = False
+    """IPU only: the device invents its inputs, and returns no loss."""
+    enable_profiling: bool = False
+    """IPU only: write PopVision reports."""
+    profile_path: str = "./profiles"
+    """Folder for PopVision reports and for the trace of `train --profile`."""
+    pipeline: Tuple[Tuple[str, Natural], ...] = ()
+    """IPU only: `[module path, IPU]` pairs, each starting a stage. `name__2` is item 2 of the list `name`."""
+
+
+class Cuda(Section):
+    bfloat16: bool = False
+    """Compute in bfloat16 where `trainer.dtype` is FLOAT16."""
+    overlap_copies: bool = False
+    """The native loader copies batches to the GPU from pinned memory, on a side stream."""
+    fused_optimizer: bool = False
+    """Use Adam's fused kernel."""
+    compile: bool = False
+    """Compile the model with `torch.compile`."""
+    graphs: bool = False
+    """Compile the model and replay it as CUDA graphs."""
+
+
+class Benchmark(Section):
+    backend: Literal["auto", "ipu", "cuda", "cpu"] = "auto"
+    """`auto` is the IPU, else CUDA, else the CPU."""
+    loader: Literal["auto", "poptorch", "native", "torch"] = "auto"
+    """`auto` is PopTorch's on the IPU, else the native one."""
+    mode: Literal["train", "loader", "device"] = "train"
+    """End to end; the loader with no model; or the model on one resident batch."""
+    warmup_steps: Natural = 1
+    """Steps before the clock starts."""
+    steps: Optional[Count] = None
+    """Measured steps; null runs `trainer.num_epochs`."""
+    path: Literal["tuned", "plain"] = "tuned"
+    """The training step on a CPU or GPU. `plain` is the baseline, and what an IPU always runs."""
+    micro_batches_per_pass: Optional[Count] = None
+    """Most micro-batches run as one pass. Null chooses for the tuned Conformer, and is otherwise 1."""
+    threads: Optional[Count] = None
+    """Compute threads in each instance; null shares the usable cores among the host's instances."""
+    timeout_seconds: Positive = 600.0
+    """Longest wait for a batch or for another instance."""
+    cuda: Cuda = Cuda()
+
+
+class Workload(Section):
+    dataset: Optional[Reference] = None
+    """`module:callable` that takes the config as a dict and returns your dataset."""
+    model: Optional[Reference] = None
+    """`module:callable` that returns your model, whose `forward` takes a batch's fields and gives the loss."""

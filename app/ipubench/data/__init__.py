@@ -1,0 +1,1 @@
+"""The synthetic dataset, the speech pipeline and users' own datasets."""
