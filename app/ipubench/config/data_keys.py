@@ -81,7 +81,7 @@ class FbankConf(Section):
     num_mel_bins: Count = 80
     """Follows `encoder.input_size`, and with real speech must equal it."""
     frame_shift: Positive = 10.0
-    """Milliseconds between frames. Also converts synthetic frames to audio seconds."""
+    """Milliseconds between frames."""
     frame_length: Positive = 25.0
     """Milliseconds in a frame."""
     dither: NonNegative = 0.1
@@ -140,7 +140,7 @@ class AsyncOptions(Section):
     early_preload: bool = False
     """PopTorch's loader only: fill the buffer before the first step."""
     load_indefinitely: bool = True
-    """PopTorch's loader only: load the next epoch ahead."""
+    """In async mode, load the next epoch ahead."""
     miss_sleep_time_in_ms: NonNegative = 0.1
     """PopTorch's loader only: the producer's sleep when the buffer is full."""
     sharing_strategy: Literal["SharedMemory", "FileSystem", "Fork", "ForkServer"] = "ForkServer"

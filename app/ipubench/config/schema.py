@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from functools import reduce
 from typing import Any, Iterator, Mapping
 
 from pydantic import model_validator
+from pydantic.fields import FieldInfo
 
 from ipubench.config import data_keys, model_keys, run_keys
 from ipubench.config.fields import Section
@@ -76,18 +76,20 @@ class Config(Section):
         """The dotted keys that were set rather than left to their defaults."""
         return flatten(self.model_dump(mode="json", exclude_unset=True))
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _resolve(cls, data: Any, validate: Any) -> Config:
-        config: Config = validate(data)
-        given = config.given()
+    def replace(self, values: Mapping[str, Any]) -> Config:
+        """A checked copy with some dotted keys set anew."""
+        return Config.model_validate(nest({**self.given(), **values}))
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Config:
+        given = self.given()
         for follower, leader in FOLLOWS.items():
             if follower not in given:
-                config = _with_default(config, follower.split("."), config.value(leader))
-        problems = list(config._disagreements())
+                _set_default(self, follower, self.value(leader))
+        problems = list(self._disagreements())
         if problems:
             raise ValueError("\n".join(problems))
-        return config
+        return self
 
     def _disagreements(self) -> Iterator[str]:
         equal = ["decoder.encoder_output_size", "loss_fn.vocab_size"]
@@ -110,9 +112,23 @@ class Config(Section):
         return f"{key} is {self.value(key)}"
 
 
-def _with_default(section: Any, path: list[str], value: Any) -> Any:
-    """A copy with one value replaced, in which that key still counts as not given."""
-    name, *rest = path
-    changed = copy.copy(section)
-    changed.__dict__[name] = _with_default(getattr(section, name), rest, value) if rest else value
-    return changed
+def _set_default(section: Section, key: str, value: Any) -> None:
+    """Fill in a value so that the key still counts as not given. Sections are copied: defaults are shared."""
+    name, _, rest = key.partition(".")
+    if rest:
+        section.__dict__[name] = getattr(section, name).model_copy()
+        _set_default(getattr(section, name), rest, value)
+    else:
+        section.__dict__[name] = value
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(_fields(Config))
+SECTIONS = {key[:at] for key in KEYS for at, letter in enumerate(key) if letter == "."}

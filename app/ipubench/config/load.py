@@ -1,0 +1,101 @@
+"""A config from a file, the files that it extends, and overrides."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping
+
+from ipubench.config.document import Setting, read_file, read_override
+from ipubench.config.problems import check_is_config, validate
+from ipubench.config.schema import KEYS, SECTIONS, Config, flatten
+from ipubench.errors import InputError
+
+MAX_FILES = 32
+_DATA_FILES = ("train_dataset.data_list", "vocab.vocab_path", "normalizer.cmvn")
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any] = "train", overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Read and check a config: a file, the name of a bundled one, or a dict of sections.
+
+    `overrides` maps dotted keys to values. Anything wrong raises a ValueError that names the cause.
+    """
+    if isinstance(source, Mapping):
+        own = {key: Setting(value, "config") for key, value in flatten(source).items()}
+        settings = _with_base(own, [])
+    else:
+        settings = _read(find_config(source), [])
+    for key, value in flatten(overrides or {}).items():
+        _apply(settings, _override(key, value))
+    for key in _DATA_FILES:
+        if key in settings:
+            settings[key] = _located(settings[key])
+    return validate(settings)
+
+
+def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    path = folder / os.path.expanduser(name)
+    if os.path.exists(path):
+        return path
+    package = Path(__file__).resolve().parents[1]
+    # A wheel carries the configs inside the package; a checkout has them beside app/.
+    home = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
+    bundled = {file.stem: file for file in sorted((home / "configs").glob("*.yaml"))}
+    for stem, file in bundled.items():
+        if str(name) in (stem, file.name):
+            return file
+    raise InputError(f"the config {path} does not exist; the bundled ones are {', '.join(bundled)}")
+
+
+def _read(path: Path, chain: list[Path]) -> dict[str, Setting]:
+    if path.resolve() in [earlier.resolve() for earlier in chain]:
+        raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, path]))}")
+    if len(chain) == MAX_FILES:
+        raise InputError(f"{chain[0]}: extends chains over {MAX_FILES} files, the limit")
+    own = read_file(path)
+    check_is_config(str(path), own)
+    return _with_base(own, [*chain, path])
+
+
+def _with_base(own: dict[str, Setting], chain: list[Path]) -> dict[str, Setting]:
+    base = own.pop("extends", None)
+    if base is None or base.value is None:
+        return own
+    if not isinstance(base.value, str):
+        raise InputError(f"{base.origin}: extends is {base.value}, but should name one config")
+    try:
+        path = find_config(base.value, base.folder or Path())
+    except InputError as error:
+        raise InputError(f"{base.origin}: extends: {error}") from None
+    settings = _read(path, chain)
+    _apply(settings, own)
+    return settings
+
+
+def _override(key: str, value: Any) -> dict[str, Setting]:
+    key = key.replace("-", "_")
+    is_list = key in KEYS and isinstance(KEYS[key].default, tuple)
+    if isinstance(value, str) and (is_list or key in SECTIONS):
+        return read_override(key, value)
+    return {key: Setting(None if value in ("null", "~") else value, "command line")}
+
+
+def _apply(settings: dict[str, Setting], changes: Mapping[str, Setting]) -> None:
+    """Set keys anew. The aliases of a key follow it, as they would had the file been edited."""
+    for key, setting in settings.items():
+        if setting.alias_of in changes:
+            settings[key] = replace(changes[setting.alias_of], alias_of=setting.alias_of)
+    settings.update(changes)
+
+
+def _located(setting: Setting) -> Setting:
+    """A data file is looked for from the working directory, then from the config that names it."""
+    if not isinstance(setting.value, str):
+        return setting
+    path = os.path.expanduser(setting.value)
+    if setting.folder and not os.path.exists(path) and os.path.exists(setting.folder / path):
+        path = str((setting.folder / path).resolve())
+    return replace(setting, value=path)
