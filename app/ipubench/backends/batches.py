@@ -1,0 +1,59 @@
+"""Counting, cutting and converting a batch, however its fields are nested."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+
+from ipubench.errors import InputError
+
+
+def sample_count(batch: Any) -> int:
+    """The length of the batch's first field."""
+    for column in _columns(batch):
+        return len(column)
+    raise InputError("a batch holds no tensor with the samples along dimension 0; check workload.dataset")
+
+
+def rows(batch: Any, start: int, stop: int) -> Any:
+    """Some of the samples, without copying them."""
+    return _map_columns(batch, lambda column: column[start:stop])
+
+
+def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The same batch with each tensor changed."""
+    return _map_columns(batch, lambda column: change(column) if torch.is_tensor(column) else column)
+
+
+def call_with(model: Callable[..., torch.Tensor], batch: Any) -> torch.Tensor:
+    """Pass a mapping's fields by name, a sequence's by position, and anything else as it is."""
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, (list, tuple)) and not _is_column(batch) else model(batch)
+
+
+def _is_column(node: Any) -> bool:
+    """Whether this is one field's values, one a sample. Collation leaves text as a list or tuple."""
+    if isinstance(node, (list, tuple)):
+        return bool(node) and all(isinstance(item, (str, bytes)) for item in node)
+    return isinstance(node, torch.Tensor) and node.dim() > 0
+
+
+def _columns(node: Any) -> Iterator[Any]:
+    if _is_column(node):
+        yield node
+    elif isinstance(node, (Mapping, list, tuple)):
+        for field in node.values() if isinstance(node, Mapping) else node:
+            yield from _columns(field)
+
+
+def _map_columns(node: Any, change: Callable[[Any], Any]) -> Any:
+    if _is_column(node):
+        return change(node)
+    if isinstance(node, Mapping):
+        return {name: _map_columns(field, change) for name, field in node.items()}
+    if isinstance(node, (list, tuple)):
+        fields = (_map_columns(field, change) for field in node)
+        return getattr(node, "_make", type(node))(fields)
+    return node

@@ -1,0 +1,52 @@
+"""Averaging gradients over instances, and timing how long that holds this one up."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Exchange:
+    """The exchange overlaps the backward pass, so the wait is what remains after the last gradient."""
+
+    def __init__(self, model: nn.Module, device: torch.device, group: Any, *, find_unused: bool) -> None:
+        self.model = DistributedDataParallel(
+            model,
+            device_ids=[device] if device.type == "cuda" else None,
+            process_group=group,
+            find_unused_parameters=find_unused,
+            gradient_as_bucket_view=True,
+        )
+        # torch refuses a hook whose annotations are strings, as this module's are.
+        self.model.register_comm_hook(group, lambda group, bucket: self._send(group, bucket))
+        self._device = device
+        self._last_gradient: Any = None
+        self._waits: list[tuple[Any, Any]] = []
+
+    def arrived(self) -> None:
+        """Call when the backward pass that exchanges gradients has returned."""
+        self._waits.append((self._last_gradient, self._now()))
+
+    def take_seconds(self) -> float:
+        """The wait since the last call. The device must be idle."""
+        waits, self._waits = self._waits, []
+        if self._device.type == "cuda":
+            return float(sum(start.elapsed_time(end) for start, end in waits)) / 1000
+        return float(sum(end - start for start, end in waits))
+
+    def _send(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        self._last_gradient = self._now()
+        return allreduce_hook(group, bucket)
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event

@@ -1,0 +1,40 @@
+"""How an update's micro-batches are grouped into forward and backward passes."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ipubench import costs
+from ipubench.config import Config
+
+# Gradients, a pass's own gradients before they are added, and Adam's two moments, all in FLOAT32.
+_STATE_BYTES_PER_PARAMETER = 16
+
+
+def micro_batches_per_pass(
+    config: Config, *, free_bytes: int, bytes_per_value: int, fastest_bytes: int | None = None
+) -> int:
+    """How many micro-batches to join. A pass is not grown beyond `fastest_bytes` of activations."""
+    in_update = config.ipu_options.gradient_accumulation * config.ipu_options.num_replicas
+    if config.benchmark.micro_batches_per_pass is not None:
+        return min(config.benchmark.micro_batches_per_pass, in_update)
+    if config.workload.model is not None or config.benchmark.path == "plain":
+        return 1
+    spare = max(1, free_bytes - _STATE_BYTES_PER_PARAMETER * costs.parameters(config))
+    # Runs are compared with each other, so a small change in free memory must seldom change the choice.
+    budget = 1 << ((spare * 9 // 10) | 1).bit_length() - 1
+    micro_batch = config.train_iterator.batch_size * costs.activation_bytes_per_sample(
+        config, bytes_per_value
+    )
+    most = max(1, min(budget, fastest_bytes or budget) // micro_batch)
+    # Equal passes have one shape, which kernels and compilers then prepare for once.
+    return next(count for count in range(min(most, in_update), 0, -1) if in_update % count == 0)
+
+
+def spans(start: int, stop: int, micro_batch: int, joined: int) -> Iterator[tuple[int, int]]:
+    """The rows of each pass. A short last micro-batch is never joined to whole ones."""
+    whole = stop - (stop - start) % micro_batch
+    for first in range(start, whole, micro_batch * joined):
+        yield first, min(first + micro_batch * joined, whole)
+    if whole < stop:
+        yield whole, stop

@@ -1,0 +1,14 @@
+"""The learning rate: a linear warm-up, then a fall with the square root of the step."""
+
+from __future__ import annotations
+
+from math import sqrt
+
+from ipubench.config import Config
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """The rate for every update of a step, counted from 0."""
+    # Graphcore's schedule has already advanced twice when its first step runs.
+    progress = (step + 2) / config.scheduler.warmup_steps
+    return config.optimizer.lr * min(progress, 1 / sqrt(progress))
