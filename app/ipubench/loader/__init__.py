@@ -1,0 +1,9 @@
+"""A drop-in for torch's DataLoader that collates into recycled memory."""
+
+from __future__ import annotations
+
+from ipubench.loader.builder import DataLoaderBuilder
+from ipubench.loader.loader import DataLoader
+from ipubench.loader.strategies import BatchStrategy, FixedSize, LengthBudget
+
+__all__ = ["BatchStrategy", "DataLoader", "DataLoaderBuilder", "FixedSize", "LengthBudget"]

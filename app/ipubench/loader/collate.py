@@ -1,0 +1,75 @@
+"""torch's default collation, with large tensors stacked straight into the memory they will stay in."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Sequence
+
+import torch
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+
+from ipubench.loader.buffers import Allocate, tensor_over
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bytes, type and shape are all there is to it."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def collate_into(samples: Any, allocate: Allocate, in_worker_process: bool = False) -> Any:
+    def stack_into(tensors: Sequence[torch.Tensor], **_: Any) -> Any:
+        first = tensors[0]
+        if not is_plain(first):
+            return _stack(tensors)
+        memory = allocate(len(tensors) * first.numel() * first.element_size())
+        # `out=` would cast mixed types where torch promotes them.
+        if memory is None or not all(
+            type(t) is torch.Tensor and t.dtype is first.dtype and not t.requires_grad for t in tensors
+        ):
+            return torch.stack(tensors)  # type: ignore[arg-type]
+        out = tensor_over(memory, first.dtype, (len(tensors), *first.shape))
+        return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+
+    # Copied for every batch, because users may register their own types in torch's table at any time.
+    handlers = dict(default_collate_fn_map)
+    if handlers[torch.Tensor] in (collate_tensor_fn, _stack):
+        handlers[torch.Tensor] = stack_into
+    tensorflow = sys.modules.get("tensorflow")
+    if hasattr(tensorflow, "Tensor"):
+        return _collate_with_tensorflow(tensorflow, samples, handlers, in_worker_process)
+    return collate(samples, collate_fn_map=handlers)
+
+
+def keep_torch_out_of_shared_memory() -> None:
+    """For worker processes, where a `collate_fn` that calls `default_collate` would fill /dev/shm."""
+    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = _stack
+
+
+def _stack(tensors: Any, **_: Any) -> Any:
+    if tensors[0].is_nested or tensors[0].layout is not torch.strided:
+        return collate_tensor_fn(tensors)  # for torch's own verdict on these
+    return torch.stack(tensors)
+
+
+def _collate_with_tensorflow(tf: Any, samples: Any, handlers: dict[Any, Any], in_worker_process: bool) -> Any:
+    found = False
+
+    def stack(tensors: Any, **_: Any) -> Any:
+        nonlocal found
+        if in_worker_process:
+            raise TypeError("TensorFlow samples need worker_mode='thread': TensorFlow cannot survive a fork")
+        found = True
+        return tf.stack(tensors)
+
+    def convert(field: Any) -> Any:
+        return tf.convert_to_tensor(field.numpy()) if isinstance(field, torch.Tensor) else field
+
+    batch = collate(samples, collate_fn_map={**handlers, tf.Tensor: stack})
+    # Labels given as numbers or arrays beside TensorFlow tensors belong in TensorFlow too.
+    return tf.nest.map_structure(convert, batch) if found else batch

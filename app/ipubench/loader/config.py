@@ -1,0 +1,77 @@
+"""A loader's settings, checked once."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+DEFAULT_PREFETCH = 2
+WORKER_MODES = ("auto", "thread", "process")
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    """The settings in force: `worker_mode`, `seed` and `prefetch_factor` have their defaults resolved."""
+
+    batch_size: int | None
+    shuffle: bool
+    drop_last: bool
+    collate_batches: bool
+    num_workers: int
+    worker_mode: str
+    prefetch_factor: int | None
+    persistent_workers: bool
+    use_background_prefetcher: bool
+    timeout: float
+    in_order: bool
+    seed: int | None
+    dp_rank: int
+    dp_world_size: int
+    pin_memory: bool
+    pin_memory_device: str
+    target_device: str | int | torch.device | None
+    gpu_direct: bool = False
+
+    @property
+    def producers(self) -> int:
+        """The threads or processes that load for one pass; 0 when the caller's thread does."""
+        return self.num_workers or int(self.use_background_prefetcher and bool(self.prefetch_factor))
+
+    @property
+    def uses_processes(self) -> bool:
+        return self.num_workers > 0 and self.worker_mode == "process"
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be {least} or more, not {number}")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise ValueError(f"{name} must be a non-negative number of seconds, not {value!r}")
+    return float(value)
+
+
+def rank_among(dp_rank: Any, dp_world_size: Any) -> tuple[int, int]:
+    world_size = integer("dp_world_size", dp_world_size, 1)
+    rank = integer("dp_rank", dp_rank, 0)
+    if rank >= world_size:
+        raise ValueError(f"dp_rank must be less than dp_world_size ({world_size}), not {rank}")
+    return rank, world_size
+
+
+def resolve_worker_mode(worker_mode: str, dataset: object) -> str:
+    if worker_mode not in WORKER_MODES:
+        raise ValueError(f"worker_mode must be one of {', '.join(WORKER_MODES)}, not {worker_mode!r}")
+    if worker_mode != "auto":
+        return worker_mode
+    return "thread" if getattr(dataset, "thread_safe", False) is True else "process"

@@ -1,0 +1,192 @@
+"""Pinned memory, and copies to the target device."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping, MutableMapping, Protocol
+
+import torch
+
+from ipubench.loader.buffers import SMALL_BYTES, Allocate, Bytes
+from ipubench.loader.config import LoaderConfig
+from ipubench.loader.failures import WorkerError
+from ipubench.loader.fetch import Batch
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Copier(Protocol):
+    def start(self, data: Any) -> tuple[Any, Event]:
+        """Begin a copy; the event says when it no longer reads `data`."""
+
+    def hand_over(self, data: Any, done: Any) -> None:
+        """Make the consumer's later work on `data` wait for the copy."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where batches go after collation, when that is anywhere but ordinary host memory."""
+
+    device: torch.device | None
+    pin: bool
+    look_ahead: bool
+
+    @classmethod
+    def of(cls, config: LoaderConfig) -> Delivery | None:
+        device = _usable(config.target_device)
+        on_cuda = device is not None and device.type == "cuda"
+        if config.pin_memory and not torch.cuda.is_available():
+            warnings.warn("pin_memory has no effect, as no CUDA device is available", stacklevel=3)
+        if config.gpu_direct and not on_cuda:
+            warnings.warn("gpu_direct has no effect without a CUDA target_device", stacklevel=3)
+        pin = not config.gpu_direct if on_cuda else config.pin_memory and torch.cuda.is_available()
+        return cls(device, pin, config.prefetch_factor != 0) if device is not None or pin else None
+
+    def pinned_allocator(self) -> Allocate | None:
+        """For batches that stay on the host, torch's pinned allocator has to see the user's own
+        asynchronous copies, so those are pinned by torch afterwards."""
+        if not self.pin or self.device is None or self.device.type != "cuda":
+            return None
+
+        def allocate(size: int) -> Bytes | None:
+            if size < SMALL_BYTES:
+                return None
+            # torch recycles pinned blocks itself. A new thread would otherwise start up device 0.
+            with torch.cuda.device(self.device):
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+        return allocate
+
+    def attach(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if self.device is not None and self.device.type == "cuda":
+            return Transfer(batches, _CudaCopier(self.device, self.pin), self.look_ahead)
+        return map(self._move, batches)
+
+    def _move(self, batch: Batch) -> Batch:
+        if self.device is None:
+            return Batch(_map_fields(batch.data, "pin_memory", lambda field: field.pin_memory()), batch.items)
+        return Batch(_map_fields(batch.data, "to", lambda field: field.to(self.device)), batch.items)
+
+
+class Transfer(Iterator[Batch]):
+    """Copies the next batch while the consumer computes on this one.
+
+    A host batch is held until its copy has finished, and that keeps its buffers from being reused.
+    """
+
+    def __init__(self, batches: Iterator[Batch], copier: Copier, look_ahead: bool) -> None:
+        self._batches = batches
+        self._copier = copier
+        self._depth = 1 + look_ahead
+        self._started: deque[tuple[Batch, Event] | Exception] = deque()
+        self._being_read: tuple[Any, Event] | None = None
+
+    def __next__(self) -> Batch:
+        while len(self._started) < self._depth and self._start_next():
+            pass
+        if not self._started:
+            raise StopIteration
+        if isinstance(self._started[0], Exception):
+            raise self._started.popleft()  # type: ignore[misc]
+        batch, done = self._started.popleft()  # type: ignore[misc]
+        self._copier.hand_over(batch.data, done)
+        return batch
+
+    def __del__(self) -> None:
+        self._let_go()
+
+    def _start_next(self) -> bool:
+        self._let_go()
+        try:
+            host = next(self._batches)
+        except StopIteration:
+            return False
+        except WorkerError:
+            raise
+        except Exception as error:
+            self._started.append(error)
+            return True
+        data, done = self._copier.start(host.data)
+        self._being_read = (host.data, done)
+        self._started.append((Batch(data, host.items), done))
+        return True
+
+    def _let_go(self) -> None:
+        if self._being_read is not None:
+            self._being_read[1].synchronize()
+            self._being_read = None
+
+
+class _CudaCopier:
+    def __init__(self, device: torch.device, pin: bool) -> None:
+        self._device = device
+        self._pin = pin
+        self._stream = torch.cuda.Stream(device)
+
+    def start(self, data: Any) -> tuple[Any, Event]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            return _map_fields(data, "to", self._copy), self._stream.record_event()
+
+    def hand_over(self, data: Any, done: Any) -> None:
+        consumer = torch.cuda.current_stream(self._device)
+        consumer.wait_event(done)
+        # Memory allocated on the side stream must not be reused there while the consumer's work is queued.
+        _map_fields(data, "record_stream", lambda tensor: tensor.record_stream(consumer))
+
+    def _copy(self, field: Any) -> Any:
+        if not isinstance(field, torch.Tensor):
+            # Its tensors are out of record_stream's reach, so they must belong to the consumer's stream.
+            with torch.cuda.stream(torch.cuda.default_stream(self._device)):
+                return field.to(self._device)
+        if self._pin and field.is_cpu:
+            field = field.pin_memory()
+        return field.to(self._device, non_blocking=True)
+
+
+def _map_fields(data: Any, method: str, convert: Callable[[Any], Any]) -> Any:
+    """Convert whatever has `method`: tensors, and custom batch types that define it."""
+    if hasattr(data, method):
+        return convert(data)
+    if isinstance(data, Mapping):
+        fields = {key: _map_fields(value, method, convert) for key, value in data.items()}
+        if not isinstance(data, MutableMapping):
+            return fields
+        clone = copy.copy(data)
+        clone.update(fields)
+        return clone
+    if isinstance(data, (list, tuple)):
+        items = [_map_fields(item, method, convert) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    return data
+
+
+def _usable(target: str | int | torch.device | None) -> torch.device | None:
+    """None for the host, where batches already are."""
+    if target is None:
+        return None
+    try:
+        device = torch.device("cuda", target) if isinstance(target, int) else torch.device(target)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f"target_device must be a device such as 'cpu' or 'cuda:0', not {target!r}"
+        ) from None
+    unavailable = f"target_device {str(device)!r} is not available"
+    if device.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise RuntimeError(
+                f"{unavailable}: torch sees {count} CUDA devices. Leave it out to stay on the CPU"
+            )
+        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    try:
+        torch.empty(0, device=device)
+    except Exception as error:  # each missing backend fails in its own way
+        raise RuntimeError(
+            f"{unavailable} in this build of torch. Leave it out to stay on the CPU"
+        ) from error
+    return None if device.type == "cpu" else device

@@ -1,0 +1,170 @@
+"""Which samples a rank loads, and in what order."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Iterable, Iterator, Sized
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from ipubench.loader.config import LoaderConfig
+
+
+def share(items: Iterable[Any], rank: int, world_size: int) -> Iterator[Any]:
+    """Every `world_size`-th item, padded from the start as DistributedSampler pads."""
+    stream = iter(items)
+    if world_size == 1:
+        # Not `yield from`, which would close a file or generator that the dataset means to go on with.
+        yield from itertools.chain(stream)
+        return
+    first = turn = list(itertools.islice(stream, world_size))
+    while turn:
+        yield turn[rank] if rank < len(turn) else first[(rank - len(turn)) % len(first)]
+        turn = list(itertools.islice(stream, world_size))
+
+
+def is_iterable_style(dataset: object) -> bool:
+    if isinstance(dataset, IterableDataset):
+        return True
+    if hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"):
+        return False
+    if isinstance(dataset, Iterable):
+        return True
+    raise TypeError(f"a dataset needs __getitem__ or __iter__, and {type(dataset).__name__} has neither")
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class Order:
+    """The samplers of one loader. `group_size` is None when samples are not batched."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        config: LoaderConfig,
+        sampler: Any,
+        batch_sampler: Any,
+        generator: torch.Generator | None,
+        group_size: int | None,
+        drop_short: bool,
+    ) -> None:
+        self.iterable = is_iterable_style(dataset)
+        self._dataset = dataset
+        self._config = config
+        self._group_size = group_size
+        self._drop_short = drop_short
+        self._given_batches = batch_sampler is not None
+        self.custom = sampler is not None or self._given_batches
+        if self.iterable and (self.custom or config.shuffle):
+            raise ValueError("an iterable dataset has its own order: drop shuffle, sampler and batch_sampler")
+        if sampler is not None and config.shuffle:
+            raise ValueError("sampler option is mutually exclusive with shuffle")
+        self._inner = getattr(batch_sampler, "sampler", sampler)
+        if config.dp_world_size > 1 and isinstance(self._inner, DistributedSampler):
+            raise ValueError(
+                "a DistributedSampler and dp_world_size would split the data twice: give only one"
+            )
+        if sampler is None and not self.iterable:
+            sampler = SequentialSampler(dataset) if self.custom else _own_sampler(dataset, config, generator)
+        if batch_sampler is None and group_size is not None and not self.iterable:
+            batch_sampler = BatchSampler(sampler, group_size, drop_short)
+        self.sampler = sampler
+        self.batch_sampler = batch_sampler
+        self.batched = self._given_batches or group_size is not None
+        self._relays = [EpochRelay(batch_sampler), EpochRelay(self._inner if self.custom else sampler)]
+        # The generator whose state decides the order; None for the global one.
+        self.generator = getattr(self._inner, "generator", None) if self.custom else generator
+        if not isinstance(self.generator, torch.Generator):
+            self.generator = None
+
+    def set_epoch(self, epoch: int, pinned: bool) -> None:
+        for relay in self._relays:
+            relay.send(epoch, pinned)
+
+    def start(self) -> Iterator[Any]:
+        """The indices of each task of one pass. Samplers draw their order when first asked: that is now."""
+        tasks = self._tasks()
+        return itertools.chain(list(itertools.islice(tasks, 1)), tasks)
+
+    def tasks_in_pass(self) -> int:
+        if self._given_batches:
+            return self._per_rank(self.batch_sampler)
+        return -(-self._samples_in_pass() // (self._group_size or 1))
+
+    def items_in_pass(self) -> int | None:
+        try:
+            return self._samples_in_pass()
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _samples_in_pass(self) -> int:
+        size, drop_short = self._group_size or 1, self._drop_short
+        if self._given_batches:
+            batches, config = self.batch_sampler, self._config
+            if isinstance(batches, (list, tuple)):
+                return sum(map(len, share(batches, config.dp_rank, config.dp_world_size)))
+            if type(batches) is not BatchSampler or config.dp_world_size > 1:
+                raise TypeError("only running this batch sampler would tell")
+            count, size, drop_short = len(self._inner), batches.batch_size, batches.drop_last
+        elif self.iterable or self.custom:
+            count = self._per_rank(self._dataset if self.iterable else self.sampler)
+        else:
+            count = len(self.sampler)
+        return count - count % size if drop_short else count
+
+    def _per_rank(self, items: Sized) -> int:
+        return -(-len(items) // self._config.dp_world_size)
+
+    def _tasks(self) -> Iterator[Any]:
+        if self.iterable:
+            return itertools.repeat(None)
+        rank, world_size = self._config.dp_rank, self._config.dp_world_size
+        if self._given_batches:
+            # Copied, because a batch sampler may refill one list.
+            return share(map(list, self.batch_sampler), rank, world_size)
+        indices = share(self.sampler, rank, world_size) if self.custom else iter(self.sampler)
+        return indices if self._group_size is None else _groups(indices, self._group_size, self._drop_short)
+
+
+class EpochRelay:
+    """Passes the epoch on to a sampler or dataset, unless the user is seen to call its `set_epoch`."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        self._sent = 0
+        self._by_hand = False
+
+    def send(self, epoch: int, pinned: bool) -> int | None:
+        """The epoch that the target is now at; None if it has no `set_epoch`."""
+        if not callable(getattr(self._target, "set_epoch", None)):
+            return None
+        own = getattr(self._target, "epoch", None)
+        if isinstance(own, int) and not pinned and (self._by_hand or own not in (self._sent, -1)):
+            self._by_hand = True
+            return own
+        self._target.set_epoch(epoch)
+        self._sent = getattr(self._target, "epoch", epoch)
+        return epoch
+
+
+def _own_sampler(dataset: Any, config: LoaderConfig, generator: torch.Generator | None) -> Any:
+    if config.seed is not None and (config.shuffle or config.dp_world_size > 1):
+        return DistributedSampler(dataset, config.dp_world_size, config.dp_rank, config.shuffle, config.seed)
+    return RandomSampler(dataset, generator=generator) if config.shuffle else SequentialSampler(dataset)
+
+
+def _groups(indices: Iterator[Any], size: int, drop_short: bool) -> Iterator[list[Any]]:
+    while (group := list(itertools.islice(indices, size))) and (len(group) == size or not drop_short):
+        yield group

@@ -1,0 +1,63 @@
+"""Random streams that depend on where a batch is in the run, and not on who loads it."""
+
+from __future__ import annotations
+
+import random
+from typing import Any, Callable, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+
+def mix(*key: int) -> int:
+    """A well-spread 62-bit number for a key."""
+    entropy = np.random.SeedSequence([word for part in key for word in divmod(part % 2**64, 2**32)])
+    return int(entropy.generate_state(1, np.uint64)[0]) >> 2
+
+
+def seed_worker(seed: int) -> None:
+    """`random` and torch get the very seed that torch's own workers would."""
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(mix(seed) % 2**32)
+
+
+class Streams:
+    """Numbered states of the global generators of `random`, NumPy and torch."""
+
+    def __init__(self, *key: int) -> None:
+        # All three are Mersenne Twisters, so one seed for all would give them the same bits.
+        self._python, self._numpy, self._torch = (mix(*key, library) for library in range(3))
+        self._twister = np.random.MT19937(0)
+        self._small_state = np.random.PCG64(0)
+
+    def enter(self, number: int) -> None:
+        random.seed(self._python + number)
+        np.random.seed((self._numpy + number) % 2**32)
+        torch.default_generator.manual_seed(self._torch + number)
+
+    def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
+        """Run `function` in a stream, and leave the caller's generators exactly as they were."""
+        python_state, torch_state = random.getstate(), torch.default_generator.get_state()
+        # Copying NumPy's state out and back takes as long as loading a small batch, so its bit generator
+        # is swapped instead. A swap forgets the spare normal deviate, which only get_state reveals:
+        # that is made to look at a generator whose state is cheap to copy.
+        numpy: Any = np.random
+        bits = numpy.get_bit_generator()
+        numpy.mtrand._rand._bit_generator = self._small_state
+        try:
+            spare = numpy.get_state(legacy=False)
+        finally:
+            numpy.mtrand._rand._bit_generator = bits
+        try:
+            numpy.set_bit_generator(self._twister)
+            self.enter(number)
+            return function(*args)
+        finally:
+            random.setstate(python_state)
+            torch.default_generator.set_state(torch_state)
+            numpy.set_bit_generator(bits)
+            if spare["has_gauss"]:
+                numpy.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})

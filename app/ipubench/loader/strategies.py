@@ -1,0 +1,82 @@
+"""Batch strategies: rules for when a batch is full."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Protocol, runtime_checkable
+
+from ipubench.loader.config import integer
+
+
+@runtime_checkable
+class BatchStrategy(Protocol):
+    """Is shown the samples in order. Every pass works on its own deep copy."""
+
+    def add(self, sample: Any) -> list[Any] | None:
+        """Take a sample, and return a batch if one is now full."""
+
+    def flush(self) -> list[Any] | None:
+        """Give up samples left at the end of a pass. Called until it returns none."""
+
+
+class _Collecting:
+    def __init__(self) -> None:
+        self._samples: list[Any] = []
+
+    def flush(self) -> list[Any] | None:
+        samples, self._samples = self._samples, []
+        return samples or None
+
+
+class FixedSize(_Collecting):
+    """`size` samples a batch: the same as `batch_size=size`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = integer("size", size, 1)
+
+    def add(self, sample: Any) -> list[Any] | None:
+        self._samples.append(sample)
+        return self.flush() if len(self._samples) == self.size else None
+
+
+def _leading_length(sample: Any) -> int:
+    if isinstance(sample, Mapping):
+        return len(next(iter(sample.values())))
+    return len(sample[0] if isinstance(sample, tuple) else sample)
+
+
+class LengthBudget(_Collecting):
+    """As many samples as fit in `budget` frames or tokens. A longer sample makes a batch of its own.
+
+    `length` measures a sample; the default is `len` of it, or of the first field of a tuple or dict.
+    With `padded`, every sample counts as much as the longest of its batch.
+    """
+
+    def __init__(
+        self, budget: int, length: Callable[[Any], int] = _leading_length, *, padded: bool = False
+    ) -> None:
+        super().__init__()
+        self.budget = integer("budget", budget, 1)
+        self.padded = padded
+        self._length = length
+        self._total = self._longest = 0
+
+    def add(self, sample: Any) -> list[Any] | None:
+        length = int(self._length(sample))
+        padded_cost = max(self._longest, length) * (len(self._samples) + 1)
+        full = self.flush() if (padded_cost if self.padded else self._total + length) > self.budget else None
+        self._samples.append(sample)
+        self._total += length
+        self._longest = max(self._longest, length)
+        return full
+
+    def flush(self) -> list[Any] | None:
+        self._total = self._longest = 0
+        return super().flush()
+
+
+def describe(strategy: BatchStrategy | None) -> str | None:
+    """What saved state remembers of a strategy."""
+    if isinstance(strategy, LengthBudget):
+        return f"LengthBudget({strategy.budget}, padded={strategy.padded})"
+    return None if strategy is None else type(strategy).__name__
