@@ -1,0 +1,288 @@
+"""A corpus in WeNet's formats: its list, and the utterances that a line or a shard describes.
+
+Nothing here decodes audio or imports torch, so that a run can be planned without either.
+"""
+
+from __future__ import annotations
+
+import json
+import lzma
+import math
+import os
+import re
+import tarfile
+import zlib
+from array import array
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Iterator, cast
+
+from ipubench.config import Config
+from ipubench.errors import InputError
+
+_SYNTHETIC = "To run on synthetic data instead, pass --train_dataset.use_generated_data true"
+_URL_OR_COMMAND = re.compile(r"\s*([A-Za-z][\w+.-]*://|pipe:|\||.*\|\s*$)")
+_LONGEST_LINE = 2**20
+_PARSED_UP_FRONT = 10_000
+_COUNTED_EXACTLY = 5_000
+_COUNTED_BYTES = 2**28
+_SIZED_SHARDS = 1_000
+
+
+class Unreadable(InputError):
+    """A fault in one utterance or shard, which a run may be asked to skip."""
+
+    def __init__(self, message: str, reason: str = "damaged") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """Where to find some audio, and what it says."""
+
+    where: str
+    """The list, line and file, as an error names them."""
+    text: str
+    path: str
+    start: float = 0.0
+    end: float | None = None
+    member: tuple[int, int] | None = None
+    """Offset and size, where `path` is a plain tar file."""
+    data: bytes | None = None
+    """The audio file itself, where it came from a compressed shard that cannot be read again cheaply."""
+
+
+class Listing:
+    """The lines of a corpus's list, by number. It holds their offsets only, as every worker gets a copy."""
+
+    def __init__(self, config: Config) -> None:
+        dataset = config.train_dataset
+        if dataset.data_list is None or not os.path.isfile(dataset.data_list):
+            fault = (
+                "is not set" if dataset.data_list is None else f"is {dataset.data_list}, which is not a file"
+            )
+            raise InputError(f"No corpus: train_dataset.data_list {fault}. {_SYNTHETIC}")
+        self.path = os.path.abspath(dataset.data_list)
+        self.sharded = dataset.data_mode == "shard"
+        self._folders = list(dict.fromkeys([os.getcwd(), os.path.dirname(self.path)]))
+        self._offsets, self._line_numbers = array("q"), array("I")
+        try:
+            self._index(skip_bad_lines=dataset.skip_unreadable)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read the list {self.path} as UTF-8 text: {error}") from None
+        if not self._line_numbers:
+            raise InputError(f"No corpus: the list {self.path} is empty. {_SYNTHETIC}")
+
+    def __len__(self) -> int:
+        return len(self._line_numbers)
+
+    def utterance(self, index: int) -> Utterance:
+        """What a line of a raw list describes."""
+        where = self._where(index)
+        name, text, start, end = _parse_raw(self._line(index), where)
+        path = self._find(name, where)
+        return Utterance(f"{where}: {path}", text, path, start, end)
+
+    def shard(self, index: int) -> tuple[str, str]:
+        """The tar file that a line of a shard list names, and how an error should name it."""
+        where = self._where(index)
+        path = self._find(_parse_shard(self._line(index), where), where)
+        return path, f"{where}: {path}"
+
+    def _index(self, skip_bad_lines: bool) -> None:
+        parse = _parse_shard if self.sharded else _parse_raw
+        offset = 0
+        with open(self.path, encoding="utf-8", newline="") as file:
+            for number, whole in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+                if len(whole) == _LONGEST_LINE:
+                    raise InputError(f"{self.path}, line {number}: over {_LONGEST_LINE:,} characters long")
+                if line := _trimmed(whole):
+                    self._offsets.append(offset)
+                    self._line_numbers.append(number)
+                    # Parsing a million lines would take seconds; later ones are parsed as they are read.
+                    if number <= _PARSED_UP_FRONT or "|" in line or ":/" in line or "pipe:" in line:
+                        try:
+                            parse(line, self._where(-1))
+                        except Unreadable:
+                            if not skip_bad_lines:
+                                raise
+                offset += len(whole.encode())
+        self._offsets.append(offset)
+
+    def _where(self, index: int) -> str:
+        return f"{self.path}, line {self._line_numbers[index]}"
+
+    def _line(self, index: int) -> str:
+        start, end = self._offsets[index : index + 2]
+        try:
+            return _trimmed(read_span(self.path, start, end - start).decode())
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"The list {self.path} changed during the run: {error}") from None
+
+    def _find(self, name: str, where: str) -> str:
+        for folder in self._folders:
+            if os.path.isfile(path := os.path.join(folder, name)):
+                return path
+        message = f"{where}: {name} is missing"
+        if not os.path.isabs(name):
+            message += f"; looked in {' and in '.join(self._folders)}"
+            for above in Path(self.path).parents:
+                if os.path.isfile(above / name):
+                    message += f". It is in {above}: run from there"
+                    break
+        raise Unreadable(message, "missing")
+
+
+def read_span(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, offset)
+
+
+def _trimmed(line: str) -> str:
+    # Lists that were joined with `cat` have byte-order marks in the middle too.
+    return line.strip("\ufeff \t\r\n")
+
+
+def _local(name: str, where: str) -> str:
+    if _URL_OR_COMMAND.match(name):
+        raise InputError(f"{where}: {name} is a URL or a command; a list may name only local files")
+    return name
+
+
+def _parse_shard(line: str, where: str) -> str:
+    if line.startswith('{"'):
+        raise InputError(f"{where}: JSON, not the path of a tar file; set train_dataset.data_mode to raw")
+    return _local(line, where)
+
+
+def _parse_raw(line: str, where: str) -> tuple[str, str, float, float | None]:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        _local(line, where)
+        fix = "; for a list of tar files, set train_dataset.data_mode to shard" if ".tar" in line else ""
+        raise Unreadable(
+            f"{where}: not a JSON object with key, wav and txt ({error}){fix}", "bad_line"
+        ) from None
+    for name in ("wav", "txt"):
+        if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
+            raise Unreadable(f'{where}: should be a JSON object with text under "{name}"', "bad_line")
+    path = _local(fields["wav"], where)
+    start, end = _seconds(fields, "start", where) or 0.0, _seconds(fields, "end", where)
+    if end is not None and end < start:
+        raise Unreadable(f"{where}: end is {end}, which is before start, {start}", "bad_line")
+    return path, fields["txt"], start, end
+
+
+def _seconds(fields: dict[str, Any], name: str, where: str) -> float | None:
+    if (value := fields.get(name)) is None:
+        return None
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise Unreadable(f"{where}: {name} is {value!r}; it should be seconds, 0 or more", "bad_line")
+    return seconds
+
+
+def count_utterances(config: Config) -> int:
+    """The utterances listed, before filtering.
+
+    Shards are counted up to 5,000 utterances or 256 MiB, and the rest are estimated from their sizes.
+    """
+    listing = Listing(config)
+    return count_in_shards(listing, config.train_dataset.skip_unreadable) if listing.sharded else len(listing)
+
+
+def count_in_shards(listing: Listing, skip_unreadable: bool) -> int:
+    found = []
+    sized = min(len(listing), _SIZED_SHARDS)
+    for index in range(sized):
+        try:
+            found.append(listing.shard(index))
+        except Unreadable:
+            if not skip_unreadable:
+                raise
+    listed_bytes = sum(os.path.getsize(path) for path, _ in found) * len(listing) / sized
+    count = read_bytes = 0
+    for path, where in found:
+        for _, offset in walk_shard(path, where):
+            count += 1
+            if count > _COUNTED_EXACTLY or read_bytes + offset > _COUNTED_BYTES:
+                return max(count, round(count * listed_bytes / max(1, read_bytes + offset)))
+        read_bytes += os.path.getsize(path)
+    return max(1, round(count * len(listing) / sized))
+
+
+_AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+_MOST_HELD_BYTES = 2**28
+
+
+class _WholeHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the end of the archive, which would hide lost data."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from None
+
+
+def walk_shard(path: str, where: str) -> Iterator[tuple[Utterance | Unreadable, int]]:
+    """A shard's utterances and faults, front to back, each with the bytes of the file passed so far."""
+    try:
+        with open(path, "rb") as file, tarfile.open(fileobj=file, tarinfo=_WholeHeader) as archive:
+            for entry in _pairs(archive, path, where, plain=archive.fileobj is file):
+                yield entry, file.tell()
+    except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
+        cause = str(error).splitlines()[0].rstrip(":")
+        yield Unreadable(f"{where} is damaged, or is not a tar file: {cause}"), 0
+
+
+def _pairs(archive: tarfile.TarFile, path: str, where: str, plain: bool) -> Iterator[Utterance | Unreadable]:
+    # WeNet writes the halves of an utterance side by side, but `tar` writes them in any order.
+    texts: dict[str, bytes] = {}
+    sounds: dict[str, Utterance] = {}
+    held, empty = 0, True
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]
+        stem, suffix = os.path.splitext(member.name)
+        suffix = suffix.lower()
+        is_macos_metadata = os.path.basename(stem).startswith("._")
+        if not member.isfile() or is_macos_metadata or suffix not in (".txt", *_AUDIO_SUFFIXES):
+            continue
+        empty = False
+        if plain and suffix != ".txt":
+            span = member.offset_data, member.size
+            sounds[stem] = Utterance(f"{where}: {member.name}", "", path, member=span)
+        else:
+            held += member.size
+            if held > _MOST_HELD_BYTES:
+                raise InputError(
+                    f"{where}: would have to hold over {_MOST_HELD_BYTES >> 20} MiB to reach {member.name}; "
+                    "leave the shard uncompressed, with each .txt member beside its audio"
+                )
+            data = cast(IO[bytes], archive.extractfile(member)).read()
+            if suffix == ".txt":
+                texts[stem] = data
+            else:
+                sounds[stem] = Utterance(f"{where}: {member.name}", "", path, data=data)
+        if stem in texts and stem in sounds:
+            text, sound = texts.pop(stem), sounds.pop(stem)
+            held -= len(text) + len(sound.data or b"")
+            try:
+                yield replace(sound, text=text.decode("utf-8-sig"))
+            except UnicodeError:
+                yield Unreadable(f"{where}: {stem}.txt is not UTF-8 text")
+    for stem, sound in sounds.items():
+        yield Unreadable(f"{sound.where} has no transcript, {stem}.txt", "unpaired")
+    for stem in texts:
+        yield Unreadable(f"{where}: {stem}.txt has no audio with the same stem", "unpaired")
+    if empty:
+        yield Unreadable(f"{where} holds no utterances")

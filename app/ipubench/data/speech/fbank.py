@@ -1,0 +1,90 @@
+"""Log-mel filterbanks with Kaldi's defaults: DC removal, pre-emphasis, Povey's window and snipped edges."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.fft
+import scipy.sparse
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from ipubench.config.data_keys import FbankConf
+from ipubench.errors import InputError
+
+_PREEMPHASIS = 0.97
+_LOWEST_HZ = 20.0
+_FLOOR = np.finfo(np.float32).eps
+_RATES = range(1_000, 384_001)
+_LONGEST_MS = 1_000
+# Few enough frames that each pass over them finds the last one's output in the processor's cache.
+_BLOCK = 128
+
+
+class Fbank:
+    """Uses one core, so that a loader's workers do not fight over thread pools."""
+
+    def __init__(self, conf: FbankConf, rate: int) -> None:
+        if rate not in _RATES:
+            raise InputError(
+                f"train_conf.resample_conf.resample_rate is {rate}; it must be {_RATES[0]} to {_RATES[-1]} Hz"
+            )
+        self._length = _samples("frame_length", conf.frame_length, rate, fewest=3)
+        self._shift = _samples("frame_shift", conf.frame_shift, rate, fewest=1)
+        self._dither = np.float32(conf.dither)
+        self._fft_size = 1 << (self._length - 1).bit_length()
+        self._window = (np.hanning(self._length) ** 0.85).astype(np.float32)
+        if conf.num_mel_bins > self._fft_size // 2:
+            raise InputError(
+                f"train_conf.fbank_conf.num_mel_bins is {conf.num_mel_bins}, but frames of "
+                f"{conf.frame_length:g} ms at {rate} Hz have only {self._fft_size // 2} frequencies"
+            )
+        self._filters = scipy.sparse.csr_matrix(_mel_filters(conf.num_mel_bins, self._fft_size, rate))
+
+    def frames(self, samples: int) -> int:
+        return max(0, (samples - self._length) // self._shift + 1)
+
+    def __call__(self, wave: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
+        """Frames by bins, from at least one frame of samples on the 16-bit scale."""
+        if self._dither:
+            # Kaldi draws anew for each overlapping frame. One draw a sample gives every frame the same
+            # distribution from two fifths of the draws.
+            wave = wave + self._dither * random.standard_normal(len(wave), np.float32)
+        # Pre-emphasis is linear, so it can run once over the wave, before each frame loses its mean.
+        # It is then wrong only in a frame's first sample, where the window is zero.
+        emphasised = wave.copy()
+        emphasised[1:] -= np.float32(_PREEMPHASIS) * wave[:-1]
+        frames = self._framed(emphasised)
+        offsets = np.einsum("ij->i", self._framed(wave))[:, None]
+        offsets *= np.float32((1 - _PREEMPHASIS) / self._length)
+
+        energies = np.empty((len(frames), self._filters.shape[0]), np.float32)
+        padded = np.zeros((min(_BLOCK, len(frames)), self._fft_size), np.float32)
+        for start in range(0, len(frames), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            centred = frames[rows] - offsets[rows]
+            np.multiply(centred, self._window, out=padded[: len(centred), : self._length])
+            parts = scipy.fft.rfft(padded[: len(centred)]).view(np.float32)
+            parts *= parts
+            energies[rows] = (self._filters @ (parts[:, 0::2] + parts[:, 1::2]).T).T
+        np.maximum(energies, _FLOOR, out=energies)
+        np.log(energies, out=energies)
+        return energies
+
+    def _framed(self, wave: NDArray[np.float32]) -> NDArray[np.float32]:
+        return sliding_window_view(wave, self._length)[:: self._shift]
+
+
+def _samples(key: str, milliseconds: float, rate: int, fewest: int) -> int:
+    if not fewest <= rate * milliseconds / 1000 or milliseconds > _LONGEST_MS:
+        raise InputError(
+            f"train_conf.fbank_conf.{key} is {milliseconds:g}; at {rate} Hz it must be "
+            f"{1000 * fewest / rate:g} to {_LONGEST_MS} milliseconds"
+        )
+    return int(rate * milliseconds / 1000)
+
+
+def _mel_filters(bins: int, fft_size: int, rate: int) -> NDArray[np.float32]:
+    """Triangles of equal width on the mel scale, as bins by frequencies."""
+    mels = np.log1p(np.fft.rfftfreq(fft_size, 1 / rate) / 700)
+    edges, width = np.linspace(np.log1p(_LOWEST_HZ / 700), mels[-1], bins + 2, retstep=True)
+    return np.array(np.maximum(0, 1 - np.abs(mels - edges[1:-1, None]) / width), np.float32)
