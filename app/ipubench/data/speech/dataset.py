@@ -19,6 +19,7 @@ from ipubench.data.speech.notes import REASONS, write_notes
 from ipubench.data.speech.order import Hand, generator, in_blocks
 from ipubench.data.speech.sources import Entry, RawSource, ShardSource
 from ipubench.errors import InputError
+from ipubench.plan import samples_per_step
 
 Item = Tuple[torch.Tensor, ...]
 
@@ -58,20 +59,18 @@ _Judged = Union[_Kept, _Dropped]
 class SpeechDataset(IterableDataset[Item]):
     """An endless stream of (notes, features, feature length, target in, target out, target length).
 
-    The epochs form one sequence, which is dealt to the workers of all instances `samples_per_step`
-    utterances at a time. As each worker makes whole batches, a job's steps then follow that sequence.
+    The epochs form one sequence, which is dealt to the workers of all instances a step's utterances
+    at a time. As each worker makes whole steps, the steps of a job then follow that sequence.
     """
 
-    def __init__(
-        self, config: Config, instance_index: int = 0, instances: int = 1, samples_per_step: int = 1
-    ) -> None:
+    def __init__(self, config: Config, instance_index: int = 0, instances: int = 1) -> None:
         listing = Listing(config)
         self._path = listing.path
         self._conf = config.train_conf
         self._seed = config.train_dataset.random_seed
         self._skip = config.train_dataset.skip_unreadable
         self._speeds = _SPEEDS if self._conf.speed_perturb else (1.0,)
-        self._instance = Hand(instance_index, instances, samples_per_step)
+        self._instance = Hand(instance_index, instances, samples_per_step(config))
         self._dictionary = Dictionary(config)
         self._features = Features(config)
         self._source = ShardSource(listing, self._skip) if listing.sharded else RawSource(listing)

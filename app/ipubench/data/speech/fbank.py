@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.fft
 import scipy.sparse
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -30,9 +31,10 @@ class Fbank:
             )
         self._length = _samples("frame_length", conf.frame_length, rate, fewest=3)
         self._shift = _samples("frame_shift", conf.frame_shift, rate, fewest=1)
-        self._dither = np.float32(conf.dither)
+        self._dither = conf.dither
         self._fft_size = 1 << (self._length - 1).bit_length()
-        self._window = (np.hanning(self._length) ** 0.85).astype(np.float32)
+        self._window = np.zeros(self._fft_size, np.float32)
+        self._window[: self._length] = np.hanning(self._length) ** 0.85
         if conf.num_mel_bins > self._fft_size // 2:
             raise InputError(
                 f"train_conf.fbank_conf.num_mel_bins is {conf.num_mel_bins}, but frames of "
@@ -45,33 +47,37 @@ class Fbank:
 
     def __call__(self, wave: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
         """Frames by bins, from at least one frame of samples on the 16-bit scale."""
-        if self._dither:
-            # Kaldi draws anew for each overlapping frame. One draw a sample gives every frame the same
-            # distribution from two fifths of the draws.
-            wave = wave + self._dither * random.standard_normal(len(wave), np.float32)
-        # Pre-emphasis is linear, so it can run once over the wave, before each frame loses its mean.
-        # It is then wrong only in a frame's first sample, where the window is zero.
-        emphasised = wave.copy()
-        emphasised[1:] -= np.float32(_PREEMPHASIS) * wave[:-1]
-        frames = self._framed(emphasised)
-        offsets = np.einsum("ij->i", self._framed(wave))[:, None]
-        offsets *= np.float32((1 - _PREEMPHASIS) / self._length)
-
-        energies = np.empty((len(frames), self._filters.shape[0]), np.float32)
-        padded = np.zeros((min(_BLOCK, len(frames)), self._fft_size), np.float32)
-        for start in range(0, len(frames), _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            centred = frames[rows] - offsets[rows]
-            np.multiply(centred, self._window, out=padded[: len(centred), : self._length])
-            parts = scipy.fft.rfft(padded[: len(centred)]).view(np.float32)
-            parts *= parts
-            energies[rows] = (self._filters @ (parts[:, 0::2] + parts[:, 1::2]).T).T
+        energies = np.empty((self.frames(len(wave)), self._filters.shape[0]), np.float32)
+        wave = self._dithered(wave, random) if self._dither else wave
+        padded = np.zeros((min(_BLOCK, len(energies)), self._fft_size), np.float32)
+        for first in range(0, len(energies), _BLOCK):
+            samples = wave[first * self._shift :][: (_BLOCK - 1) * self._shift + self._length]
+            energies[first : first + _BLOCK] = self._energies(samples, padded)
         np.maximum(energies, _FLOOR, out=energies)
         np.log(energies, out=energies)
         return energies
 
-    def _framed(self, wave: NDArray[np.float32]) -> NDArray[np.float32]:
-        return sliding_window_view(wave, self._length)[:: self._shift]
+    def _dithered(self, wave: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
+        # Kaldi draws anew for each overlapping frame. One draw a sample gives every frame the same
+        # distribution from two fifths of the draws, and torch draws them twice as fast as NumPy.
+        generator = torch.Generator().manual_seed(int(random.integers(2**32)))
+        noise = torch.empty(len(wave), dtype=torch.float32).normal_(0, self._dither, generator=generator)
+        dithered: NDArray[np.float32] = np.add(wave, noise.numpy(), out=noise.numpy())
+        return dithered
+
+    def _energies(self, wave: NDArray[np.float32], padded: NDArray[np.float32]) -> NDArray[np.float32]:
+        # Pre-emphasis is linear, so it can run once over the wave, before each frame loses its mean.
+        # It is then wrong only in a frame's first sample, where the window is zero.
+        both = np.stack([wave, wave])
+        both[1, 1:] -= np.float32(_PREEMPHASIS) * wave[:-1]
+        plain, emphasised = sliding_window_view(both, self._length, axis=1)[:, :: self._shift]
+        offsets = np.einsum("ij->i", plain) * np.float32((1 - _PREEMPHASIS) / self._length)
+        padded = padded[: len(plain)]
+        np.subtract(emphasised, offsets[:, None], out=padded[:, : self._length])
+        padded *= self._window
+        parts = scipy.fft.rfft(padded).view(np.float32)
+        parts *= parts
+        return np.asarray(self._filters @ (parts[:, 0::2] + parts[:, 1::2]).T).T
 
 
 def _samples(key: str, milliseconds: float, rate: int, fewest: int) -> int:
