@@ -10,10 +10,14 @@ from ipubench.errors import InputError
 
 
 def sample_count(batch: Any) -> int:
-    """The length of the batch's first field."""
-    for column in _columns(batch):
-        return len(column)
-    raise InputError("a batch holds no tensor with the samples along dimension 0; check workload.dataset")
+    """The length that all the batch's fields share."""
+    lengths = sorted({len(column) for column in _columns(batch)})
+    if len(lengths) != 1:
+        found = f"its fields have the lengths {lengths}" if lengths else "it holds no tensor"
+        raise InputError(
+            f"a batch must have its samples along dimension 0 of every field, but {found}; check workload.dataset"
+        )
+    return lengths[0]
 
 
 def rows(batch: Any, start: int, stop: int) -> Any:
@@ -36,7 +40,7 @@ def call_with(model: Callable[..., torch.Tensor], batch: Any) -> torch.Tensor:
 def _is_column(node: Any) -> bool:
     """Whether this is one field's values, one a sample. Collation leaves text as a list or tuple."""
     if isinstance(node, (list, tuple)):
-        return bool(node) and all(isinstance(item, (str, bytes)) for item in node)
+        return bool(node) and all(isinstance(item, (str, bytes, int, float)) for item in node)
     return isinstance(node, torch.Tensor) and node.dim() > 0
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -59,17 +58,12 @@ class CudaBackend(EagerBackend):
         super().__init__(setup, method)
         self._peak_bytes = 0
 
-    def compile(self, batch: Any) -> None:
-        super().compile(batch)
-        torch.cuda.synchronize(self._method.device)
-
     def matmul_flops(self) -> float:
         device = self._method.device
         # The matrices are no part of the training's memory.
         self._peak_bytes = self._peak()
-        wait = partial(torch.cuda.synchronize, device)
         with self._memory_errors():
-            rate = matmul.best_rate(device, self._method.compute_dtype, (4096, 8192), wait, 0.2)
+            rate = matmul.best_rate(device, self._method.compute_dtype, (4096, 8192), seconds=0.2)
         torch.cuda.reset_peak_memory_stats(device)
         return rate
 

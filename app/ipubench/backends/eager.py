@@ -17,6 +17,7 @@ from ipubench.backends.update import Updater
 from ipubench.errors import RunError
 from ipubench.model.schedule import learning_rate
 
+_MOST_REHEARSALS = 8
 _DTYPE_NAMES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 # torch has a class only for a GPU's memory, and CUDA's libraries do not use it.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
@@ -68,7 +69,8 @@ class EagerBackend:
                 torch.manual_seed(config.trainer.random_seed + 1 + dist.get_rank())
 
     def compile(self, batch: Any) -> None:
-        if not self._method.compile_mode:
+        """Rehearse the first update, to compile the model and to find a loss scale that FLOAT16 can bear."""
+        if not self._method.compile_mode and self._method.compute_dtype != torch.float16:
             return
         with self._memory_errors():
             batch = self._on_device(batch)
@@ -76,14 +78,18 @@ class EagerBackend:
             if self._replays_graphs:
                 for parameter in self._model.parameters():
                     parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-            first_update = next(self._updates(batches.sample_count(batch)))
             # CUDA graphs warm up in one call, record in the next, and replay from the third.
-            for size in {stop - start for start, stop in first_update}:
-                for _ in range(3 if self._replays_graphs else 1):
-                    self._pass(batches.rows(batch, 0, size), 1.0, last=False)
-            self._clear_gradients()
+            fewest = 3 if self._replays_graphs else 1
+            for rehearsal in range(1, _MOST_REHEARSALS + 1):
+                self._accumulate(batch, next(self._updates(batches.sample_count(batch))))
+                suits = self._updater.try_scale()
+                self._clear_gradients()
+                if suits and rehearsal >= fewest:
+                    break
             for buffer, before in zip(self._model.buffers(), buffers):
                 buffer.detach().copy_(before)
+        if self._exchange:
+            self._exchange.take_seconds()
 
     def make_resident(self, batch: Any) -> Any:
         with self._memory_errors():
@@ -98,11 +104,7 @@ class EagerBackend:
         with self._memory_errors():
             batch = self._on_device(batch)
             for spans in self._updates(samples):
-                first, end = spans[0][0], spans[-1][1]
-                for start, stop in spans:
-                    share = (stop - start) / (end - first)
-                    loss = self._pass(batches.rows(batch, start, stop), share, last=stop == end)
-                    self._loss.add_(loss, alpha=(stop - start) / samples)
+                self._loss += self._accumulate(batch, spans) / samples
                 self._overflows.append(self._updater.update(rate))
                 self._clear_gradients()
 
@@ -136,6 +138,17 @@ class EagerBackend:
         for start in range(0, samples, size):
             stop = min(start + size, samples)
             yield list(passes.spans(start, stop, micro_batch, self._method.micro_batches_per_pass))
+
+    def _accumulate(self, batch: Any, spans: list[tuple[int, int]]) -> Tensor:
+        """Leave one update's gradient in the model, and return the sum of its samples' losses."""
+        first, end = spans[0][0], spans[-1][1]
+        total = torch.zeros((), device=self._method.device)
+        for start, stop in spans:
+            loss = self._pass(
+                batches.rows(batch, start, stop), (stop - start) / (end - first), last=stop == end
+            )
+            total.add_(loss, alpha=stop - start)
+        return total
 
     def _pass(self, batch: Any, share: float, *, last: bool) -> Tensor:
         """Add `share` of this batch's gradient to the update's, and return its loss."""
@@ -182,4 +195,4 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     said = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
-    return said or isinstance(error, MemoryError) or _is_out_of_memory(error.__cause__)
+    return said or isinstance(error, MemoryError) or _is_out_of_memory(error.__context__)

@@ -18,7 +18,6 @@ class Exchange:
     def __init__(self, model: nn.Module, device: torch.device, group: Any, *, find_unused: bool) -> None:
         self.model = DistributedDataParallel(
             model,
-            device_ids=[device] if device.type == "cuda" else None,
             process_group=group,
             find_unused_parameters=find_unused,
             gradient_as_bucket_view=True,

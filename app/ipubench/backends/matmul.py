@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Iterable
+from typing import Iterable
 
 import torch
 
 
-def best_rate(
-    device: torch.device, dtype: torch.dtype, sizes: Iterable[int], wait: Callable[[], None], seconds: float
-) -> float:
-    """FLOP/s of the fastest square product, trying the sizes in rising order for about `seconds` each.
+def best_rate(device: torch.device, dtype: torch.dtype, sizes: Iterable[int], *, seconds: float) -> float:
+    """FLOP/s at the best size of square product, each kept up for about `seconds`.
 
-    `wait` returns when the device is idle. A size is left out if one product would overrun its time.
+    The sizes rise, and stop where one product would take longer than that.
     """
     generator = torch.Generator(device).manual_seed(0)
     best = 0.0
@@ -21,11 +19,19 @@ def best_rate(
         flops = 2 * size**3
         if best and flops / best > seconds:
             break
-        a, b, out = torch.randn(3, size, size, generator=generator, device=device, dtype=dtype)
-        wait()
-        deadline = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < deadline:
-            torch.mm(a, b.t(), out=out)
-            wait()
-            best = max(best, flops / (time.perf_counter() - start))
+        a = torch.randn(size, size, generator=generator, device=device, dtype=dtype)
+        b, out = a.clone(), torch.zeros_like(a)
+        # The first product pays for the library's set-up.
+        _multiply(a, b, out)
+        start, products = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            _multiply(a, b, out)
+            products += 1
+        best = max(best, products * flops / elapsed)
     return best
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mm(a, b.t(), out=out)
+    if out.is_cuda:
+        torch.cuda.synchronize(out.device)

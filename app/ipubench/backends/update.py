@@ -39,8 +39,7 @@ class Updater:
     def update(self, learning_rate: float) -> Tensor:
         """Apply the gradients. The result is true if they overflowed, and the weights were left alone."""
         gradients = self._gradients()
-        # Taken before unscaling, so a gradient whose squared norm leaves FLOAT32 counts as an overflow.
-        norm = torch.stack(torch._foreach_norm(gradients)).float().square().sum().sqrt()
+        norm = _norm(gradients)
         overflowed = ~norm.isfinite()
         divisor = (
             self.scale if self._norm_limit is None else torch.maximum(self.scale, norm / self._norm_limit)
@@ -57,6 +56,13 @@ class Updater:
             self._adjust_scale(overflowed)
         return overflowed
 
+    def try_scale(self) -> bool:
+        """Whether the scale suits these gradients. If not, it backs off. The weights are left alone."""
+        suits = bool(_norm(self._gradients()).isfinite()) or not self._back_off
+        if not suits:
+            self.scale = self.scale / 2
+        return suits
+
     def _gradients(self) -> list[Tensor]:
         gradients = []
         for parameter in self._parameters:
@@ -72,3 +78,8 @@ class Updater:
         self._clean_updates *= ~recovered
         raised = torch.where(recovered, (self.scale * 2).clamp(max=self._full_scale), self.scale)
         self.scale = torch.where(overflowed, self.scale / 2, raised)
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    """Of the scaled gradients: one whose squared norm leaves FLOAT32 counts as an overflow."""
+    return torch.stack(torch._foreach_norm(gradients)).float().square().sum().sqrt()

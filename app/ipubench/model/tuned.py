@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ipubench.model.plain import MASKED, Plain, Positions
 
-# Fused attention kernels want a head size that is a multiple of this.
-_HEAD_ALIGNMENT = 8
+# A GPU's fastest kernels want the inner size of a product to be a multiple of this.
+_ALIGNMENT = 8
 
 
 def fold_positions(q: Tensor, k: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,10 +31,11 @@ class Tuned(Plain):
     def subsample(self, features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
         # With one input channel, the first convolution is a product of 3 x 3 patches and its weights.
         # That leaves the channels last, which is how the second one and the linear after it want them.
+        # The bias meets a column of ones.
         patches = features.unfold(1, 3, 2).unfold(2, 3, 2).flatten(3)
-        patches = torch.cat([patches, torch.ones_like(patches[..., :1])], -1)
         weight = torch.cat([first.weight.flatten(1), first.bias[:, None]], 1)  # type: ignore[index]
-        x = F.linear(patches, weight).relu_()
+        padded = 2 * _ALIGNMENT
+        x = F.linear(F.pad(patches, (0, padded - 9), value=1.0), F.pad(weight, (0, padded - 10))).relu_()
         return F.relu(second(x.permute(0, 3, 1, 2)), inplace=True).permute(0, 2, 3, 1)
 
     def keys_and_values(self, memory: Tensor, project: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,7 @@ class Tuned(Plain):
         # The fastest kernels take neither a mask nor a learned bias. Both are a number for each key, so
         # they ride in one more column of the keys, against a column of ones in the queries.
         size = q.shape[-1]
-        extra = _HEAD_ALIGNMENT - size % _HEAD_ALIGNMENT
+        extra = _ALIGNMENT - size % _ALIGNMENT
         q, k, bias = fold_positions(q, k, positions)
         bias = torch.where(visible.transpose(2, 3), bias, MASKED * math.sqrt(size))
         # The kernel divides by the root of the widened size; torch 2.0 cannot be told otherwise.

@@ -10,40 +10,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ipubench.model import front_end_cpu
 from ipubench.model.plain import MASKED, Positions
 from ipubench.model.tuned import Tuned, fold_positions
 
-_LEVELS = 2**16
+# ReLU and Swish, and their slopes, are exactly zero this far down.
+_SILENCED = -1e30
 
 
-def keep_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
-    """Ones and zeros in the shape of `like`, and the factor that makes up for the zeros.
+def dropout_mask(like: Tensor, rate: float, *, ones_are: str) -> Tensor:
+    """Ones and zeros in the shape of `like`; the ones are the "kept" or the "dropped" elements.
 
-    torch spends a Mersenne Twister draw on every element. This spends 16 bits of a faster generator, so
-    the rate is met to 1 in 65,536. The seed comes from torch, so `torch.manual_seed` governs it.
+    torch spends a Mersenne Twister draw on every element, and this spends one byte of a faster generator.
+    Its seed comes from torch, so `torch.manual_seed` governs it.
     """
     count = like.numel()
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-count // 4))
-    draws = torch.from_numpy(words.view(np.int16)[:count]).view(like.shape)
-    mask = torch.ge(draws, dropped - _LEVELS // 2, out=like.new_empty(like.shape))
-    return mask, _LEVELS / (_LEVELS - dropped)
+    generator = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
+    draws = generator.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count]
+    level = int(rate * 256)
+    marks_kept = ones_are == "kept"
+    mask = (np.greater_equal if marks_kept else np.less)(draws, level, out=draws.view(np.bool_))
+    # A byte meets the rate only to 1 in 256. Poisson-many hits at uniform places drop the rest,
+    # and leave the elements independent.
+    hits = generator.poisson(count * math.log((1 - level / 256) / (1 - rate)))
+    mask[generator.integers(count, size=hits)] = not marks_kept
+    return torch.from_numpy(draws).view(like.shape).to(like.dtype)
 
 
 class TunedForCpu(Tuned):
     """A model is built before its device is known, so each method looks at where its input is."""
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        if not (x.is_cpu and rate):
+        if not (_on_cpu(x) and rate):
             return super().dropout(x, rate)
-        mask, factor = keep_mask(x, rate)
-        return x * mask.mul_(factor)
+        return x * dropout_mask(x, rate, ones_are="kept").div_(1 - rate)
 
     def add_branch(self, x: Tensor, branch: Tensor, rate: float, weight: float) -> Tensor:
-        if not (x.is_cpu and rate):
+        if not (_on_cpu(x) and rate):
             return super().add_branch(x, branch, rate, weight)
-        mask, factor = keep_mask(branch, rate)
-        return torch.addcmul(x, branch, mask, value=weight * factor)
+        return torch.addcmul(x, branch, dropout_mask(branch, rate, ones_are="kept").mul_(weight / (1 - rate)))
 
     def feed_forward(
         self,
@@ -53,16 +58,21 @@ class TunedForCpu(Tuned):
         rate: float,
         out: nn.Linear,
     ) -> Tensor:
-        if not (x.is_cpu and rate):
+        if not (_on_cpu(x) and rate):
             return super().feed_forward(x, expand, activation, rate, out)
-        hidden = activation(expand(x))
-        mask, factor = keep_mask(hidden, rate)
-        y = torch.addmm(out.bias, (hidden * mask).flatten(0, 1), out.weight.t(), alpha=factor)
-        return y.view_as(x)
+        hidden = x.flatten(0, 1) @ expand.weight.t()
+        hidden += expand.bias
+        # Dropping units before the activation leaves the backward pass with no mask to keep or apply.
+        hidden.add_(dropout_mask(hidden, rate, ones_are="dropped"), alpha=_SILENCED)
+        return torch.add(out.bias, activation(hidden) @ out.weight.t(), alpha=1 / (1 - rate)).view_as(x)
+
+    def subsample(self, features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
+        return (front_end_cpu.subsample if _on_cpu(features) else super().subsample)(features, first, second)
 
     def depthwise(self, x: Tensor, convolution: nn.Conv1d) -> Tensor:
-        if not x.is_cpu:
+        if not _on_cpu(x):
             return super().depthwise(x, convolution)
+        # As an image one row high, with its channels last, x needs no copy and gets oneDNN's fast kernel.
         weight = convolution.weight[:, :, None]
         y = F.conv2d(
             x[:, None].permute(0, 3, 1, 2), weight, None, 1, (0, weight.shape[-1] // 2), 1, x.shape[2]
@@ -72,8 +82,9 @@ class TunedForCpu(Tuned):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rate: float, positions: Positions | None
     ) -> Tensor:
-        if not q.is_cpu:
+        if not _on_cpu(q):
             return super().attend(q, k, v, visible, rate, positions)
+        # At these lengths two batched products beat the fused kernel, which computes the scores twice.
         scale = 1 / math.sqrt(q.shape[-1])
         offset = torch.where(visible, 0.0, MASKED).to(q.dtype)
         if positions is not None:
@@ -81,3 +92,7 @@ class TunedForCpu(Tuned):
             offset = offset + bias.transpose(2, 3) * scale
         scores = ((q * scale) @ k.transpose(2, 3)).add_(offset)
         return self.dropout(scores.softmax(-1), rate) @ v
+
+
+def _on_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu"

@@ -1,0 +1,83 @@
+"""Conformer-medium on the CPU: the tuned step beside the plain one and the matrix-product rate.
+
+python -m benchmarks.step [--rounds N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache
+from statistics import median
+
+import torch
+
+from benchmarks.stepper import Stepper
+from benchmarks.turns import Targets, ratio, take_turns
+from ipubench import costs
+from ipubench.backends import matmul
+from ipubench.backends.cpu import CpuBackend
+from ipubench.config import Config
+from ipubench.cores import usable_cores
+
+SIZES = (512, 1024, 1536, 2048, 3072, 4096)
+TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix products at the best size, GFLOP/s"
+
+
+@lru_cache(maxsize=None)
+def stepper(path):
+    torch.set_num_threads(usable_cores())
+    made = Stepper(CpuBackend, {"benchmark.path": path, "ipu_options.gradient_accumulation": usable_cores()})
+    made.rate()
+    return made
+
+
+def step_rate(path):
+    return stepper(path).rate()
+
+
+def product_rate():
+    return matmul.best_rate(torch.device("cpu"), torch.float32, SIZES, seconds=0.5) / 1e9
+
+
+def tuned_flops_per_sample():
+    """What the tuned path really multiplies. Work that it repeats to save memory is left out."""
+    config = Config()
+    width, frames = config.encoder.output_size, costs.subsampled(config.encoder.max_len)
+    folded = config.encoder.num_blocks * (frames * width * width + frames * frames * width)
+    shared = config.decoder.num_blocks * (frames + config.decoder.max_len) * width * width
+    return costs.flops_per_sample(config) - 6 * (folded + shared)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+    torch.set_num_threads(usable_cores())
+    print(f"torch {torch.__version__}, {usable_cores()} threads, {4 * usable_cores()} samples a step")
+    # A process each, because the tuned path changes its process's allocator.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as tuned, ProcessPoolExecutor(1, spawn) as plain:
+        contenders = {
+            PRODUCTS: product_rate,
+            TUNED: lambda: tuned.submit(step_rate, "tuned").result(),
+            PLAIN: lambda: plain.submit(step_rate, "plain").result(),
+        }
+        rates = take_turns(contenders, rounds)
+
+    reference, done = costs.flops_per_sample(Config()) / 1e9, tuned_flops_per_sample() / 1e9
+    print(f"tuned over plain: {ratio(rates, TUNED, PLAIN):.2f}")
+    print(f"plain share of the matrix-product rate: {ratio(rates, PLAIN, PRODUCTS) * reference:.2f}")
+    harshest = median(rates[TUNED]) * done / max(rates[PRODUCTS])
+    print(f"tuned share of the fastest round's matrix-product rate, at {done:.1f} GFLOP: {harshest:.2f}")
+    targets = Targets()
+    for name, gflop in (("the reference count", reference), ("its own count", done)):
+        share = ratio(rates, TUNED, PRODUCTS) * gflop
+        targets.at_least(f"tuned share of the matrix-product rate by {name}, {gflop:.1f} GFLOP", share, 0.6)
+    return targets.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

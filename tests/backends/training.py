@@ -1,0 +1,52 @@
+"""Running a backend for a few steps, and a model of the kind that users bring."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+import torch
+from torch import nn
+
+from ipubench.backends.cpu import CpuBackend
+from ipubench.backends.protocol import Setup
+from tests.model.tiny import seeded_model
+
+OWN_MODEL = {"workload.model": "mine:model"}
+
+
+def train(config, batches, model=None, backend=CpuBackend, **place):
+    """The outcome of each step, the model, and the backend's facts."""
+    model = seeded_model(config) if model is None else model
+    outcomes = []
+    with closing(backend(Setup(model, config, **place))) as device:
+        device.compile(batches[0])
+        for batch in batches:
+            device.step(batch)
+            outcomes.append(device.finish())
+        return outcomes, model, device.facts()
+
+
+def losses(outcomes):
+    return [outcome.loss for outcome in outcomes]
+
+
+class Regression(nn.Module):
+    """With batch statistics, and frozen, unused and sparse parameters. It keeps what it was called with."""
+
+    def __init__(self, sparse=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen = nn.Linear(3, 3).requires_grad_(False)
+        self.norm = nn.BatchNorm1d(3)
+        self.out = nn.Linear(3, 1)
+        self.offset = nn.Embedding(2, 1, sparse=sparse)
+        self.unused = nn.Linear(1, 1)
+        self.calls = []
+
+    def forward(self, x, extra=None):
+        self.calls.append((x, extra))
+        return (self.out(self.norm(self.frozen(x))) + self.offset((x[:, 0] > 0).long()) - 1).square().mean()
+
+
+def points(count):
+    return torch.randn(count, 3, generator=torch.Generator().manual_seed(1))
