@@ -25,24 +25,24 @@ def cores_per_rank(local_ranks: int) -> int:
 
 
 def _quotas() -> Iterator[int]:
-    for group in _groups():
-        words = (_read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us")).split()
-        words += _read(group / "cpu.cfs_period_us").split()
+    for group in cgroups("cpu"):
+        words = (read_setting(group / "cpu.max") or read_setting(group / "cpu.cfs_quota_us")).split()
+        words += read_setting(group / "cpu.cfs_period_us").split()
         # No limit reads "max" in version 2 and "-1" in version 1.
         if len(words) >= 2 and words[0].isdigit():
             yield int(words[0]) // int(words[1])
 
 
-def _groups() -> Iterator[Path]:
-    """The directories of this process's CPU cgroups and of all their visible ancestors."""
+def cgroups(controller: str) -> Iterator[Path]:
+    """The directories of this process's cgroups for one controller, and of all their visible ancestors."""
     member_of = {}
-    for line in _read(_PROC / "cgroup").splitlines():
+    for line in read_setting(_PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             member_of["cgroup2"] = PurePosixPath(path)
-        elif "cpu" in controllers.split(","):
+        elif controller in controllers.split(","):
             member_of["cgroup"] = PurePosixPath(path)
-    for line in _read(_PROC / "mountinfo").splitlines():
+    for line in read_setting(_PROC / "mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind = filesystem.split()[0]
         if kind in member_of:
@@ -54,7 +54,7 @@ def _groups() -> Iterator[Path]:
                     yield mount_point / Path(group.relative_to(root))
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

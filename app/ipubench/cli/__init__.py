@@ -1,0 +1,72 @@
+"""The command line: arguments, printing and exit codes. Commands import torch only once they need it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import traceback
+from typing import Sequence
+
+from ipubench import __version__
+from ipubench.cli import plan, train
+from ipubench.cli.arguments import split_overrides
+from ipubench.errors import Exit, InputError, RunError
+from ipubench.launch.children import follow_parent
+
+_COMMANDS = (train, plan)
+_INTERRUPTED = 130
+_EXIT_CODES = (
+    "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        follow_parent()
+        parser = _parser()
+        rest, overrides = split_overrides(words)
+        arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides, words=words))
+        if overrides and "config" not in arguments:
+            parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
+        return int(arguments.execute(arguments))
+    except (InputError, RunError) as error:
+        if os.environ.get("IPUBENCH_TRACEBACK"):
+            traceback.print_exc()
+        print(f"ipubench: {_speaker()}{error}", file=sys.stderr, flush=True)
+        return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
+    except KeyboardInterrupt:
+        print("ipubench: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except Exception:
+        # Python's own exit code for this would read as a throughput regression.
+        traceback.print_exc()
+        return Exit.FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ipubench",
+        description="Training throughput from one YAML file, on Graphcore IPUs, CUDA GPUs and CPUs.",
+        epilog=_EXIT_CODES,
+    )
+    parser.add_argument("--version", action="version", version=f"ipubench {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=_EXIT_CODES,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def _speaker() -> str:
+    """Any instance may be the only one to see an error, so each reports its own, and says which it is."""
+    index = os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
+    return f"[instance {index}] " if index else ""

@@ -1,0 +1,120 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import shlex
+from pathlib import Path
+from typing import Callable, Sequence
+
+from ipubench.errors import InputError
+
+
+def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Take `--a.b value` and `--a.b=value` out of the command line; no flag has a dot in its name."""
+    rest: list[str] = []
+    overrides: dict[str, str] = {}
+    remaining = iter(words)
+    for word in remaining:
+        name, equals, value = word.partition("=")
+        if not (name.startswith("--") and "." in name and " " not in name):
+            rest.append(word)
+            continue
+        if not equals:
+            value = next(remaining, "--")
+            if value.startswith("--"):
+                raise InputError(f"{name} needs a value")
+        overrides[name[2:].replace("-", "_")] = value
+    return rest, overrides
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        "--config_file",
+        "--config-file",
+        default="train",
+        metavar="FILE",
+        help="a YAML file, or the name of a bundled one (default: train). "
+        "Override any of its keys with --section.key VALUE",
+    )
+
+
+def add_output(parser: argparse.ArgumentParser, flag: str = "--output", what: str = "JSON") -> None:
+    parser.add_argument(flag, type=output_path, metavar="FILE", help=f"write {what} here")
+
+
+def add_instances(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--instances", type=count, default=1, metavar="N", help=what)
+
+
+def add_launch(parser: argparse.ArgumentParser) -> None:
+    """For commands that start their own runs."""
+    add_instances(parser, "give each run N instances on this host")
+    parser.add_argument(
+        "--launcher",
+        type=shlex.split,
+        default=[],
+        metavar="COMMAND",
+        help="start each run under this, such as 'poprun --num-instances 2 --num-replicas 4'",
+    )
+
+
+def add_budget(parser: argparse.ArgumentParser, seconds: int) -> None:
+    parser.add_argument(
+        "--max-seconds",
+        type=number_between(0, math.inf),
+        default=seconds,
+        metavar="S",
+        help="time to spend at most (default: %(default)s)",
+    )
+
+
+def add_threshold(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=number_between(0, 100),
+        default=5.0,
+        metavar="PERCENT",
+        help="the smallest change that matters (default: 5)",
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number from 1 to 1024")
+    return int(text)
+
+
+def number_between(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = float(text.rstrip("%"))
+        if not low < value < high:
+            below = f" and below {high:g}" if high < math.inf else ""
+            raise argparse.ArgumentTypeError(f"{text!r} should be a number above {low:g}{below}")
+        return value
+
+    return number
+
+
+def output_path(text: str) -> Path:
+    """Refused now rather than after the run, whose result would be lost."""
+    path = Path(text).expanduser()
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{text} is a folder; name a file")
+    if not os.path.exists(path) or path.is_file():
+        folder = next(parent for parent in path.resolve().parents if os.path.exists(parent))
+        if not (folder.is_dir() and os.access(folder, os.W_OK)) or folder.parts[1:2] in (("proc",), ("sys",)):
+            raise argparse.ArgumentTypeError(f"cannot write {text}: {folder} is not a writable folder")
+    return path
+
+
+def check_apart(inputs: Sequence[Path], *outputs: Path | None) -> None:
+    """Refuse to write over something that this command reads, or twice to one file."""
+    taken = {path.resolve() for path in inputs}
+    for path in filter(None, outputs):
+        if path.resolve() in taken and (path.is_file() or not path.exists()):
+            raise InputError(f"{path} would be overwritten, but this command also uses it; choose another name")
+        taken.add(path.resolve())

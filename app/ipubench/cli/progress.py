@@ -1,0 +1,37 @@
+"""Progress: a bar on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Callable, Iterable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+Advance = Callable[[float, str], None]
+"""Takes the share done, and a line about the latest piece of work."""
+
+
+def say(lines: Iterable[str]) -> None:
+    print("\n".join(lines), flush=True)
+
+
+@contextlib.contextmanager
+def progress(keep_lines: bool = False) -> Iterator[Advance]:
+    """With `keep_lines`, a terminal shows every line too, above the bar."""
+    if not sys.stdout.isatty():
+        yield lambda _done, line: say([line])
+        return
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    parts = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    # Drawing takes the GIL from the training step, so it happens seldom.
+    with Progress(*parts, console=console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def advance(done: float, line: str) -> None:
+            bar.update(task, completed=done, description="" if keep_lines else line)
+            if keep_lines:
+                console.print(line)
+
+        yield advance

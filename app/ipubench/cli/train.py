@@ -1,0 +1,113 @@
+"""Measure a config's training throughput."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import sys
+from pathlib import Path
+
+from ipubench.cli import arguments as shared
+from ipubench.cli.progress import Advance, progress, say
+from ipubench.config import Config, find_config, load_config
+from ipubench.errors import Exit, InputError
+from ipubench.launch.place import find_place
+from ipubench.measure.records import write_whole
+from ipubench.measure.result import Compilation
+from ipubench.observer import Observer
+from ipubench.plan import Plan
+from ipubench.report.figures import duration, number
+from ipubench.report.terminal import note_lines, result_lines
+
+_LONG_SECONDS = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    shared.add_output(parser)
+    shared.add_instances(parser, "start N instances on this host, with torch's launcher")
+    parser.add_argument(
+        "--min-throughput",
+        type=shared.number_between(0, math.inf),
+        metavar="RATE",
+        help="exit with 1 below this many samples a second",
+    )
+    parser.add_argument(
+        "--profile",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="write a trace for Perfetto (default: trace.json in ipu_options.profile_path); "
+        "on an IPU, PopVision reports in that folder",
+    )
+    parser.add_argument("--compile-only", action="store_true", help="compile for the IPU, and measure nothing")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    flags = {"ipu_options.compile_only": True} if arguments.compile_only else {}
+    config = load_config(arguments.config, {**arguments.overrides, **flags})
+    trace = None
+    if arguments.profile is not None:
+        trace = Path(arguments.profile or Path(config.ipu_options.profile_path, "trace.json"))
+    shared.check_apart([find_config(arguments.config)], arguments.output, trace)
+    place = find_place()
+    if arguments.instances > 1:
+        if place.launcher:
+            raise InputError(f"--instances starts its own instances, so it cannot run under {place.launcher}")
+        from ipubench.launch.local import launch_instances
+
+        return launch_instances(arguments.instances, [*arguments.words, "--instances", "1"])
+
+    from ipubench.runner import measure
+
+    if place.index:
+        measure(config, Observer(), trace)
+        return Exit.OK
+    with contextlib.ExitStack() as stack:
+        display = _Display(config, stack)
+        result = measure(config, display, trace)
+    if isinstance(result, Compilation):
+        say([f"compiled in {duration(result.compile_seconds)}; nothing was measured"])
+    else:
+        say([*result_lines(result), *note_lines([note for note in result.notes if note not in display.said])])
+    if arguments.output:
+        write_whole(arguments.output, result.to_json())
+    floor = arguments.min_throughput
+    if floor and not isinstance(result, Compilation) and result.samples_per_sec < floor:
+        say([f"regression: {number(result.samples_per_sec)} samples/s is below --min-throughput {floor:g}"])
+        return Exit.REGRESSION
+    return Exit.OK
+
+
+class _Display(Observer):
+    def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
+        self._every = 1 if sys.stdout.isatty() else config.trainer.log_every_n_step
+        self._stack = stack
+        self._advance: Advance | None = None
+        self._warned = False
+        self.said: list[str] = []
+        self._warmup = self._total = 0
+
+    def planned(self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]) -> None:
+        self.said = notes
+        self._warmup, self._total = plan.warmup_steps, plan.warmup_steps + plan.steps
+        where = f"{plan.instances} instances, " if plan.instances > 1 else ""
+        size = f"{plan.samples_per_step * plan.instances:,} samples a step"
+        steps = f"{plan.warmup_steps:,} warm-up and {plan.steps:,} measured steps"
+        say([f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}", *note_lines(notes, no_effect)])
+
+    def expects(self, seconds: float) -> None:
+        if seconds > _LONG_SECONDS and not self._warned:
+            self._warned = True
+            advice = "For a shorter one, set --benchmark.steps or lower --ipu_options.gradient_accumulation."
+            say([f"warning: this is a long run: it will take about {duration(seconds)}. {advice}"])
+
+    def stepped(self, number: int, seconds: float, loss: float | None) -> None:
+        if number % self._every:
+            return
+        # The bar draws on a thread of its own, so it starts only after the loader has forked its workers.
+        self._advance = self._advance or self._stack.enter_context(progress())
+        phase = " (warm-up)" if number <= self._warmup else ""
+        learning = "" if loss is None else f"  loss {loss:.4f}"
+        self._advance(number / self._total, f"step {number}/{self._total}{phase}  {duration(seconds)}{learning}")

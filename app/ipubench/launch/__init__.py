@@ -1,0 +1,1 @@
+"""Which instance this process is, and how instances talk to each other."""

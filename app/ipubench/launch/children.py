@@ -1,0 +1,42 @@
+"""What a child process needs to run ipubench, and to end when its parent does."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+_PARENT = "IPUBENCH_PARENT"
+
+
+def child_variables(*first: Path) -> dict[str, str]:
+    """Variables with which a child imports from the folders `first`, and else finds this copy of ipubench."""
+    home = Path(__file__).resolve().parents[2]
+    installed = home.name in ("site-packages", "dist-packages")
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [*first, *([] if installed else [home]), *inherited]
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)), _PARENT: str(os.getpid())}
+
+
+def follow_parent() -> None:
+    """In a process started with `child_variables`, see that it dies with its parent, even a killed one."""
+    if os.environ.pop(_PARENT, None) != str(os.getppid()):
+        return
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def how_it_ended(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed (SIGKILL), as happens when memory runs out"
+    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,47 @@
+"""Several instances on this host, through torch's own launcher."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import uuid
+from typing import Sequence
+
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from ipubench.errors import Exit, RunError
+from ipubench.launch.children import child_variables, how_it_ended
+
+
+def launch_instances(count: int, arguments: Sequence[str]) -> int:
+    """Run `ipubench ARGUMENTS` in `count` instances, and return the job's exit code."""
+    os.environ.update(child_variables())
+    # The launcher would log each failure as a page of its own, after the instance has given the cause.
+    logging.disable(logging.ERROR)
+    settings = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=count,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        monitor_interval=0.1,
+    )
+    try:
+        elastic_launch(settings, sys.executable)("-m", "ipubench", *arguments)
+    except SignalException as error:
+        return 128 + int(error.sigval)
+    except ChildFailedError as error:
+        # The launcher ends the others with SIGTERM, so they are not the cause.
+        codes = {index: failure.exitcode for index, failure in error.failures.items()}
+        index = min(codes, key=lambda index: (codes[index] == -signal.SIGTERM, codes[index] > 0))
+        if codes[index] in (Exit.BAD_INPUT, Exit.FAILED) or (index, codes[index]) == (0, Exit.REGRESSION):
+            return int(codes[index])
+        raise RunError(f"instance {index} {how_it_ended(codes[index])}") from None
+    return Exit.OK

@@ -1,0 +1,1 @@
+"""The timed loop, its statistics and the stored result."""

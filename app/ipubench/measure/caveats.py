@@ -1,0 +1,36 @@
+"""What a reader should know before trusting a result."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ipubench.config import Config
+from ipubench.measure.result import Result
+from ipubench.plan import prefetch
+
+_FEW_STEPS = 5
+_WIDE_INTERVAL = 0.1
+_SOME_WAIT = 0.05
+
+
+def caveats(result: Result, config: Config) -> Iterator[str]:
+    steps = result.plan.steps
+    if steps < _FEW_STEPS:
+        yield f"With {steps} measured step{'s' * (steps > 1)} the interval says little; raise benchmark.steps."
+    elif result.interval[1] > result.samples_per_sec * (1 + _WIDE_INTERVAL):
+        yield "Step times varied widely; raise benchmark.steps, or stop other work on this machine."
+    ahead = prefetch(config, result.loader).batches
+    load_seconds = result.first_batch_seconds / max(config.train_iterator.num_workers, 1)
+    loader_may_limit = result.loader_wait_fraction > _SOME_WAIT or load_seconds > result.seconds / steps
+    if result.mode != "device" and loader_may_limit and ahead * 10 > steps:
+        yield (
+            f"Up to {ahead} batches were loaded before the clock started, which may flatter the loader; "
+            f"measure {ahead * 10} steps or more."
+        )
+    if result.updates_skipped:
+        yield f"{result.updates_skipped} updates overflowed and were skipped; lower optimizer.loss_scaling."
+    if result.straggler is not None:
+        host = result.instances[result.straggler].host
+        yield f"Instance {result.straggler} on {host} is a straggler: the others wait for it."
+    if result.speech and result.speech.served_from_cache:
+        yield "The corpus is smaller than the run, so it was cycled and served from cache: disks were not tested."

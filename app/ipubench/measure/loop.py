@@ -1,0 +1,59 @@
+"""The timed loop."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Protocol
+
+
+@dataclass(frozen=True)
+class Step:
+    samples: int
+    seconds: float
+    """From the end of the step before, so that steps add up to the wall time."""
+    loader_seconds: float
+    loss: float | None
+    applied: int
+    skipped: int
+    peer_seconds: float
+
+
+class Done(Protocol):
+    @property
+    def loss(self) -> float | None: ...
+    @property
+    def applied(self) -> int: ...
+    @property
+    def skipped(self) -> int: ...
+    @property
+    def peer_wait(self) -> float: ...
+
+
+class Device(Protocol):
+    def step(self, batch: Any) -> None: ...
+    def finish(self) -> Done: ...
+
+
+def timed_steps(
+    batches: Iterator[Any],
+    device: Device,
+    count: Callable[[Any], int],
+    clock: Callable[[], float] = time.perf_counter,
+) -> Iterator[Step]:
+    """Steps without end; the clock starts with the first request. `count` gives a batch's samples.
+
+    The device is waited for after every step. So it is idle at both edges of any window, and the time of an
+    asynchronous one is never taken for the loader's.
+    """
+    end = clock()
+    while True:
+        start, asked = end, clock()
+        batch = next(batches)
+        arrived = clock()
+        samples = count(batch)
+        device.step(batch)
+        done = device.finish()
+        del batch  # so that the loader may refill its buffer
+        end = clock()
+        yield Step(samples, end - start, arrived - asked, done.loss, done.applied, done.skipped, done.peer_wait)

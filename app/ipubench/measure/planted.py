@@ -1,0 +1,39 @@
+"""A real slowdown for the gate's self-test to find. Loader and device both do extra work, so it shows
+whichever of them limits the job."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, Iterator
+
+from ipubench.measure.loop import Device, Done
+
+VARIABLE = "IPUBENCH_PLANTED_SLOWDOWN"
+
+
+def asked_share() -> float:
+    """The share of its rate that this process is to give up."""
+    return float(os.environ.get(VARIABLE, 0))
+
+
+class SlowDevice:
+    def __init__(self, device: Device, share: float) -> None:
+        self._device, self._share = device, share
+        self._start = 0.0
+
+    def step(self, batch: Any) -> None:
+        self._start = time.perf_counter()
+        self._device.step(batch)
+
+    def finish(self) -> Done:
+        done = self._device.finish()
+        end = self._start + (time.perf_counter() - self._start) / (1 - self._share)
+        while time.perf_counter() < end:
+            pass
+        return done
+
+
+def wasteful(batches: Iterator[Any], share: float) -> Iterator[Any]:
+    """Throw that share of the batches away."""
+    return (batch for at, batch in enumerate(batches) if int((at + 1) * share) == int(at * share))

@@ -1,0 +1,97 @@
+"""The stored result of a run. docs/measurement.md explains each field."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Optional, Tuple
+
+from pydantic import Field, PositiveFloat
+
+from ipubench.measure.records import Part, Record
+from ipubench.plan import Plan
+
+
+class Commit(Part):
+    hash: str
+    subject: str
+    time: int
+    dirty: bool
+
+
+class Environment(Part):
+    host: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    device: Optional[str]
+    threads: int
+    launcher: Optional[str]
+    platform: str
+    versions: Dict[str, str]
+    commit: Optional[Commit]
+
+
+class Instance(Part):
+    index: int
+    host: str
+    samples: int
+    seconds: float
+    samples_per_sec: float
+    loader_wait_seconds: float
+    peer_wait_seconds: float
+
+
+class Speech(Part):
+    padding_share: float
+    served_from_cache: bool
+    filtered: Dict[str, int]
+    unreadable: Dict[str, int]
+
+
+class Result(Record):
+    kind: str = "train"
+    started: str
+    mode: str
+    backend: Optional[str]
+    loader: str
+    data: str
+    path: Optional[str]
+    compute_dtype: Optional[str]
+    parameters: Optional[int]
+    micro_batches_per_pass: Optional[int]
+    plan: Plan
+    samples: int
+    seconds: PositiveFloat
+    samples_per_sec: PositiveFloat
+    interval: Tuple[float, float]
+    loader_wait_fraction: float
+    step_time_percentiles: Dict[str, float]
+    compile_seconds: float
+    first_batch_seconds: float
+    warmup_seconds: float
+    updates_applied: int
+    updates_skipped: int
+    peak_memory_bytes: int
+    peak_device_memory_bytes: Optional[int]
+    audio_seconds_per_sec: Optional[float]
+    tflops: Optional[float]
+    matmul_tflops: Optional[float]
+    speech: Optional[Speech]
+    instances: List[Instance]
+    straggler: Optional[int]
+    notes: List[str]
+    no_effect: List[str]
+    environment: Environment
+    config: Dict[str, Any]
+    losses: List[float]
+    step_seconds: List[PositiveFloat] = Field(min_length=1)
+    loader_seconds: List[float]
+
+
+class Compilation(Record):
+    """What a compile-only run leaves in place of a result."""
+
+    kind: str = "compile"
+    compile_seconds: float
+    plan: Plan
+    environment: Environment
+    config: Dict[str, Any]

@@ -1,0 +1,32 @@
+"""What one run's steps say about its rate."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+_BLOCKS = 10
+
+
+def t_quantile(risk: float, freedom: float) -> float:
+    """The multiple of a standard error that a two-sided interval needs, to be wrong with chance `risk`."""
+    return float(stdtrit(freedom, 1 - risk / 2))
+
+
+def relative_error(seconds: Sequence[float]) -> float:
+    """The standard error of the mean step time, as a share of it.
+
+    Neighbouring steps are correlated, so the error comes from the means of a few long blocks of steps.
+    """
+    means = [block.mean() for block in np.array_split(np.asarray(seconds), min(_BLOCKS, len(seconds)))]
+    return float(np.std(means, ddof=1) / np.mean(means) / math.sqrt(len(means))) if len(means) > 1 else 0.0
+
+
+def rate_interval(rate: float, seconds: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval that describes this run only. One step has no spread, and gives the rate twice."""
+    freedom = max(1, min(_BLOCKS, len(seconds)) - 1)
+    factor = math.exp(t_quantile(0.05, freedom) * relative_error(seconds))
+    return rate / factor, rate * factor

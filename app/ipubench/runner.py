@@ -1,0 +1,160 @@
+"""Warms a job up, measures it, and makes the result."""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+from dataclasses import astuple
+from datetime import datetime, timezone
+from itertools import islice
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import torch
+
+from ipubench import costs
+from ipubench.assembly import assemble
+from ipubench.config import Config, load_config
+from ipubench.data.speech import Tally
+from ipubench.job import Job
+from ipubench.measure import machine
+from ipubench.measure.caveats import caveats
+from ipubench.measure.loop import Step
+from ipubench.measure.records import write_whole
+from ipubench.measure.result import Compilation, Environment, Result
+from ipubench.measure.window import Window, check_updates, figures, speech_figures
+from ipubench.observer import Observer
+from ipubench.preflight import data_kind
+
+_USUAL_UTILISATION = 0.6
+_WORTH_ESTIMATING_FLOPS = 1e13
+_PROFILED_STEPS = 2
+_FRAME_SECONDS = 0.01
+
+
+def run(config: Config | Mapping[str, Any] | str | os.PathLike[str] = "train") -> Result | Compilation:
+    """Measure one config, silently, and return the result; its attributes are the JSON's fields.
+
+    Bad input raises a ValueError, and a failed or invalid run a RuntimeError.
+    """
+    return measure(config if isinstance(config, Config) else load_config(config), Observer())
+
+
+def measure(config: Config, observer: Observer, trace: Path | None = None) -> Result | Compilation:
+    """With `trace`, a few more steps are profiled after the measured ones, which so stay undisturbed."""
+    started = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    with assemble(config, observer, profile=trace is not None) as job:
+        config, plan = job.config, job.plan
+        if job.backend_name == "ipu" and config.ipu_options.compile_only:
+            return Compilation(
+                compile_seconds=job.compile_seconds,
+                plan=plan,
+                environment=_environment(job),
+                config=config.to_dict(),
+            )
+        sample_flops = costs.flops_per_sample(config) if job.backend and not config.workload.model else None
+        run_flops = (sample_flops or 0) * plan.samples_per_step * (plan.warmup_steps + plan.steps)
+        if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
+            observer.expects(run_flops / best / _USUAL_UTILISATION)
+
+        warmup = _take(job, job.steps(), 1, plan.warmup_steps, observer)
+        tally = Tally() if data_kind(config) == "speech" else None
+        batches = _tallied(job.batches, tally) if tally else job.batches
+        job.group.gather("the end of the warm-up")
+        steps = _take(job, job.steps(batches), plan.warmup_steps + 1, plan.steps, observer)
+        own = {
+            "host": socket.gethostname(),
+            "steps": [astuple(step) for step in steps],
+            "speech": tally.totals() if tally else None,
+            "memory": machine.peak_memory_bytes(),
+        }
+        reports = job.group.gather("the end of the run", own)
+        check_updates(steps)
+        result = _result(job, started, warmup, reports, sample_flops)
+        if trace and job.backend_name != "ipu":
+            _profile(job, trace)
+            result.notes.append(f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it.")
+        return result
+
+
+def _take(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
+    taken = []
+    for number, step in enumerate(islice(steps, count), first):
+        taken.append(step)
+        observer.stepped(number, step.seconds, step.loss)
+        if number == 2:  # the first step is slower than the rest
+            observer.expects(step.seconds * (job.plan.warmup_steps + job.plan.steps))
+    return taken
+
+
+def _tallied(batches: Iterator[Any], tally: Tally) -> Iterator[Any]:
+    def add(batch: Any) -> Any:
+        tally.add(batch)
+        return batch
+
+    return map(add, batches)
+
+
+def _result(
+    job: Job, started: str, warmup: list[Step], reports: list[Any], sample_flops: int | None
+) -> Result:
+    config, kind = job.config, data_kind(job.config)
+    timed = figures([Window(report["host"], [Step(*step) for step in report["steps"]]) for report in reports])
+    audio: dict[str, Any] = {"speech": None, "audio_seconds_per_sec": None}
+    if kind == "speech":
+        audio = speech_figures([report["speech"] for report in reports], timed["seconds"])
+    elif kind != "workload":
+        audio["audio_seconds_per_sec"] = timed["samples_per_sec"] * config.encoder.max_len * _FRAME_SECONDS
+    facts = job.backend.facts() if job.backend else None
+    matmul_flops = job.backend.matmul_flops() if job.backend and sample_flops else None
+    result = Result(
+        **timed,
+        **audio,
+        started=started,
+        mode=config.benchmark.mode,
+        backend=job.backend_name,
+        loader=job.loader_name,
+        data=kind,
+        path=facts.path if facts else None,
+        compute_dtype=facts.compute_dtype if facts else None,
+        parameters=job.parameters,
+        micro_batches_per_pass=facts.micro_batches_per_pass if facts else None,
+        plan=job.plan,
+        compile_seconds=job.compile_seconds,
+        first_batch_seconds=job.first_batch_seconds,
+        warmup_seconds=sum(step.seconds for step in warmup),
+        peak_memory_bytes=max(report["memory"] for report in reports),
+        peak_device_memory_bytes=facts.peak_memory_bytes if facts else None,
+        tflops=timed["samples_per_sec"] * sample_flops / 1e12 if sample_flops else None,
+        matmul_tflops=matmul_flops * job.plan.instances / 1e12 if matmul_flops else None,
+        notes=[*job.notes, *(facts.notes if facts else ())],
+        no_effect=job.no_effect,
+        environment=_environment(job),
+        config=config.to_dict(),
+    )
+    result.notes.extend(caveats(result, config))
+    return result
+
+
+def _environment(job: Job) -> Environment:
+    device = job.backend.facts().name if job.backend else None
+    return machine.environment(device, torch.get_num_threads(), job.group.place.launcher)
+
+
+def _profile(job: Job, path: Path) -> None:
+    def labelled() -> Iterator[Any]:
+        while True:
+            with torch.profiler.record_function("wait for loader"):
+                batch = next(job.batches)
+            yield batch
+
+    steps = job.steps(labelled())
+    with torch.profiler.profile() as profiler:
+        for _ in range(_PROFILED_STEPS):
+            with torch.profiler.record_function("step"):
+                next(steps)
+    if job.group.place.index == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            write_whole(path, Path(folder, "trace.json").read_text(errors="replace"))
