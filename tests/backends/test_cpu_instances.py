@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import multiprocessing
 import time
-from datetime import multiprocessing
+from datetime import timedelta
 
 import pytest
-import timedelta
 import torch
 import torch.distributed as dist
 

@@ -15,7 +15,7 @@ def sample_count(batch: Any) -> int:
     if len(lengths) != 1:
         found = f"its fields have the lengths {lengths}" if lengths else "it holds no tensor"
         raise InputError(
-            f"a batch must have its samples along dimension 0 of every field, but {found}; check workload.dataset"
+            f"a batch needs its samples along dimension 0 of every field, but {found}; check workload.dataset"
         )
     return lengths[0]
 

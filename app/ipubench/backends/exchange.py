@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -39,7 +38,7 @@ class Exchange:
             return float(sum(start.elapsed_time(end) for start, end in waits)) / 1000
         return float(sum(end - start for start, end in waits))
 
-    def _send(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _send(self, group: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
         self._last_gradient = self._now()
         return allreduce_hook(group, bucket)
 

@@ -151,8 +151,8 @@ class EncoderBlock(nn.Module):
 
     def forward(self, x: Tensor, visible: Tensor, table: Tensor) -> Tensor:
         x = self.self_attn(self.feed_forward_macaron(x), visible, table)
-        x = self.norm_final(self.feed_forward(self.conv_module(x)))
-        return x
+        y: Tensor = self.norm_final(self.feed_forward(self.conv_module(x)))
+        return y
 
 
 class Decoder(Dropping):
@@ -176,8 +176,8 @@ class Decoder(Dropping):
         earlier = position.unsqueeze(0) <= position.unsqueeze(1)
         for block in self.decoders:
             x = block(x, earlier, memory, visible)
-        x = self.output_layer(self.after_norm(x))
-        return x
+        y: Tensor = self.output_layer(self.after_norm(x))
+        return y
 
 
 class DecoderBlock(nn.Module):
@@ -192,8 +192,8 @@ class DecoderBlock(nn.Module):
         self.feed_forward = branch(FeedForward(path, width, keys.linear_units, F.relu, rate), rate=rate)
 
     def forward(self, x: Tensor, earlier: Tensor, memory: Tensor, visible: Tensor) -> Tensor:
-        x = self.feed_forward(self.src_attn(self.self_attn(x, earlier), visible, memory))
-        return x
+        y: Tensor = self.feed_forward(self.src_attn(self.self_attn(x, earlier), visible, memory))
+        return y
 
 
 def _first(counts: Tensor, length: int) -> Tensor:

@@ -24,7 +24,7 @@ def subsample(features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
     patches = F.pad(windows.permute(0, 1, 2, 5, 6, 3, 4).reshape(-1, 9, 9), (0, 1), value=1.0)
     inner = torch.cat([first.weight.flatten(1), first.bias[:, None]], 1)
     outer = second.weight.permute(0, 2, 3, 1).flatten(1)
-    y: Tensor = _TwoLayers.apply(patches, inner, outer, second.bias)
+    y: Tensor = _TwoLayers.apply(patches, inner, outer, second.bias)  # type: ignore[no-untyped-call]
     return y.view(*windows.shape[:3], -1)
 
 

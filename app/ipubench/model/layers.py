@@ -75,8 +75,8 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.path.depthwise(F.glu(self.expand(x), -1), self.depthwise)
-        x = self.out(F.silu(self.norm(x)))
-        return x
+        y: Tensor = self.out(F.silu(self.norm(x)))
+        return y
 
 
 class Attention(Dropping):
@@ -97,8 +97,8 @@ class Attention(Dropping):
     def _attend(self, x: Tensor, memory: Tensor, visible: Tensor, positions: Positions | None) -> Tensor:
         q = self._split(self.query(x))
         k, v = self.path.keys_and_values(memory, lambda source: self._split(self.key_value(source)))
-        y = self.path.attend(q, k, v, visible, self.rate, positions)
-        y = self.out(y.transpose(1, 2).reshape(x.shape))
+        heads = self.path.attend(q, k, v, visible, self.rate, positions)
+        y: Tensor = self.out(heads.transpose(1, 2).reshape(x.shape))
         return y if self.concat is None else self.concat(torch.cat([x, y], -1))
 
     def _split(self, x: Tensor) -> Tensor:
