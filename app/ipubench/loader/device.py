@@ -136,7 +136,7 @@ class _CudaCopier:
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(done)
         # Memory allocated on the side stream must not be reused there while the consumer's work is queued.
-        _map_fields(data, "record_stream", lambda tensor: tensor.record_stream(consumer))
+        _map_fields(data, "record_stream", lambda tensor: tensor.is_cuda and tensor.record_stream(consumer))
 
     def _copy(self, field: Any) -> Any:
         if not isinstance(field, torch.Tensor):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import ctypes
 import dataclasses
 import queue
 import threading
 import time
 from typing import Callable
+
+import torch
 
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.crew import Crew, Outcome
@@ -35,6 +39,7 @@ class ThreadCrew(Crew):
             thread.start()
 
     def _work(self, job: Job, worker: int, seed: int) -> None:
+        _use_one_core()
         # An iterable dataset holds a position, and worker_init_fn may narrow it to this worker's part.
         own_copy = job.iterable and job.config.num_workers > 1
         if own_copy:
@@ -87,3 +92,13 @@ class ThreadCrew(Crew):
                 thread.join(max(0.0, deadline - time.monotonic()))
             while not outbox.empty():
                 outbox.get()
+
+
+def _use_one_core() -> None:
+    """Or every worker would start a team of OpenMP threads, and the teams would fight for the cores.
+
+    OpenMP's own setting belongs to the calling thread. torch.set_num_threads would reach others too.
+    """
+    torch.get_num_threads()  # torch sets a thread's count on first use, which must not come later
+    with contextlib.suppress(OSError, AttributeError):  # a torch built without OpenMP
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
