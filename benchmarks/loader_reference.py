@@ -6,6 +6,7 @@ python -m benchmarks.loader_reference [--rounds N] [--steps N]
 from __future__ import annotations
 
 import argparse
+import copy
 import ctypes
 import functools
 import importlib
@@ -130,7 +131,7 @@ def peers(dataset):
 
 
 def memory_use(dataset, settings):
-    """The peak, in batches, over one pass and over ten, above that of the same workers on tiny batches."""
+    """The peak, in batches, over one pass and over ten, above that of the same workers on one-frame samples."""
 
     def peak(loader, steps, pause):
         highest = 0
@@ -143,12 +144,10 @@ def memory_use(dataset, settings):
     steps = len(dataset) // STEP
     dataset.length *= 10
     torch.set_num_threads(1)
-    # A worker maps the dataset's pages as it reads them, which is not the loader's memory.
-    with DataLoader(dataset, 1, **settings) as loader:
-        base = (
-            peak(loader, steps, 0)
-            - (loader.num_workers * (loader.prefetch_factor or 0) + 2) * STEP_BYTES / STEP
-        )
+    tiny = copy.copy(dataset)
+    tiny.table = dataset.table[:, :1]
+    with DataLoader(tiny, STEP, **settings) as loader:
+        base = peak(loader, steps, 0.03)
     with DataLoader(dataset, STEP, **settings) as loader:
         allowed = loader.num_workers * (loader.prefetch_factor or 0) + 2
         return allowed, *((peak(loader, count, 0.03) - base) / STEP_BYTES for count in (steps, 10 * steps))

@@ -28,7 +28,7 @@ def values(shape, index):
 
 # Each example is a function from an index to a sample, so that the samples of a batch are alike in form.
 leaves = st.one_of(
-    st.sampled_from([int, float, bool, str, np.float32, np.int16, lambda i: b"x" * i]),
+    st.sampled_from([int, float, bool, str, np.float32, np.int16, lambda i: bytes([i, 1])]),
     st.builds(lambda shape, dtype: lambda i: torch.tensor(values(shape, i)).to(dtype), SHAPES, DTYPES),
     st.builds(
         lambda shape, dtype: lambda i: values(shape, i).astype(dtype), SHAPES, st.sampled_from("?Bifd")

@@ -132,6 +132,7 @@ def draws(seed=3, **settings):
     return [value for loader in ranks * 2 for batch in loader for sample in batch for value in sample]
 
 
+@pytest.mark.filterwarnings("ignore:under a batch_strategy")
 @pytest.mark.parametrize("batching", [{"batch_size": 2}, {"batch_strategy": LengthBudget(2, lambda _: 1)}])
 def test_streams_differ_and_repeat_with_any_process_workers(batching):
     values = draws(**batching)

@@ -53,13 +53,8 @@ def test_fixed_size():
     loader = DataLoader(range(5), batch_strategy=FixedSize(2))
     assert (lists(loader), len(loader)) == ([[0, 1], [2, 3], [4]], 3)
     strategy = FixedSize(2)
-    assert [*map(strategy.add, "abc"), strategy.flush(), strategy.flush()] == [
-        None,
-        ["a", "b"],
-        None,
-        ["c"],
-        None,
-    ]
+    assert list(map(strategy.add, "abc")) == [None, ["a", "b"], None]
+    assert (strategy.flush(), strategy.flush()) == (["c"], None)
 
 
 def test_a_users_strategy_may_reorder_and_flush_several_batches():
@@ -84,3 +79,8 @@ def test_bad_strategies():
         DataLoader(range(4), 2, batch_strategy=FixedSize(2))
     with pytest.raises(TypeError, match="add and flush"):
         DataLoader(range(4), batch_strategy=4)
+
+
+def test_ranks_are_warned_that_their_steps_may_differ():
+    with pytest.warns(UserWarning, match="different numbers of batches"):
+        DataLoader(range(4), batch_strategy=LengthBudget(2), dp_world_size=2)

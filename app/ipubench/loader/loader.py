@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import itertools
 import os
+import warnings
 import weakref
 from multiprocessing.util import Finalize
-from typing import Any, Callable, Generic, Iterable, Iterator, Mapping, TypeVar
+from typing import Any, Callable, Generic, Iterable, Iterator, Mapping
 
 import torch
 from torch.utils.data import default_collate, default_convert
+from typing_extensions import TypeVar
 
 from ipubench.loader import state as saved_state
 from ipubench.loader.collate import collate_into
@@ -35,7 +37,7 @@ from ipubench.loader.stages import InProcess, Prefetch, Regroup, Replay
 from ipubench.loader.state import Cursor
 from ipubench.loader.strategies import BatchStrategy, FixedSize, describe
 
-T_co = TypeVar("T_co", covariant=True)
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _SEED_FOR_RANKS = 42
 # Samples per task under a batch strategy. Fixed, so that random streams do not depend on the workers.
@@ -120,6 +122,8 @@ class DataLoader(Generic[T_co]):
             pin_memory_device=pin_memory_device,
             target_device=target_device,
         )
+        if batch_strategy is not None and dp_world_size > 1:
+            warnings.warn("under a batch_strategy, ranks may get different numbers of batches", stacklevel=2)
         self._strategy = batch_strategy
         grouping = (config.batch_size, config.drop_last) if batch_strategy is None else (_CHUNK, False)
         self._order = Order(dataset, config, sampler, batch_sampler, generator, *grouping)

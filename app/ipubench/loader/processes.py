@@ -107,7 +107,7 @@ class ProcessCrew(Crew):
             )
         except Exception as error:
             return error
-        return outcome.rebuild() if isinstance(outcome, RemoteError) else outcome  # type: ignore[no-any-return]
+        return outcome.rebuild() if isinstance(outcome, RemoteError) else outcome
 
     def _check_alive(self) -> None:
         for worker, member in enumerate(self._workers):

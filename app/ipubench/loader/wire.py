@@ -120,7 +120,7 @@ class _TensorPickler(pickle.Pickler):
         if not dense.is_contiguous():
             # Keeps a layout such as channels-last, and closes the gaps of a slice.
             dense = dense.clone()
-        raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        raw: Any = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
         return _rebuild_tensor, (pickle.PickleBuffer(raw), dense.dtype, tuple(dense.shape), dense.stride())
 
 
