@@ -52,7 +52,9 @@ def assemble(config: Config, observer: Observer, profile: bool = False) -> Itera
         raise kind(workload.describe(error, config)) from error
 
 
-def _build(config: Config, group: Group, observer: Observer, profile: bool, stack: contextlib.ExitStack) -> Job:
+def _build(
+    config: Config, group: Group, observer: Observer, profile: bool, stack: contextlib.ExitStack
+) -> Job:
     place = group.place
     config, notes = preflight.under_launcher(config, place)
     group.check_same("config", flatten(config.to_dict()))
@@ -159,7 +161,9 @@ def _model(config: Config, tuned: bool) -> torch.nn.Module:
         return build_conformer(config, tuned=tuned, cmvn=cmvn)
     model = workload.build(config, "workload.model")
     if not isinstance(model, torch.nn.Module):
-        raise InputError(f"workload.model: {reference} returned a {type(model).__name__}, not a torch.nn.Module")
+        raise InputError(
+            f"workload.model: {reference} returned a {type(model).__name__}, not a torch.nn.Module"
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"workload.model: {reference} returned a model with no parameters to train")
     model.register_forward_hook(_loss_check(reference, model))
@@ -173,7 +177,9 @@ def _loss_check(reference: str, model: torch.nn.Module) -> Callable[[Any, Any, A
     def check(_model: Any, _inputs: Any, loss: Any) -> None:
         if not (torch.is_tensor(loss) and loss.numel() == 1):
             found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise InputError(f"workload.model: {reference}'s forward returned {found}, not a scalar loss{where}")
+            raise InputError(
+                f"workload.model: {reference}'s forward returned {found}, not a scalar loss{where}"
+            )
 
     return check
 

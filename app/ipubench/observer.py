@@ -8,7 +8,9 @@ from ipubench.plan import Plan
 class Observer:
     """This one stays silent."""
 
-    def planned(self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]) -> None:
+    def planned(
+        self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]
+    ) -> None:
         """Nothing slow has begun yet. The result will hold these notes too."""
 
     def expects(self, seconds: float) -> None:

@@ -100,7 +100,9 @@ def prefetch(config: Config, loader: str) -> Prefetch:
     iterator = config.train_iterator
     workers, options = iterator.num_workers, iterator.async_options
     wanted = options.buffer_size if iterator.async_mode else 0
-    across_epochs = bool(wanted) and options.load_indefinitely and (iterator.persistent_workers or not workers)
+    across_epochs = (
+        bool(wanted) and options.load_indefinitely and (iterator.persistent_workers or not workers)
+    )
     if loader == "poptorch":
         return Prefetch(_TORCH_PREFETCH, workers * _TORCH_PREFETCH + wanted, across_epochs)
     if not workers:
@@ -121,7 +123,9 @@ def memory(config: Config, backend: str | None, loader: str) -> Memory:
     if backend and not config.workload.model:
         half = backend != "cpu" and config.trainer.dtype == "FLOAT16"
         model = costs.parameters(config) * 4 * 4
-        activations = costs.activation_bytes_per_sample(config, 2 if half else 4) * config.train_iterator.batch_size
+        activations = (
+            costs.activation_bytes_per_sample(config, 2 if half else 4) * config.train_iterator.batch_size
+        )
     shared = batch * (ahead + 1) if ahead and loader != "native" else 0
     return Memory(batch, batch * (ahead + 2), shared, model, activations)
 

@@ -74,7 +74,9 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         result = _result(job, started, warmup, reports, sample_flops)
         if trace and job.backend_name != "ipu":
             _profile(job, trace)
-            result.notes.append(f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it.")
+            result.notes.append(
+                f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."
+            )
         return result
 
 

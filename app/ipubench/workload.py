@@ -8,7 +8,6 @@ import re
 import sys
 import sysconfig
 import traceback
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +37,13 @@ def build(config: Config, key: str) -> Any:
                 "Python path; name it as `import` would, without .py"
             ) from None
         raise InputError(f"{key}: importing {module_name} failed: {describe(error, config)}") from None
-    factory = reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module)
+    factory: Any = module
+    for part in name.split("."):
+        factory = getattr(factory, part, None)
     if not callable(factory):
-        own = [found for found, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
+        own = [
+            found for found, value in vars(module).items() if getattr(value, "__module__", "") == module_name
+        ]
         raise InputError(
             f"{key} is {reference}, but {getattr(module, '__file__', module_name)} has no callable {name}; "
             f"it defines {', '.join(own) or 'none'}"
@@ -59,7 +62,11 @@ def describe(error: BaseException, config: Config) -> str:
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg}\n  at {error.filename}, line {error.lineno}"
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    own_modules = [config.value(key).partition(":")[0] for key in ("workload.dataset", "workload.model") if config.value(key)]
+    own_modules = [
+        config.value(key).partition(":")[0]
+        for key in ("workload.dataset", "workload.model")
+        if config.value(key)
+    ]
     own_files = {getattr(sys.modules.get(name), "__file__", None) for name in own_modules}
     own = [
         frame

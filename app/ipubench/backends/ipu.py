@@ -120,7 +120,9 @@ def _cuts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Module, int]:
             children = ", ".join(child for child, _ in modules[parent].named_children())
             problem = f"is not in the model; {parent or 'the model'} holds {children or 'no modules'}"
         elif isinstance(modules[name], (torch.nn.ModuleList, torch.nn.ModuleDict)):
-            problem = f"is a list, which is never called; name one of its items, such as {path.rstrip('.')}__0"
+            problem = (
+                f"is a list, which is never called; name one of its items, such as {path.rstrip('.')}__0"
+            )
         elif modules[name] in cuts:
             problem = "is named twice"
         else:

@@ -95,6 +95,8 @@ def _popdist_options(ipus: int) -> Any:
 
         importlib.import_module("popdist.poptorch")
     except ImportError as error:
-        raise InputError(f"poprun needs PopDist, which did not load ({error}); run `source <sdk>/enable`") from None
+        raise InputError(
+            f"poprun needs PopDist, which did not load ({error}); run `source <sdk>/enable`"
+        ) from None
     popdist.init()
     return popdist.poptorch.Options(ipus_per_replica=ipus)

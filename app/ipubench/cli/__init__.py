@@ -9,12 +9,12 @@ import traceback
 from typing import Sequence
 
 from ipubench import __version__
-from ipubench.cli import plan, train
+from ipubench.cli import compare, diagnose, gate, plan, report, train, tune
 from ipubench.cli.arguments import split_overrides
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
 
-_COMMANDS = (train, plan)
+_COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
 _INTERRUPTED = 130
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"

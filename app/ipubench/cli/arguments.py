@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import shlex
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -48,28 +47,6 @@ def add_output(parser: argparse.ArgumentParser, flag: str = "--output", what: st
 
 def add_instances(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--instances", type=count, default=1, metavar="N", help=what)
-
-
-def add_launch(parser: argparse.ArgumentParser) -> None:
-    """For commands that start their own runs."""
-    add_instances(parser, "give each run N instances on this host")
-    parser.add_argument(
-        "--launcher",
-        type=shlex.split,
-        default=[],
-        metavar="COMMAND",
-        help="start each run under this, such as 'poprun --num-instances 2 --num-replicas 4'",
-    )
-
-
-def add_budget(parser: argparse.ArgumentParser, seconds: int) -> None:
-    parser.add_argument(
-        "--max-seconds",
-        type=number_between(0, math.inf),
-        default=seconds,
-        metavar="S",
-        help="time to spend at most (default: %(default)s)",
-    )
 
 
 def add_threshold(parser: argparse.ArgumentParser) -> None:
@@ -116,5 +93,7 @@ def check_apart(inputs: Sequence[Path], *outputs: Path | None) -> None:
     taken = {path.resolve() for path in inputs}
     for path in filter(None, outputs):
         if path.resolve() in taken and (path.is_file() or not path.exists()):
-            raise InputError(f"{path} would be overwritten, but this command also uses it; choose another name")
+            raise InputError(
+                f"{path} would be overwritten, but this command also uses it; choose another name"
+            )
         taken.add(path.resolve())

@@ -63,7 +63,11 @@ def execute(arguments: argparse.Namespace) -> int:
         config=config.to_dict(),
     )
     if place.index == 0:
-        title = f"plan for the {backend} backend and the {loader} loader" if backend else f"plan for the {loader} loader"
+        title = (
+            f"plan for the {backend} backend and the {loader} loader"
+            if backend
+            else f"plan for the {loader} loader"
+        )
         say([title, *columns(_rows(config, plan, record, backend)), *note_lines(notes, record.no_effect)])
     if arguments.output:
         write_whole(arguments.output, record.to_json())
@@ -97,6 +101,9 @@ def _rows(config: Config, plan: Plan, record: _PlanRecord, backend: str | None) 
         ipus = ipus_per_replica(config)
         yield "IPUs", f"{ipus * options.num_replicas * plan.instances}, {ipus} in each replica"
     yield "host memory", f"{size(capacity.host_bytes(need, backend))} in each instance"
-    yield "  loader", f"{size(need.loader)}, at {size(need.batch)} a step; {size(need.shared)} of it in /dev/shm"
+    yield (
+        "  loader",
+        f"{size(need.loader)}, at {size(need.batch)} a step; {size(need.shared)} of it in /dev/shm",
+    )
     yield "  model and Adam", size(need.model)
     yield "  activations", size(need.activations) + ("" if backend == "cpu" else ", on the device")

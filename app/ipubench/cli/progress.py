@@ -24,7 +24,12 @@ def progress(keep_lines: bool = False) -> Iterator[Advance]:
         yield lambda _done, line: say([line])
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    parts = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    parts = (
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     # Drawing takes the GIL from the training step, so it happens seldom.
     with Progress(*parts, console=console, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task("starting", total=1)

@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write a trace for Perfetto (default: trace.json in ipu_options.profile_path); "
         "on an IPU, PopVision reports in that folder",
     )
-    parser.add_argument("--compile-only", action="store_true", help="compile for the IPU, and measure nothing")
+    parser.add_argument(
+        "--compile-only", action="store_true", help="compile for the IPU, and measure nothing"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -89,13 +91,20 @@ class _Display(Observer):
         self.said: list[str] = []
         self._warmup = self._total = 0
 
-    def planned(self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]) -> None:
+    def planned(
+        self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]
+    ) -> None:
         self.said = notes
         self._warmup, self._total = plan.warmup_steps, plan.warmup_steps + plan.steps
         where = f"{plan.instances} instances, " if plan.instances > 1 else ""
         size = f"{plan.samples_per_step * plan.instances:,} samples a step"
         steps = f"{plan.warmup_steps:,} warm-up and {plan.steps:,} measured steps"
-        say([f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}", *note_lines(notes, no_effect)])
+        say(
+            [
+                f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}",
+                *note_lines(notes, no_effect),
+            ]
+        )
 
     def expects(self, seconds: float) -> None:
         if seconds > _LONG_SECONDS and not self._warned:
@@ -110,4 +119,6 @@ class _Display(Observer):
         self._advance = self._advance or self._stack.enter_context(progress())
         phase = " (warm-up)" if number <= self._warmup else ""
         learning = "" if loss is None else f"  loss {loss:.4f}"
-        self._advance(number / self._total, f"step {number}/{self._total}{phase}  {duration(seconds)}{learning}")
+        self._advance(
+            number / self._total, f"step {number}/{self._total}{phase}  {duration(seconds)}{learning}"
+        )

@@ -82,10 +82,14 @@ class _Reader:
     def _check(self, node: yaml.Node) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise InputError(f"{self._name} has over {MAX_VALUES} values with its aliases expanded, the limit")
+            raise InputError(
+                f"{self._name} has over {MAX_VALUES} values with its aliases expanded, the limit"
+            )
         if node.tag not in _PLAIN_TAGS:
             tag = node.tag.replace(_YAML, "!!")
-            raise InputError(f"{self._where(node.start_mark)}: the tag {tag} is refused; a config is plain data")
+            raise InputError(
+                f"{self._where(node.start_mark)}: the tag {tag} is refused; a config is plain data"
+            )
         if isinstance(node, yaml.CollectionNode):
             for child in node.value:
                 for part in child if isinstance(child, tuple) else [child]:

@@ -6,7 +6,9 @@ from typing import Iterable, Iterator
 
 from ipubench.config.schema import KEYS, Config
 
-_STEP_SIZE = tuple(f"ipu_options.{key}" for key in ("num_replicas", "gradient_accumulation", "device_iterations"))
+_STEP_SIZE = tuple(
+    f"ipu_options.{key}" for key in ("num_replicas", "gradient_accumulation", "device_iterations")
+)
 _SHAPES = ("encoder.max_len", "encoder.input_size", "decoder.max_len", "decoder.vocab_size")
 
 
@@ -55,7 +57,9 @@ def _of_device(config: Config, backend: str | None) -> Iterator[str]:
     if backend in ("ipu", None):
         yield from ("benchmark.path", "benchmark.micro_batches_per_pass")
     if backend is None:
-        yield from _under(KEYS, "optimizer.", "scheduler.", "trainer.dtype", "benchmark.backend", "normalizer.")
+        yield from _under(
+            KEYS, "optimizer.", "scheduler.", "trainer.dtype", "benchmark.backend", "normalizer."
+        )
     if not options.enable_profiling:
         yield "ipu_options.profile_path"
     if options.replicated_tensor_sharding and options.num_replicas == 1:

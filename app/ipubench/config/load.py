@@ -86,7 +86,7 @@ def _override(key: str, value: Any) -> dict[str, Setting]:
 def _apply(settings: dict[str, Setting], changes: Mapping[str, Setting]) -> None:
     """Set keys anew. The aliases of a key follow it, as they would had the file been edited."""
     for key, setting in settings.items():
-        if setting.alias_of in changes:
+        if setting.alias_of and setting.alias_of in changes:
             settings[key] = replace(changes[setting.alias_of], alias_of=setting.alias_of)
     settings.update(changes)
 

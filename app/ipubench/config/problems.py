@@ -39,7 +39,9 @@ _RETIRED = {
 
 def validate(settings: Mapping[str, Setting]) -> Config:
     # A section whose keys are all commented out reads as null.
-    settings = {key: found for key, found in settings.items() if key not in SECTIONS or found.value is not None}
+    settings = {
+        key: found for key, found in settings.items() if key not in SECTIONS or found.value is not None
+    }
     _refuse(
         [
             f"{settings[key].origin}: {key} is from a layout older than SDK 2.6; use {successor}"
@@ -78,7 +80,9 @@ def _joined(problems: list[str]) -> str:
 
 def _unknown(key: str) -> str:
     if key in SECTIONS:
-        return f"{key} is a section, and holds keys such as {next(k for k in KEYS if k.startswith(key + '.'))}"
+        return (
+            f"{key} is a section, and holds keys such as {next(k for k in KEYS if k.startswith(key + '.'))}"
+        )
     section, _, name = key.rpartition(".")
     if section in KEYS:
         return f"{section} takes a value, not the key {name}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Generator, Iterable, Iterator
 
 import torch
 from torch.utils.data import IterableDataset
@@ -21,7 +21,7 @@ class Feed:
     loader: Iterable[Any]
     close: Callable[[], None]
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Generator[Any, None, None]:
         """Epoch after epoch, so that every instance can take the same number of steps."""
         while True:
             epoch = iter(self.loader)
@@ -59,12 +59,14 @@ class _Share:
     endless: bool
 
     def __iter__(self) -> Iterator[int]:
-        return itertools.chain.from_iterable(itertools.repeat(self.indices) if self.endless else [self.indices])
+        return itertools.chain.from_iterable(
+            itertools.repeat(self.indices) if self.endless else [self.indices]
+        )
 
 
 def native_feed(config: Config, dataset: Any, place: Place, device: torch.device | None) -> Feed:
     iterator, ahead = config.train_iterator, prefetch(config, "native")
-    loader = DataLoader(
+    loader: DataLoader[Any] = DataLoader(
         dataset,
         **_torch_arguments(config, dataset, place, "native"),
         seed=config.train_dataset.random_seed + place.index,

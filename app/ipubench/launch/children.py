@@ -16,8 +16,8 @@ def child_variables(*first: Path) -> dict[str, str]:
     home = Path(__file__).resolve().parents[2]
     installed = home.name in ("site-packages", "dist-packages")
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [*first, *([] if installed else [home]), *inherited]
-    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders)), _PARENT: str(os.getpid())}
+    folders: list[Path | str] = [*first, *([] if installed else [home]), *inherited]
+    return {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in folders), _PARENT: str(os.getpid())}
 
 
 def follow_parent() -> None:

@@ -96,7 +96,8 @@ class Group:
         return ", ".join(f"instance {index}" for index in absent)
 
     def _collect(self, number: int, value: Any, timeout: float) -> dict[int, Any]:
-        mailbox, values = self._mailbox, {}
+        mailbox = self._mailbox
+        values: dict[int, Any] = {}
         assert mailbox is not None
         start = time.monotonic()
 

@@ -40,7 +40,9 @@ class StoreMailbox:
     def __init__(self, timeout: float) -> None:
         missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
         if missing:
-            raise InputError(f"RANK and WORLD_SIZE are set without {' and '.join(missing)}; start with torchrun")
+            raise InputError(
+                f"RANK and WORLD_SIZE are set without {' and '.join(missing)}; start with torchrun"
+            )
         store, self._index, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         # torchrun's store outlives a restart of its workers.
         self._store = dist.PrefixStore(f"ipubench{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)

@@ -44,7 +44,9 @@ def find_place() -> Place:
     first, last = places[0], places[-1]
     for other in places:
         if (other.index, other.count) != (first.index, first.count):
-            raise InputError(f"the launchers' variables contradict each other: {_say(first)}, but {_say(other)}")
+            raise InputError(
+                f"the launchers' variables contradict each other: {_say(first)}, but {_say(other)}"
+            )
     return replace(first, local_index=last.local_index, local_count=last.local_count, over_mpi=not torchrun)
 
 
@@ -77,7 +79,9 @@ def _poprun(variables: Mapping[str, str]) -> Place | None:
     return Place("poprun", index, count, local_index, count, local, found.get("POPDIST_NUM_IPUS_PER_REPLICA"))
 
 
-def _numbers(required: tuple[str, ...], optional: tuple[str, ...], variables: Mapping[str, str]) -> dict[str, int]:
+def _numbers(
+    required: tuple[str, ...], optional: tuple[str, ...], variables: Mapping[str, str]
+) -> dict[str, int]:
     texts = {name: variables[name] for name in required + optional if variables.get(name)}
     missing = [name for name in required if name not in texts]
     if texts and missing:

@@ -56,4 +56,6 @@ def timed_steps(
         done = device.finish()
         del batch  # so that the loader may refill its buffer
         end = clock()
-        yield Step(samples, end - start, arrived - asked, done.loss, done.applied, done.skipped, done.peer_wait)
+        yield Step(
+            samples, end - start, arrived - asked, done.loss, done.applied, done.skipped, done.peer_wait
+        )

@@ -6,13 +6,14 @@ import math
 from typing import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
 
 _BLOCKS = 10
 
 
 def t_quantile(risk: float, freedom: float) -> float:
     """The multiple of a standard error that a two-sided interval needs, to be wrong with chance `risk`."""
+    from scipy.special import stdtrit  # slow to import, and trials never need it
+
     return float(stdtrit(freedom, 1 - risk / 2))
 
 

@@ -107,7 +107,9 @@ def _instance(index: int, window: Window) -> Instance:
 def _straggler(instances: Sequence[Instance]) -> int | None:
     """Instances in step all show one rate; the straggler is the one that never has to wait for the rest."""
     *others, last = sorted(instances, key=_own_seconds)
-    return last.index if others and _own_seconds(last) > _STRAGGLES * median(map(_own_seconds, others)) else None
+    return (
+        last.index if others and _own_seconds(last) > _STRAGGLES * median(map(_own_seconds, others)) else None
+    )
 
 
 def _own_seconds(instance: Instance) -> float:

@@ -38,7 +38,10 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield "95% interval", f"{number(low)} to {number(high)}, for this run"
     yield "ran", what_ran(result)
     yield "measured", f"{result.samples:,} samples in {result.plan.steps:,} steps, {duration(result.seconds)}"
-    yield "step time", ", ".join(f"{at} {duration(time)}" for at, time in result.step_time_percentiles.items())
+    yield (
+        "step time",
+        ", ".join(f"{at} {duration(time)}" for at, time in result.step_time_percentiles.items()),
+    )
     yield "loader wait", f"{result.loader_wait_fraction:.1%}"
     before = {
         "compile": result.compile_seconds,
@@ -49,7 +52,10 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result.losses:
         yield "loss", f"{result.losses[0]:.4g} to {result.losses[-1]:.4g}"
     on_device = result.peak_device_memory_bytes
-    yield "peak memory", size(result.peak_memory_bytes) + (f", {size(on_device)} on the device" if on_device else "")
+    yield (
+        "peak memory",
+        size(result.peak_memory_bytes) + (f", {size(on_device)} on the device" if on_device else ""),
+    )
     if result.audio_seconds_per_sec is not None:
         padding = f", {result.speech.padding_share:.0%} of frames are padding" if result.speech else ""
         yield "audio", f"{result.audio_seconds_per_sec:,.0f} seconds per second{padding}"
@@ -89,3 +95,8 @@ def brief_keys(keys: Sequence[str]) -> str:
         f"{section}.{{{', '.join(names)}}}" if len(names) > 1 else f"{section}.{names[0]}"
         for section, names in sections
     )
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a commit message could steer a terminal or break a table."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Iterable, Iterator, Sequence
 
 from ipubench.measure.result import Result
-from ipubench.report.figures import brief_keys, instance_table, number, result_rows
+from ipubench.report.figures import brief_keys, instance_table, number, printable, result_rows
+from ipubench.report.findings import Section
 
 
 def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    table = list(rows)
+    table = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table)]
     for row in table:
         yield ("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths))).rstrip()
@@ -27,3 +28,10 @@ def result_lines(result: Result) -> Iterator[str]:
     yield from columns(result_rows(result))
     if len(result.instances) > 1:
         yield from columns(instance_table(result))
+
+
+def section_lines(section: Section) -> Iterator[str]:
+    yield section.headline
+    for table in (section.rows, *section.tables):
+        yield from columns(table)
+    yield from note_lines(section.notes)

@@ -1,0 +1,1 @@
+"""Questions that take several runs to answer: gate, compare, diagnose and tune."""

@@ -1,0 +1,130 @@
+"""Judges stored results against each other. Each run counts once, however many steps it has."""
+
+from __future__ import annotations
+
+import glob
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Sequence
+
+from ipubench.analysis.comparison import comparison, differences, side
+from ipubench.analysis.records import Comparison
+from ipubench.analysis.trials import Turn
+from ipubench.analysis.verdict import RISK, Estimate
+from ipubench.config import flatten
+from ipubench.errors import InputError
+from ipubench.measure.result import Result
+from ipubench.measure.statistics import relative_error, t_quantile
+
+_WORKLOAD_KEYS = (
+    "workload.",
+    "encoder.",
+    "decoder.",
+    "train_iterator.batch_size",
+    "ipu_options.num_replicas",
+    "ipu_options.gradient_accumulation",
+    "ipu_options.device_iterations",
+    "ipu_options.enable_synthetic_data",
+    "train_dataset.dtype",
+    "train_dataset.sample_cost_ms",
+    "trainer.dtype",
+)
+_SPEECH_KEYS = ("train_conf.", "train_dataset.data_mode")
+_ASSUMED_FREEDOM = 30
+"""How many runs' worth of trust an assumed noise gets."""
+
+
+def result_files(name: str) -> list[Path]:
+    """A file, the JSON files in a folder, or what a pattern matches."""
+    path = Path(name)
+    if path.exists() and not path.is_dir():
+        return [path]
+    found = sorted(path.glob("*.json") if path.is_dir() else map(Path, glob.glob(name)))
+    if not found:
+        raise InputError(f"{name} holds no .json results" if path.is_dir() else f"{name} does not exist")
+    return found
+
+
+def compare(
+    labels: tuple[str, str],
+    baseline: Sequence[Result],
+    current: Sequence[Result],
+    threshold: float,
+    noise: float,
+) -> Comparison:
+    """`noise` is the deviation between runs, in per cent, to assume at the least where too few show it."""
+    baseline, current = _distinct(baseline), _distinct(current)
+    sides = side(labels[0], [*map(_turn, baseline)]), side(labels[1], [*map(_turn, current)])
+    rest: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
+    first = baseline[0]
+    unlike = [line for run in [*baseline, *current] for line in differences(_identity(first), _identity(run))]
+    if unlike:
+        lines = list(dict.fromkeys(unlike))
+        return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **rest)
+    estimate, notes = _estimate(baseline, current, noise / 100)
+    verdict = estimate.verdict(threshold, last=True)
+    if verdict == "inconclusive":
+        notes.append(
+            "The interval spans the threshold; store more runs on each side, or use `ipubench gate`."
+        )
+    changed = differences(_settings(first), _settings(current[0]))
+    return comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **rest)
+
+
+def _estimate(
+    baseline: Sequence[Result], current: Sequence[Result], noise: float
+) -> tuple[Estimate, list[str]]:
+    if {*map(_run_key, baseline)} == {*map(_run_key, current)}:
+        return Estimate(0.0, 0.0), ["Both sides are the very same runs, so this checks nothing."]
+    groups = [[math.log(run.samples_per_sec) for run in runs] for runs in (baseline, current)]
+    before, after = map(fmean, groups)
+    freedom, notes = len(baseline) + len(current) - 2, []
+    squares = sum((value - fmean(group)) ** 2 for group in groups for value in group)
+    deviation = math.sqrt(squares / max(freedom, 1))
+    if freedom < 2:
+        # A run is no steadier than its own steps show, so they may raise the assumption, but never lower it.
+        deviation = max(
+            deviation, noise, *(relative_error(run.step_seconds) for run in [*baseline, *current])
+        )
+        freedom = _ASSUMED_FREEDOM
+        notes.append(
+            f"So few runs do not show how much runs differ, so {deviation:.1%} is assumed (see --noise). "
+            "Store three runs a side to measure it."
+        )
+    margin = t_quantile(RISK, freedom) * deviation * math.sqrt(1 / len(baseline) + 1 / len(current))
+    return Estimate(after - before, margin), notes
+
+
+def _run_key(run: Result) -> tuple[str, float]:
+    return run.started, run.samples_per_sec
+
+
+def _distinct(runs: Sequence[Result]) -> list[Result]:
+    """A copy of a file is not a second run."""
+    return list({_run_key(run): run for run in runs}.values())
+
+
+def _turn(run: Result) -> Turn:
+    seconds = run.samples / run.samples_per_sec
+    return Turn(run.samples, seconds, seconds * run.loader_wait_fraction)
+
+
+def _identity(run: Result) -> dict[str, Any]:
+    """What must be equal for two rates to mean the same."""
+    keys = _WORKLOAD_KEYS + (_SPEECH_KEYS if run.data == "speech" else ())
+    return {
+        **run.model_dump(include={"mode", "backend", "loader", "data", "compute_dtype"}),
+        **{f"environment.{name}": getattr(run.environment, name) for name in ("cpu", "cores", "device")},
+        **{
+            f"plan.{name}": getattr(run.plan, name)
+            for name in ("instances", "samples_per_step", "global_batch_size")
+        },
+        **({"corpus length": run.plan.dataset_length} if run.data == "speech" else {}),
+        **{key: value for key, value in flatten(run.config).items() if key.startswith(keys)},
+    }
+
+
+def _settings(run: Result) -> dict[str, Any]:
+    """What may differ, because its effect is what one wants to learn."""
+    return {**run.environment.versions, "parameters": run.parameters, **flatten(run.config)}

@@ -1,0 +1,91 @@
+"""What gate, compare, diagnose and tune store."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Literal, Optional, Tuple
+
+from ipubench.measure.records import Part, Record
+
+Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
+
+
+class Side(Part):
+    label: str
+    runs: int
+    samples_per_sec: Optional[float]
+    loader_wait_fraction: Optional[float]
+
+
+class Comparison(Record):
+    kind: str = "comparison"
+    verdict: Verdict
+    change_percent: Optional[float]
+    interval: Optional[Tuple[float, float]]
+    threshold_percent: float
+    detectable_percent: Optional[float]
+    cause: Optional[Literal["loader", "device"]]
+    method: Literal["turns", "whole runs", "stored results"]
+    base: Side
+    candidate: Side
+    pair_changes_percent: List[float]
+    differences: List[str]
+    notes: List[str]
+
+
+class SelfTest(Record):
+    kind: str = "self_test"
+    verdict: Verdict
+    can_gate: bool
+    planted_percent: float
+    unchanged: Comparison
+    planted: Comparison
+
+
+class Diagnosis(Record):
+    kind: str = "diagnosis"
+    bottleneck: Literal["loader", "device", "balanced"]
+    rates: Dict[str, float]
+    perfect_loader_gain_percent: float
+    busy_cores: Dict[str, float]
+    usable_cores: int
+    fight_over_cores: bool
+    loaders: Dict[str, float]
+    advice: str
+    try_next: Dict[str, Any]
+    notes: List[str]
+    config: Dict[str, Any]
+
+
+class TrialRow(Part):
+    settings: Dict[str, Any]
+    """What differs from the starting config."""
+    status: Literal["ok", "dropped", "failed", "timeout"]
+    samples_per_sec: Optional[float] = None
+    loader_wait_fraction: Optional[float] = None
+    backend: Optional[str] = None
+    seconds: float
+    error: Optional[str] = None
+
+
+class ScalingRow(Part):
+    instances: int
+    samples_per_sec: float
+    efficiency: float
+
+
+class Tuning(Record):
+    kind: str = "tuning"
+    outcome: Literal["faster", "cheaper", "unchanged", "unconfirmed"]
+    best: Dict[str, Any]
+    changes: Dict[str, Any]
+    confirmation: Optional[Comparison]
+    trials: List[TrialRow]
+    scaling: List[ScalingRow]
+    notes: List[str]
+
+
+class TuneState(Record):
+    kind: str = "tune_state"
+    search: str
+    """A digest of the config, the machine and what is searched."""
+    trials: List[TrialRow]

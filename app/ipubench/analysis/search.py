@@ -1,0 +1,159 @@
+"""Which settings to try, and which to pick. Nothing here runs anything, so a search can be replayed."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Callable, Dict, Iterable, Mapping, Sequence
+
+from ipubench.analysis.records import TrialRow
+from ipubench.config import Config
+
+Settings = Dict[str, Any]
+
+INSTANCES = "instances"
+WORKERS = "train_iterator.num_workers"
+MODE = "train_iterator.worker_mode"
+BUFFER = "train_iterator.async_options.buffer_size"
+ASYNC = "train_iterator.async_mode"
+THREADS = "benchmark.threads"
+BATCH = "train_iterator.batch_size"
+ACCUMULATION = "ipu_options.gradient_accumulation"
+SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
+
+_MOST_WORKERS = 64
+_SOME_WAIT = 0.02
+
+
+class Search:
+    def __init__(self, config: Config, instances: int, cores: int, tie: float) -> None:
+        """Rates within the share `tie` of each other count as equal."""
+        self.rows: list[TrialRow] = []
+        self._config, self._cores, self._tie = config, cores, tie
+        self._instances = instances
+
+    def value(self, settings: Mapping[str, Any], key: str) -> Any:
+        if key in settings:
+            return settings[key]
+        return self._instances if key == INSTANCES else self._config.value(key)
+
+    def cost(self, settings: Mapping[str, Any]) -> tuple[int, ...]:
+        return (
+            self.value(settings, INSTANCES),
+            self.value(settings, WORKERS),
+            self.value(settings, THREADS) or self._cores,
+            self.value(settings, BUFFER),
+        )
+
+    def pick(self) -> TrialRow | None:
+        """The cheapest setting that ties with the best; among those, the one that changes least."""
+        best = max(map(_rate, self.rows), default=0.0)
+        ties = [row for row in self.rows if best and _rate(row) >= best * (1 - self._tie)]
+        return min(
+            ties, key=lambda row: (self.cost(row.settings), len(row.settings), -_rate(row)), default=None
+        )
+
+    def sweep(self, choices: Mapping[str, Sequence[Any]], measure: Callable[[Settings], TrialRow]) -> None:
+        """Try every combination."""
+        for values in itertools.product(*choices.values()):
+            settings = dict(zip(choices, values))
+            if BATCH in settings and ACCUMULATION not in settings:
+                settings.update(self._resized(settings[BATCH]))
+            self.attempt(settings, measure)
+
+    def climb(self, measure: Callable[[Settings], TrialRow]) -> None:
+        """One setting at a time, each as far as it pays. Workers come again: the rest can move their best."""
+        for axis in (self._workers, self._mode, self._buffer, self._threads, self._batch, self._workers):
+            row = self.pick() or self.rows[0]
+            for ladder in axis(row):
+                if self._walk(row, ladder, measure):
+                    break
+
+    def attempt(self, settings: Settings, measure: Callable[[Settings], TrialRow]) -> TrialRow:
+        changes = {key: value for key, value in settings.items() if value != self.value({}, key)}
+        known = next((row for row in self.rows if row.settings == changes), None)
+        if known is None:
+            known = measure(changes)
+            self.rows.append(known)
+        return known
+
+    def _walk(
+        self, start: TrialRow, ladder: Iterable[Settings], measure: Callable[[Settings], TrialRow]
+    ) -> bool:
+        """Go on while each rung becomes the pick. Returns whether any did."""
+        moved = False
+        for change in ladder:
+            if self.attempt({**start.settings, **change}, measure) is not self.pick():
+                break
+            moved = True
+        return moved
+
+    def _workers(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        now = self.value(row.settings, WORKERS)
+        # With no workers a loader can slow the model without being waited for, by holding the GIL.
+        if not now or _waits(row):
+            yield ({WORKERS: count} for count in _doublings(max(now, 1), _MOST_WORKERS))
+        if now:
+            yield [{WORKERS: 0}]
+            yield ({WORKERS: count} for count in _halvings(now))
+
+    def _mode(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        is_native = self._config.benchmark.loader == "native" or (
+            self._config.benchmark.loader == "auto" and row.backend != "ipu"
+        )
+        if is_native and self.value(row.settings, WORKERS):
+            # `auto` is whichever suits the dataset, which for nearly all is processes.
+            yield [{MODE: "process" if self.value(row.settings, MODE) == "thread" else "thread"}]
+
+    def _buffer(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        if _waits(row):
+            ahead = max(self.value(row.settings, BUFFER), self.value(row.settings, WORKERS))
+            yield ({ASYNC: True, BUFFER: size} for size in _doublings(ahead, 4 * ahead))
+
+    def _threads(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        if row.backend == "cpu":
+            now = self.value(row.settings, THREADS) or self._cores
+            yield ({THREADS: count} for count in _doublings(now, self._cores))
+            yield ({THREADS: count} for count in _halvings(now))
+
+    def _batch(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        now, whole = self.value(row.settings, BATCH), self._per_replica
+        sizes = [size for size in range(1, min(whole, 2**16) + 1) if whole % size == 0]
+        yield map(self._resized, _spaced([size for size in sizes if size > now], now))
+        yield map(self._resized, _spaced([size for size in reversed(sizes) if size < now], now))
+
+    @property
+    def _per_replica(self) -> int:
+        return self._config.train_iterator.batch_size * self._config.ipu_options.gradient_accumulation
+
+    def _resized(self, batch: int) -> Settings:
+        """Another micro-batch at the same global batch, where one divides the other."""
+        accumulation, rest = divmod(self._per_replica, batch)
+        return {BATCH: batch} if rest else {BATCH: batch, ACCUMULATION: accumulation}
+
+
+def _rate(row: TrialRow) -> float:
+    return row.samples_per_sec or 0.0
+
+
+def _waits(row: TrialRow) -> bool:
+    return (row.loader_wait_fraction or 0.0) > _SOME_WAIT
+
+
+def _doublings(start: int, most: int) -> Iterable[int]:
+    while start < most:
+        start = min(2 * start, most)
+        yield start
+
+
+def _halvings(start: int) -> Iterable[int]:
+    while start > 1:
+        start //= 2
+        yield start
+
+
+def _spaced(sizes: Sequence[int], last: int) -> Iterable[int]:
+    """Neighbours a factor of two apart, or they would tie and end the walk."""
+    for size in sizes:
+        if max(size, last) >= 2 * min(size, last):
+            yield size
+            last = size

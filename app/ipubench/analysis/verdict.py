@@ -1,0 +1,86 @@
+"""From log ratios of rates to a verdict, with an interval that holds however often it is looked at."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Iterable, Sequence
+
+from ipubench.analysis.records import Verdict
+from ipubench.analysis.turns import Pair
+from ipubench.measure.statistics import t_quantile
+
+RISK = 0.05
+_FIRST_LOOK = 3
+
+
+def percent(log_ratio: float) -> float:
+    return 100 * math.expm1(min(log_ratio, 50))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A log ratio of rates, give or take `margin`, which is infinite while there is too little to go on."""
+
+    mean: float
+    margin: float
+
+    def __neg__(self) -> Estimate:
+        return Estimate(-self.mean, self.margin)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        known = math.isfinite(self.margin)
+        return (percent(self.mean - self.margin), percent(self.mean + self.margin)) if known else None
+
+    def verdict(self, threshold: float, last: bool) -> Verdict:
+        """While more can be measured, a regression needs the whole interval past the threshold. At the last
+        look it is enough that the slowdown is certain and its estimate past the threshold."""
+        limit = math.log1p(-threshold / 100)
+        if self.mean - self.margin > limit:
+            return "pass"
+        if self.mean < limit and self.mean + self.margin < (0 if last else limit):
+            return "regression"
+        return "inconclusive"
+
+    def detectable(self, threshold: float) -> float | None:
+        """The smallest slowdown, in per cent, that a last look with this margin calls a regression."""
+        return max(threshold, -percent(-self.margin)) if math.isfinite(self.margin) else None
+
+
+def look(ratios: Sequence[float], last: bool) -> Estimate:
+    """Student's interval, with the risk shared out among all looks.
+
+    Look n gets 3 / (n (n + 1)) of it, which sums to 1 from the third on. The last look, which the clock
+    chooses and not the data, gets all that the earlier ones have left.
+    """
+    count = len(ratios)
+    if count < (2 if last else _FIRST_LOOK):
+        return Estimate(fmean(ratios), math.inf)
+    share = min(1.0, _FIRST_LOOK / count) if last else _FIRST_LOOK / (count * (count + 1))
+    return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * stdev(ratios) / math.sqrt(count))
+
+
+def judge(pairs: Sequence[Pair], threshold: float, last: bool) -> tuple[Verdict, Estimate]:
+    """Trimming keeps outside bursts out of the estimate, but would also hide a candidate that stalls now and
+    then. So the untrimmed rates are judged too, and can overrule a pass."""
+    typical, overall = (
+        look([pair.typical for pair in pairs], last),
+        look([pair.overall for pair in pairs], last),
+    )
+    verdict = typical.verdict(threshold, last)
+    if verdict == "regression" or percent(overall.mean) > -threshold:
+        return verdict, typical
+    return overall.verdict(threshold, last), overall
+
+
+def until_clear(source: Iterable[Pair], threshold: float) -> tuple[list[Pair], Verdict, Estimate | None]:
+    """Take pairs until the verdict is clear or there are no more."""
+    pairs: list[Pair] = []
+    for pair in source:
+        pairs.append(pair)
+        verdict, estimate = judge(pairs, threshold, last=False)
+        if verdict != "inconclusive":
+            return pairs, verdict, estimate
+    return (pairs, *judge(pairs, threshold, last=True)) if pairs else (pairs, "inconclusive", None)

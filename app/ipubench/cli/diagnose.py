@@ -1,0 +1,34 @@
+"""Say whether the loader or the device holds a job back, and what to try next."""
+
+from __future__ import annotations
+
+import argparse
+
+from ipubench.cli import arguments as shared
+from ipubench.cli import trials
+from ipubench.cli.progress import say
+from ipubench.config import load_config
+from ipubench.errors import Exit
+from ipubench.measure.records import write_whole
+from ipubench.report.findings import of_diagnosis
+from ipubench.report.terminal import section_lines
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    trials.add_arguments(parser, 80)
+    parser.add_argument("--race", action="store_true", help="also time the other loaders on this dataset")
+    shared.add_output(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    spec = trials.spec_from(arguments)
+    config = load_config(spec.config, spec.overrides)
+    shared.check_apart([spec.config], arguments.output)
+    with trials.budget(arguments) as (deadline, tell):
+        from ipubench.analysis.diagnose import diagnose
+
+        found = diagnose(spec, config, arguments.race, deadline, tell)
+    say(section_lines(of_diagnosis(found)))
+    if arguments.output:
+        write_whole(arguments.output, found.to_json())
+    return Exit.OK

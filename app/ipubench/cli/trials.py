@@ -1,0 +1,65 @@
+"""What gate, diagnose and tune share: they start their own runs, within a time budget."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import shlex
+import signal
+import sys
+import time
+from typing import Callable, Iterator
+
+from ipubench.analysis.trials import Spec
+from ipubench.cli import arguments as shared
+from ipubench.cli.progress import progress
+from ipubench.config import find_config
+from ipubench.errors import InputError
+from ipubench.launch.place import find_place
+
+
+def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
+    shared.add_config(parser)
+    parser.add_argument(
+        "--max-seconds",
+        type=shared.number_between(0, math.inf),
+        default=seconds,
+        metavar="S",
+        help="time to spend at most (default: %(default)s)",
+    )
+    shared.add_instances(parser, "give each run N instances on this host")
+    parser.add_argument(
+        "--launcher",
+        type=shlex.split,
+        default=[],
+        metavar="COMMAND",
+        help="start each run under this, such as 'poprun --num-instances 2 --num-replicas 4'",
+    )
+
+
+def spec_from(arguments: argparse.Namespace) -> Spec:
+    if launcher := find_place().launcher:
+        raise InputError(
+            f"{arguments.command} starts its own runs, so it cannot run under {launcher}; "
+            f"give it --launcher '{launcher} ...' or --instances N"
+        )
+    config = find_config(arguments.config).absolute()
+    return Spec(
+        "run", config, arguments.overrides, instances=arguments.instances, launcher=arguments.launcher
+    )
+
+
+@contextlib.contextmanager
+def budget(arguments: argparse.Namespace) -> Iterator[tuple[float, Callable[[str], None]]]:
+    """The deadline, and a way to tell of progress towards it."""
+    # A cancelled CI job must clear up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    start = time.monotonic()
+    with progress(keep_lines=True) as advance:
+        yield (
+            start + arguments.max_seconds,
+            lambda line: advance((time.monotonic() - start) / arguments.max_seconds, line),
+        )

@@ -1,0 +1,88 @@
+"""Charts, as SVG pictures in data URIs."""
+
+from __future__ import annotations
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ipubench.analysis.records import Comparison
+from ipubench.measure.result import Result
+
+_BLUE, _ORANGE, _RED, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#64748b"
+_MOST_POINTS = 400
+_MOST_TICKS = 12
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    uri: str
+
+
+def step_times(result: Result) -> Chart:
+    figure, axes = _figure("step", "milliseconds")
+    edges, whole = _thinned(result.step_seconds)
+    loader_edges, loader = _thinned(result.loader_seconds)
+    axes.stairs(1000 * whole, edges, fill=True, color=_BLUE, alpha=0.8, label="device")
+    axes.stairs(1000 * loader, loader_edges, fill=True, color=_ORANGE, label="waiting for the loader")
+    axes.set_xlim(edges[0], edges[-1])
+    return _chart("Step time", figure)
+
+
+def losses(result: Result) -> Chart:
+    figure, axes = _figure("step", "loss")
+    edges, values = _thinned(result.losses)
+    axes.plot((edges[1:] + edges[:-1]) / 2, values, color=_BLUE, marker="." if len(values) < 60 else "")
+    return _chart("Loss", figure)
+
+
+def trend(results: Sequence[Result], labels: Sequence[str]) -> Chart:
+    figure, axes = _figure("", "samples/s", wide=True)
+    rates = np.array([result.samples_per_sec for result in results])
+    spread = np.abs(np.array([result.interval for result in results]).T - rates)
+    axes.errorbar(range(len(rates)), rates, spread, color=_BLUE, marker="o", capsize=3)
+    every = -(-len(labels) // _MOST_TICKS)
+    axes.set_xticks(range(0, len(labels), every), labels[::every], parse_math=False)
+    axes.set_ylim(0, 1.15 * rates.max())
+    return _chart("Throughput by commit, with each run's interval", figure)
+
+
+def pairs(found: Comparison) -> Chart:
+    figure, axes = _figure("pair of processes", "change in rate, %", wide=True)
+    if found.interval:
+        axes.axhspan(*found.interval, color=_BLUE, alpha=0.15, linewidth=0, label="95% interval of the mean")
+    axes.axhline(0, color=_GREY, linewidth=1)
+    axes.axhline(-found.threshold_percent, color=_RED, linestyle="--", label="threshold")
+    changes = found.pair_changes_percent
+    axes.plot(range(1, len(changes) + 1), changes, "o", color=_BLUE, label="pair")
+    axes.set_xlim(0.5, len(changes) + 0.5)
+    return _chart("Candidate against base", figure)
+
+
+def _thinned(values: Sequence[float]) -> tuple[Any, Any]:
+    """A long run as the means of neighbouring steps, with the edges of each group."""
+    groups = np.array_split(np.asarray(values), min(len(values), _MOST_POINTS))
+    return 0.5 + np.cumsum([0, *map(len, groups)]), np.array([group.mean() for group in groups])
+
+
+def _figure(across: str, up: str, wide: bool = False) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(10 if wide else 5, 2.7), layout="constrained")
+    axes = figure.add_subplot(xlabel=across, ylabel=up, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(axis="y", color="#e2e8f0")
+    return figure, axes
+
+
+def _chart(title: str, figure: Figure) -> Chart:
+    if figure.axes[0].get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode())

@@ -1,0 +1,128 @@
+"""The analyses' records in words, as sections that every format lays out in its own way."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+from ipubench.analysis.records import Comparison, Diagnosis, SelfTest, Side, TrialRow, Tuning
+from ipubench.report.figures import number
+
+Table = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    headline: str
+    rows: Sequence[tuple[str, str]] = ()
+    tables: Sequence[Table] = ()
+    """Each starts with its header."""
+    notes: Sequence[str] = field(default_factory=list)
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Settings as one would paste them into a shell."""
+    words = ((key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items())
+    return " ".join(f"--{key} {shlex.quote(value)}" for key, value in words)
+
+
+def change(found: Comparison) -> str:
+    if found.change_percent is None:
+        return "no change could be measured"
+    if not found.interval:
+        return f"{found.change_percent:+.1f}% (too few runs for an interval)"
+    return (
+        f"{found.change_percent:+.1f}% (95% interval {found.interval[0]:+.1f}% to {found.interval[1]:+.1f}%)"
+    )
+
+
+def of_comparison(found: Comparison) -> Section:
+    unlike = found.verdict == "not_comparable"
+    rows = [("base", _side(found.base)), ("candidate", _side(found.candidate))]
+    if not unlike:
+        runs = f"{found.base.runs} pairs of processes, in {found.method}"
+        if found.method == "stored results":
+            runs = f"{found.base.runs} against {found.candidate.runs} stored runs"
+        rows += [("threshold", f"{found.threshold_percent:g}%"), ("evidence", runs)]
+    if found.detectable_percent is not None:
+        rows.append(("smallest slowdown", f"{found.detectable_percent:.1f}% could have shown here"))
+    if found.cause:
+        slower = (found.change_percent or 0) < 0
+        rows.append(("time went to" if slower else "time was saved in", f"the {found.cause}"))
+    rows += [("differs", line) for line in found.differences]
+    headline = (
+        "not comparable: the workloads or machines differ" if unlike else f"{found.verdict}: {change(found)}"
+    )
+    return Section(headline, rows, notes=found.notes)
+
+
+def of_self_test(found: SelfTest) -> Section:
+    rows = [
+        ("unchanged code", f"{found.unchanged.verdict}, {change(found.unchanged)}"),
+        (f"slowed by {found.planted_percent:g}%", f"{found.planted.verdict}, {change(found.planted)}"),
+    ]
+    can = "can" if found.can_gate else "cannot"
+    notes = list(dict.fromkeys([*found.unchanged.notes, *found.planted.notes]))
+    return Section(
+        f"this runner {can} gate at a threshold of {found.unchanged.threshold_percent:g}%", rows, notes=notes
+    )
+
+
+def of_diagnosis(found: Diagnosis) -> Section:
+    def rate(name: str) -> str:
+        busy = found.busy_cores.get(name)
+        cores = "" if busy is None else f", {busy:.1f} of {found.usable_cores} cores busy"
+        return f"{number(found.rates[name])} samples/s{cores}"
+
+    rows = [("loader alone", rate("loader")), ("device alone", rate("device")), ("together", rate("train"))]
+    rows += [
+        ("a perfect loader", f"would gain {found.perfect_loader_gain_percent:.0f}%"),
+        ("advice", found.advice),
+    ]
+    rows.append(("try next", as_flags(found.try_next)))
+    race = sorted(found.loaders.items(), key=lambda entry: -entry[1])
+    tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
+    headline = "balanced: neither side is clearly the bottleneck"
+    return Section(
+        headline if found.bottleneck == "balanced" else f"bottleneck: the {found.bottleneck}",
+        rows,
+        tables,
+        found.notes,
+    )
+
+
+def of_tuning(found: Tuning) -> Section:
+    measured = change(found.confirmation) if found.confirmation else ""
+    headline = {
+        "faster": f"faster: {measured}",
+        "cheaper": "no gain: the starting config is already as fast as any, but a cheaper one ties with it",
+        "unchanged": "no gain: the starting config is already the best",
+        "unconfirmed": "no gain could be confirmed",
+    }[found.outcome]
+    rows = [("settings", as_flags(found.changes))] if found.changes else []
+    if found.confirmation:
+        rows.append(("pick against start", f"{measured}, over {found.confirmation.base.runs} pairs"))
+    tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, found.trials)]]
+    if found.scaling:
+        scaling = (
+            [str(row.instances), number(row.samples_per_sec), f"{row.efficiency:.0%}"]
+            for row in found.scaling
+        )
+        tables.append([["instances", "samples/s", "efficiency"], *scaling])
+    return Section(headline, rows, tables, found.notes)
+
+
+def trial_cells(row: TrialRow) -> list[str]:
+    what = as_flags(row.settings) or "the starting config"
+    why = f": {row.error.splitlines()[0]}" if row.error else ""
+    return [number(row.samples_per_sec) if row.samples_per_sec else "-", row.status, what + why]
+
+
+def _side(side: Side) -> str:
+    if side.samples_per_sec is None:
+        return side.label
+    return (
+        f"{side.label}: {number(side.samples_per_sec)} samples/s, {side.loader_wait_fraction:.0%} loader wait"
+    )
