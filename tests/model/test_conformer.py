@@ -17,7 +17,7 @@ PLAIN = {"benchmark.path": "plain"}
 # From PopTorch's list of supported operations, by the names that torch's Python functions have.
 POPTORCH_OPERATIONS = {
     *("linear", "conv1d", "conv2d", "layer_norm", "embedding", "dropout", "matmul", "ctc_loss", "one_hot"),
-    *("relu", "silu", "glu", "softmax", "log_softmax", "masked_fill", "logical_not", "clamp", "sum", "mean"),
+    *("relu", "silu", "glu", "softmax", "log_softmax", "masked_fill", "logical_not", "sum", "mean"),
     *("add", "sub", "mul", "div", "neg", "lt", "le", "arange", "float", "long", "to"),
     *("cat", "reshape", "flatten", "transpose", "permute", "unsqueeze", "getitem"),
 }

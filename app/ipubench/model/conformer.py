@@ -109,11 +109,11 @@ class Encoder(nn.Module):
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The encoded frames, how many of them count, and the same as an attention mask."""
         x, table = self.embed(features)
-        frames = torch.div(length + 3, 4, rounding_mode="floor").clamp(max=x.shape[1])
-        visible = _first(frames, x.shape[1]).reshape(x.shape[0], 1, 1, -1)
+        counted = _first(length, x.shape[1], stride=4)
+        visible = counted.reshape(x.shape[0], 1, 1, -1)
         for block in self.encoders:
             x = block(x, visible, table)
-        return self.after_norm(x), frames, visible
+        return self.after_norm(x), counted.sum(1, dtype=torch.int32), visible
 
 
 class FrontEnd(Dropping):
@@ -196,6 +196,6 @@ class DecoderBlock(nn.Module):
         return y
 
 
-def _first(counts: Tensor, length: int) -> Tensor:
-    """A (batch, length) mask of each row's first `counts` positions."""
-    return torch.arange(length, device=counts.device).unsqueeze(0) < counts.unsqueeze(1)
+def _first(counts: Tensor, length: int, stride: int = 1) -> Tensor:
+    """A (batch, length) mask of each row's first `counts` positions, of which every `stride`th is kept."""
+    return torch.arange(0, length * stride, stride, device=counts.device).unsqueeze(0) < counts.unsqueeze(1)

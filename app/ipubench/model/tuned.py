@@ -15,15 +15,6 @@ from ipubench.model.plain import MASKED, Plain, Positions
 _ALIGNMENT = 8
 
 
-def fold_positions(q: Tensor, k: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
-    """Relative attention as ordinary attention: new queries and keys, and a (1, head, key, 1) bias.
-
-    With no relative shift, (q + u)·k + (q + v)·p = (q + u)·(k + p) + (v - u)·p.
-    """
-    table, u, v = (term.to(q.dtype) for term in positions)
-    return q + u, k + table, ((v - u) * table).sum(-1, keepdim=True).to(q.dtype)
-
-
 class Tuned(Plain):
     def add_branch(self, x: Tensor, branch: Tensor, rate: float, weight: float) -> Tensor:
         return torch.add(x, self.dropout(branch, rate), alpha=weight)
@@ -47,15 +38,17 @@ class Tuned(Plain):
     ) -> Tensor:
         if positions is None:
             return F.scaled_dot_product_attention(q, k, v, visible, rate)
+        # With no relative shift, (q + a)·k + (q + b)·p = (q + a)·(k + p) + (b - a)·p.
+        table, a, b = (term.to(q.dtype) for term in positions)
+        bias = ((b - a) * table).sum(-1, keepdim=True).to(q.dtype)
         # The fastest kernels take neither a mask nor a learned bias. Both are a number for each key, so
         # they ride in one more column of the keys, against a column of ones in the queries.
         size = q.shape[-1]
         extra = _ALIGNMENT - size % _ALIGNMENT
-        q, k, bias = fold_positions(q, k, positions)
         bias = torch.where(visible.transpose(2, 3), bias, MASKED * math.sqrt(size))
         # The kernel divides by the root of the widened size; torch 2.0 cannot be told otherwise.
-        q = F.pad(q, (0, extra), value=1.0) * math.sqrt((size + extra) / size)
-        k = torch.cat([k, F.pad(bias, (0, extra - 1))], -1)
+        q = F.pad(q + a, (0, extra), value=1.0) * math.sqrt((size + extra) / size)
+        k = torch.cat([k + table, F.pad(bias, (0, extra - 1))], -1)
         return F.scaled_dot_product_attention(q, k, F.pad(v, (0, extra)), None, rate)[..., :size]
 
     def smoothed_cross_entropy(self, logits: Tensor, labels: Tensor, on: float, off: float) -> Tensor:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ipubench.model import front_end_cpu
-from ipubench.model.plain import MASKED, Positions
-from ipubench.model.tuned import Tuned, fold_positions
+from ipubench.model.plain import Plain, Positions
+from ipubench.model.tuned import Tuned
 
 # ReLU and Swish, and their slopes, are exactly zero this far down.
 _SILENCED = -1e30
@@ -82,16 +82,10 @@ class TunedForCpu(Tuned):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, rate: float, positions: Positions | None
     ) -> Tensor:
-        if not _on_cpu(q):
+        if not (_on_cpu(q) and rate):
             return super().attend(q, k, v, visible, rate, positions)
-        # At these lengths two batched products beat the fused kernel, which computes the scores twice.
-        scale = 1 / math.sqrt(q.shape[-1])
-        offset = torch.where(visible, 0.0, MASKED).to(q.dtype)
-        if positions is not None:
-            q, k, bias = fold_positions(q, k, positions)
-            offset = offset + bias.transpose(2, 3) * scale
-        scores = ((q * scale) @ k.transpose(2, 3)).add_(offset)
-        return self.dropout(scores.softmax(-1), rate) @ v
+        # A CPU's fused kernel has no dropout, and torch's fallback would draw its own slow masks.
+        return Plain.attend(self, q, k, v, visible, rate, positions)
 
 
 def _on_cpu(x: Tensor) -> bool:
