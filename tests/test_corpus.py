@@ -68,7 +68,7 @@ def test_a_bad_line_is_named_unless_skipped(corpus, line, message):
     ("data", "mode", "message"),
     [
         pytest.param("{}".encode("utf-16"), "raw", "UTF-8", id="utf-16"),
-        pytest.param(b"x" * 2**21, "raw", "characters long", id="endless-line"),
+        pytest.param(b"x" * 2**21, "raw", "line 1: longer than", id="endless-line"),
         pytest.param(b'{"wav": "a.wav"}', "shard", "data_mode to raw", id="wrong-mode"),
     ],
 )

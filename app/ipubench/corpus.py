@@ -14,15 +14,17 @@ import tarfile
 import zlib
 from array import array
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import accumulate, compress
 from pathlib import Path
-from typing import IO, Any, Iterator, cast
+from typing import IO, Any, Iterable, Iterator, cast
 
 from ipubench.config import Config
 from ipubench.errors import InputError
 
 _SYNTHETIC = "To run on synthetic data instead, pass --train_dataset.use_generated_data true"
 _URL_OR_COMMAND = re.compile(r"\s*([A-Za-z][\w+.-]*://|pipe:|\||.*\|\s*$)")
+# Lists that were joined with `cat` have byte-order marks in the middle too.
+_BLANK = "\ufeff \t\r\n".encode()
 _LONGEST_LINE = 2**20
 _PARSED_UP_FRONT = 10_000
 _COUNTED_EXACTLY = 5_000
@@ -92,24 +94,33 @@ class Listing:
         return path, f"{where}: {path}"
 
     def _index(self, skip_bad_lines: bool) -> None:
-        parse = _parse_shard if self.sharded else _parse_raw
-        offset = 0
-        with open(self.path, encoding="utf-8", newline="") as file:
-            for number, whole in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
-                if len(whole) == _LONGEST_LINE:
-                    raise InputError(f"{self.path}, line {number}: over {_LONGEST_LINE:,} characters long")
-                if line := _trimmed(whole):
-                    self._offsets.append(offset)
-                    self._line_numbers.append(number)
-                    # Parsing a million lines would take seconds; later ones are parsed as they are read.
-                    if number <= _PARSED_UP_FRONT or "|" in line or ":/" in line or "pipe:" in line:
-                        try:
-                            parse(line, self._where(-1))
-                        except Unreadable:
-                            if not skip_bad_lines:
-                                raise
-                offset += len(whole.encode())
+        """A megabyte at a time, as a loop over a million lines would take seconds."""
+        offset, number = 0, 1
+        with open(self.path, "rb") as file:
+            while chunk := file.read(_LONGEST_LINE) + file.readline(_LONGEST_LINE):
+                lines = chunk.splitlines(keepends=True)
+                numbers, sizes = range(number, number + len(lines)), list(map(len, lines))
+                if max(sizes) >= _LONGEST_LINE:
+                    longest = numbers[sizes.index(max(sizes))]
+                    raise InputError(f"{self.path}, line {longest}: longer than the limit of 1 MiB")
+                filled = [line.strip(_BLANK) for line in lines]
+                self._offsets.extend(compress(accumulate(sizes, initial=offset), filled))
+                self._line_numbers.extend(compress(numbers, filled))
+                if _suspect(chunk.decode()) or number <= _PARSED_UP_FRONT:
+                    self._check(compress(zip(numbers, lines), filled), skip_bad_lines)
+                offset, number = offset + len(chunk), numbers.stop
         self._offsets.append(offset)
+
+    def _check(self, lines: Iterable[tuple[int, bytes]], skip_bad_lines: bool) -> None:
+        """Parse the first lines and those that may hold a URL or a command; the rest wait to be read."""
+        parse = _parse_shard if self.sharded else _parse_raw
+        for number, encoded in lines:
+            if _suspect(line := encoded.decode()) or number <= _PARSED_UP_FRONT:
+                try:
+                    parse(_trimmed(line), f"{self.path}, line {number}")
+                except Unreadable:
+                    if not skip_bad_lines:
+                        raise
 
     def _where(self, index: int) -> str:
         return f"{self.path}, line {self._line_numbers[index]}"
@@ -141,8 +152,11 @@ def read_span(path: str, offset: int, size: int) -> bytes:
 
 
 def _trimmed(line: str) -> str:
-    # Lists that were joined with `cat` have byte-order marks in the middle too.
-    return line.strip("\ufeff \t\r\n")
+    return line.strip(_BLANK.decode())
+
+
+def _suspect(text: str) -> bool:
+    return "|" in text or ":/" in text or "pipe:" in text
 
 
 def _local(name: str, where: str) -> str:

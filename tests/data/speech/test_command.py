@@ -44,6 +44,8 @@ def test_graphcores_config_trains_on_wenets_samples(tmp_path):
         "decoder.vocab_size": 5235,
         "encoder.num_blocks": 1,
         "encoder.output_size": 32,
+        "encoder.max_len": 520,
+        "encoder.linear_units": 64,
         "decoder.num_blocks": 1,
         "train_iterator.batch_size": 1,
         "train_iterator.num_workers": 3,
@@ -54,7 +56,7 @@ def test_graphcores_config_trains_on_wenets_samples(tmp_path):
     }
     result = train(tmp_path, SAMPLES / "graphcore" / "train.yaml", settings, cwd=SAMPLES / "wenet")
     assert all(map(math.isfinite, result["losses"]))
-    assert list(result["speech"]["filtered"]) == ["too_many_tokens"]
+    assert list(result["speech"]["filtered"]) == ["too_long"]
     assert result["audio_seconds_per_sec"] / result["samples_per_sec"] == pytest.approx(4.281, abs=0.001)
 
 

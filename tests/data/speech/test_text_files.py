@@ -39,6 +39,7 @@ def test_labels_are_by_character_with_wenets_space(corpus, text):
     ("text", "message"),
     [
         ("<blank> 0\n<unk> 1\na 2\nb 3\n", "has 4 tokens but decoder.vocab_size is 3"),
+        ("\n", "is empty"),
         ("<blank> 0\n\n<unk>\n", "line 3: should be a token and its id"),
         ("<blank> 0\na 1\na 2\n", "line 3: a is listed twice"),
         ("<blank> 0\na 1\nb 2\n", "has no <unk>"),

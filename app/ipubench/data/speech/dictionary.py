@@ -21,6 +21,8 @@ class Dictionary:
         if path is None:
             raise InputError(f"vocab.vocab_path is not set; {fix}")
         ids = _parse(read_text("vocab.vocab_path", path, fix), path)
+        if not ids:
+            raise InputError(f"The dictionary {path} is empty; {fix}")
         if len(ids) != size:
             raise InputError(
                 f"The dictionary {path} has {len(ids)} tokens but decoder.vocab_size is {size}; "
@@ -30,7 +32,9 @@ class Dictionary:
             raise InputError(f"The dictionary {path} has no {_UNKNOWN} for the characters that it lacks")
         for token, label in ids.items():
             if label >= size:
-                raise InputError(f"{path}: {token} has id {label}; ids must be below the {size} of tokens")
+                raise InputError(
+                    f"{path}: {token} has id {label}; with {size} tokens, ids are 0 to {size - 1}"
+                )
             if label == 0 and (len(token) == 1 or token == _UNKNOWN):
                 raise InputError(f"{path}: {token} has id 0, which is CTC's blank; give it to <blank>")
         self._unknown = ids[_UNKNOWN]
