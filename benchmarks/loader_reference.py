@@ -131,26 +131,29 @@ def peers(dataset):
 
 
 def memory_use(dataset, settings):
-    """The peak, in batches, over one pass and over ten, above that of the same workers on one-frame samples."""
+    """The peak, in batches, over one pass and over ten, above the same workers on one-frame samples."""
 
-    def peak(loader, steps, pause):
-        highest = 0
-        for step, _ in enumerate(itertools.islice(loader, steps)):
+    def peak(loader, steps):
+        highest, held = 0, []
+        for step, batch in enumerate(itertools.islice(loader, steps)):
+            # A loop holds two batches for an instant. Holding them while the queue fills is the worst case.
+            held.append(batch)
             if step % 10 == 9:
-                time.sleep(pause)  # lets the prefetch queue fill
+                time.sleep(0.03)
                 highest = max(highest, footprint())
+            del held[:-1]
         return highest
 
     steps = len(dataset) // STEP
     dataset.length *= 10
     torch.set_num_threads(1)
     tiny = copy.copy(dataset)
-    tiny.table = dataset.table[:, :1]
+    tiny.features = dataset.table[:, :1].unbind()
     with DataLoader(tiny, STEP, **settings) as loader:
-        base = peak(loader, steps, 0.03)
+        base = peak(loader, steps)
     with DataLoader(dataset, STEP, **settings) as loader:
         allowed = loader.num_workers * (loader.prefetch_factor or 0) + 2
-        return allowed, *((peak(loader, count, 0.03) - base) / STEP_BYTES for count in (steps, 10 * steps))
+        return allowed, *((peak(loader, count) - base) / STEP_BYTES for count in (steps, 10 * steps))
 
 
 def main():

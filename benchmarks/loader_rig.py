@@ -50,10 +50,11 @@ class Reference(Rows):
 
     def __init__(self, steps):
         super().__init__(1201, (FRAMES, BINS), np.float16, steps * STEP)
+        self.features = self.table.unbind()
         self.target = torch.from_numpy(np.ones(LABELS, np.int64))
 
     def __getitem__(self, index):
-        return index, super().__getitem__(index), FRAMES, self.target, self.target, LABELS
+        return index, self.features[index % len(self.features)], FRAMES, self.target, self.target, LABELS
 
     def check(self, batch, start):
         return super().check(batch[1], start)
