@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Optional
 
 from ipubench import costs
 from ipubench.config import Config
@@ -20,9 +21,9 @@ class Plan:
     global_batch_size: int
     """Samples behind one weight update, in the whole job."""
     updates_per_step: int
-    dataset_length: int | None
+    dataset_length: Optional[int]
     """None for a stream of unknown length."""
-    steps_per_epoch: int | None
+    steps_per_epoch: Optional[int]
     warmup_steps: int
     steps: int
     """Measured steps."""
@@ -67,15 +68,16 @@ def make_plan(config: Config, instances: int, dataset_length: int | None) -> Pla
     _check_lengths(config)
     step, benchmark = samples_per_step(config), config.benchmark
     steps_per_epoch = None if dataset_length is None else max(1, dataset_length // (step * instances))
-    steps = benchmark.steps
+    steps, warmup = benchmark.steps, benchmark.warmup_steps
     if steps is None:
         if steps_per_epoch is None:
             raise InputError("the dataset has no length, so an epoch has none either; set benchmark.steps")
         total = steps_per_epoch * config.trainer.num_epochs
-        steps = total - benchmark.warmup_steps
+        # Only a warm-up that was asked for can be too long; the default one makes room for itself.
+        steps = max(total - warmup, int("benchmark.warmup_steps" not in config.given()))
         if steps < 1:
             raise InputError(
-                f"benchmark.warmup_steps is {benchmark.warmup_steps}, but the run has only {total} steps, so "
+                f"benchmark.warmup_steps is {warmup}, but the run has only {total} steps, so "
                 "nothing would be measured; lower the warm-up, raise trainer.num_epochs or set benchmark.steps"
             )
     updates = config.ipu_options.device_iterations
@@ -86,7 +88,7 @@ def make_plan(config: Config, instances: int, dataset_length: int | None) -> Pla
         updates_per_step=updates,
         dataset_length=dataset_length,
         steps_per_epoch=steps_per_epoch,
-        warmup_steps=benchmark.warmup_steps,
+        warmup_steps=warmup,
         steps=steps,
     )
 

@@ -58,15 +58,14 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
             observer.expects(run_flops / best / _USUAL_UTILISATION)
 
-        warmup = _take(job, job.steps(), 1, plan.warmup_steps, observer)
-        tally = Tally() if data_kind(config) == "speech" else None
-        batches = _tallied(job.batches, tally) if tally else job.batches
+        early, tally = Tally(), Tally()
+        warmup = take_steps(job, _tallied(job, early), 1, plan.warmup_steps, observer)
         job.group.gather("the end of the warm-up")
-        steps = _take(job, job.steps(batches), plan.warmup_steps + 1, plan.steps, observer)
+        steps = take_steps(job, _tallied(job, tally), plan.warmup_steps + 1, plan.steps, observer)
         own = {
             "host": socket.gethostname(),
             "steps": [astuple(step) for step in steps],
-            "speech": tally.totals() if tally else None,
+            "speech": [early.totals(), tally.totals()],
             "memory": machine.peak_memory_bytes(),
         }
         reports = job.group.gather("the end of the run", own)
@@ -80,7 +79,7 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         return result
 
 
-def _take(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
+def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
     taken = []
     for number, step in enumerate(islice(steps, count), first):
         taken.append(step)
@@ -90,12 +89,12 @@ def _take(job: Job, steps: Iterator[Step], first: int, count: int, observer: Obs
     return taken
 
 
-def _tallied(batches: Iterator[Any], tally: Tally) -> Iterator[Any]:
+def _tallied(job: Job, tally: Tally) -> Iterator[Step]:
     def add(batch: Any) -> Any:
         tally.add(batch)
         return batch
 
-    return map(add, batches)
+    return job.steps(map(add, job.batches) if data_kind(job.config) == "speech" else None)
 
 
 def _result(
@@ -105,7 +104,8 @@ def _result(
     timed = figures([Window(report["host"], [Step(*step) for step in report["steps"]]) for report in reports])
     audio: dict[str, Any] = {"speech": None, "audio_seconds_per_sec": None}
     if kind == "speech":
-        audio = speech_figures([report["speech"] for report in reports], timed["seconds"])
+        early, measured = zip(*(report["speech"] for report in reports))
+        audio = speech_figures(early, measured, timed["seconds"])
     elif kind != "workload":
         audio["audio_seconds_per_sec"] = timed["samples_per_sec"] * config.encoder.max_len * _FRAME_SECONDS
     facts = job.backend.facts() if job.backend else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from typing import Callable, Iterable, Iterator
 
@@ -17,10 +18,15 @@ def say(lines: Iterable[str]) -> None:
     print("\n".join(lines), flush=True)
 
 
+def is_terminal() -> bool:
+    """mpirun and poprun give each instance a terminal of their own, but pass its output on line by line."""
+    return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+
+
 @contextlib.contextmanager
 def progress(keep_lines: bool = False) -> Iterator[Advance]:
     """With `keep_lines`, a terminal shows every line too, above the bar."""
-    if not sys.stdout.isatty():
+    if not is_terminal():
         yield lambda _done, line: say([line])
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

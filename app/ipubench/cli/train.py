@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
-import sys
 from pathlib import Path
 
 from ipubench.cli import arguments as shared
-from ipubench.cli.progress import Advance, progress, say
+from ipubench.cli.progress import Advance, is_terminal, progress, say
 from ipubench.config import Config, find_config, load_config
 from ipubench.errors import Exit, InputError
 from ipubench.launch.place import find_place
@@ -67,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
         measure(config, Observer(), trace)
         return Exit.OK
     with contextlib.ExitStack() as stack:
-        display = _Display(config, stack)
+        display = Display(config, stack)
         result = measure(config, display, trace)
     if isinstance(result, Compilation):
         say([f"compiled in {duration(result.compile_seconds)}; nothing was measured"])
@@ -82,9 +81,9 @@ def execute(arguments: argparse.Namespace) -> int:
     return Exit.OK
 
 
-class _Display(Observer):
+class Display(Observer):
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
-        self._every = 1 if sys.stdout.isatty() else config.trainer.log_every_n_step
+        self._every = 1 if is_terminal() else config.trainer.log_every_n_step
         self._stack = stack
         self._advance: Advance | None = None
         self._warned = False

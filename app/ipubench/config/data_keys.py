@@ -56,7 +56,7 @@ class TrainDataset(Dataset):
     sample_cost_ms: NonNegative = 0.0
     """Processor time that each synthetic sample takes to make, as decoding would."""
     skip_unreadable: bool = False
-    """Count and skip missing or damaged audio rather than stop."""
+    """Count and skip bad lines and missing or damaged audio, rather than stop."""
     is_spec_aug: bool = False
     """No effect: see `train_conf.spec_aug`."""
 
@@ -101,7 +101,7 @@ class SpecAugConf(Section):
 
 class ShuffleConf(Section):
     shuffle_size: Count = 1500
-    """Utterances in each worker's shuffle buffer."""
+    """Utterances in each worker's shuffle buffer, for shards; a raw list is shuffled whole."""
 
 
 class SortConf(Section):

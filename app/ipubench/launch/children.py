@@ -17,7 +17,10 @@ def child_variables(*first: Path) -> dict[str, str]:
     installed = home.name in ("site-packages", "dist-packages")
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     folders: list[Path | str] = [*first, *([] if installed else [home]), *inherited]
-    return {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in folders), _PARENT: str(os.getpid())}
+    return {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in folders),
+        _PARENT: str(os.getpid()),
+    }
 
 
 def follow_parent() -> None:

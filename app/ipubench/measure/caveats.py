@@ -32,5 +32,9 @@ def caveats(result: Result, config: Config) -> Iterator[str]:
     if result.straggler is not None:
         host = result.instances[result.straggler].host
         yield f"Instance {result.straggler} on {host} is a straggler: the others wait for it."
+    if result.speech and config.train_conf.sort and not result.speech.served_from_cache:
+        sorted_at_once = config.train_conf.sort_conf.sort_size * max(config.train_iterator.num_workers, 1)
+        if steps * result.plan.samples_per_step < min(sorted_at_once, (result.plan.dataset_length or 0) / 2):
+            yield "Sorting puts short utterances first, and this run saw few others; lengthen it or turn sort off."
     if result.speech and result.speech.served_from_cache:
         yield "The corpus is smaller than the run, so it was cycled and served from cache: disks were not tested."

@@ -20,7 +20,9 @@ from ipubench.measure.result import Commit, Environment
 
 def environment(device: str | None, threads: int, launcher: str | None) -> Environment:
     loaded = [name for name in ("torch", "numpy", "poptorch") if name in sys.modules]
-    versions: dict[str, str] = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
+    versions: dict[str, str] = {
+        name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded
+    }
     return Environment(
         host=socket.gethostname(),
         cpu=cpu_name(),

@@ -15,6 +15,9 @@ from ipubench.measure.loop import Step
 from ipubench.measure.result import Instance, Speech
 from ipubench.measure.statistics import rate_interval
 
+Tallies = Sequence[Mapping[str, float]]
+"""The speech pipeline's totals, one for each instance."""
+
 _STRAGGLES = 1.2
 """An instance straggles when its own work takes this many times as long as the others'."""
 
@@ -72,14 +75,12 @@ def check_updates(steps: Sequence[Step]) -> None:
         )
 
 
-def speech_figures(tallies: Sequence[Mapping[str, float]], seconds: float) -> dict[str, Any]:
-    """The result's fields that describe real speech, from each instance's totals."""
-    totals: Counter[str] = Counter()
-    for tally in tallies:
-        totals.update(tally)
+def speech_figures(warmup: Tallies, measured: Tallies, seconds: float) -> dict[str, Any]:
+    """The result's fields that describe real speech. Dropped utterances count from the start of the run."""
+    totals, whole_run = _summed(measured), _summed([*warmup, *measured])
 
     def reasons(prefix: str) -> dict[str, int]:
-        return {key[len(prefix) :]: int(count) for key, count in totals.items() if key.startswith(prefix)}
+        return {key[len(prefix) :]: int(count) for key, count in whole_run.items() if key.startswith(prefix)}
 
     speech = Speech(
         padding_share=1 - totals["frames"] / totals["padded_frames"],
@@ -88,6 +89,13 @@ def speech_figures(tallies: Sequence[Mapping[str, float]], seconds: float) -> di
         unreadable=reasons("unreadable."),
     )
     return {"speech": speech, "audio_seconds_per_sec": totals["audio_seconds"] / seconds}
+
+
+def _summed(tallies: Tallies) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for tally in tallies:
+        totals.update(tally)
+    return totals
 
 
 def _instance(index: int, window: Window) -> Instance:

@@ -58,7 +58,7 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     )
     if result.audio_seconds_per_sec is not None:
         padding = f", {result.speech.padding_share:.0%} of frames are padding" if result.speech else ""
-        yield "audio", f"{result.audio_seconds_per_sec:,.0f} seconds per second{padding}"
+        yield "audio", f"{number(result.audio_seconds_per_sec)} seconds per second{padding}"
     if result.speech:
         for label, counts in (("filtered", result.speech.filtered), ("unreadable", result.speech.unreadable)):
             if counts:

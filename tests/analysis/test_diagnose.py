@@ -1,0 +1,60 @@
+import shlex
+
+import pytest
+
+from ipubench import load_config
+from ipubench.analysis.advice import Findings, advise
+from tests.support import workload
+
+WORKERS = "train_iterator.num_workers"
+
+
+@pytest.mark.parametrize(
+    ("variable", "bottleneck", "planted", "race"),
+    [("SAMPLE_SECONDS", "loader", 1 / 0.05, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.05, [])],
+)
+def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
+    monkeypatch.setattr("ipubench.analysis.diagnose._ROUNDS", 1)
+    monkeypatch.setenv(variable, "0.05")
+    done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
+    assert done.json["bottleneck"] == bottleneck
+    assert planted / 2 < done.json["rates"][bottleneck] < planted * 1.1
+    assert set(done.json["loaders"]) >= ({"native", "torch"} if race else {"native"})
+    (line,) = (line for line in done.out.splitlines() if "try next" in line)
+    assert cli("plan", "--config", tiny, *shlex.split(line)[2:]).code == 0
+
+
+def diagnosis(rates, busy, workers=2, cores=4, loaders=None):
+    names = "loader", "device", "train"
+    config = load_config({}, {WORKERS: workers})
+    loaders = {"native": rates[0], **(loaders or {})}
+    return advise(
+        Findings(config, "cpu", "native", dict(zip(names, rates)), dict(zip(names, busy)), cores, loaders)
+    )
+
+
+def test_a_loader_that_waits_gets_workers_past_the_cores():
+    found = diagnosis((100, 1000, 100), (0.1, 4, 0.5))
+    assert found.try_next[WORKERS] > 20 and found.perfect_loader_gain_percent == 900
+
+
+def test_a_loader_that_computes_gets_a_worker_a_core():
+    assert diagnosis((100, 1000, 95), (2, 4, 2.4)).try_next == {WORKERS: 4}
+    crowded = diagnosis((100, 1000, 95), (4, 4, 4), workers=16)
+    assert crowded.try_next == {WORKERS: 4} and "exceed the CPU quota of 4" in crowded.notes[0]
+
+
+def test_a_fight_over_cores():
+    found = diagnosis((105, 100, 60), (2, 4, 4))
+    assert (found.bottleneck, found.fight_over_cores, found.try_next) == (
+        "balanced",
+        True,
+        {"benchmark.threads": 2},
+    )
+    assert not diagnosis((105, 100, 60), (0.1, 1, 0.7)).fight_over_cores
+
+
+def test_a_faster_loader_is_recommended():
+    assert diagnosis((100, 1000, 95), (2, 4, 2), loaders={"torch": 200}).try_next == {
+        "benchmark.loader": "torch"
+    }

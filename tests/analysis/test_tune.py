@@ -1,0 +1,111 @@
+import csv
+import json
+import math
+import os
+import signal
+
+import pytest
+
+from ipubench import load_config
+from ipubench.analysis.records import TrialRow
+from ipubench.analysis.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
+from ipubench.analysis.tune import _outcome
+from ipubench.analysis.verdict import Estimate
+from tests.support import IPUBENCH, Processes, read_until, workload
+
+
+def climb(rate, start):
+    search = Search(load_config({}, start), instances=1, cores=4, tie=0.025)
+
+    def measure(settings):
+        device, loader = rate(lambda key: search.value(settings, key))
+        wait = max(0, 1 - loader / device)
+        return TrialRow(
+            settings=settings,
+            status="ok",
+            samples_per_sec=min(device, loader),
+            loader_wait_fraction=wait,
+            backend="cpu",
+            seconds=1,
+        )
+
+    search.attempt({}, measure)
+    search.climb(measure)
+    return search
+
+
+def test_the_search_finds_the_cheapest_best_at_one_global_batch():
+    def rate(value):
+        return 100 * min(value(THREADS) or 4, 2) * min(value(BATCH), 8), 200 * max(value(WORKERS), 1)
+
+    search = climb(rate, {WORKERS: 0, BATCH: 2, ACCUMULATION: 12})
+    assert search.pick().samples_per_sec == 1600 and len(search.rows) < 25
+    assert [search.value(search.pick().settings, key) for key in (WORKERS, THREADS)] == [8, 2]
+    assert {
+        search.value(row.settings, BATCH) * search.value(row.settings, ACCUMULATION) for row in search.rows
+    } == {24}
+
+
+def test_a_config_that_is_already_best_stays():
+    assert climb(lambda value: (value(THREADS) or 4, math.inf), {WORKERS: 0}).pick().settings == {}
+
+
+@pytest.mark.parametrize(
+    ("mean", "margin", "is_cheaper", "outcome"),
+    [
+        (0.3, 0.05, False, "faster"),
+        (0.01, 0.02, False, "unchanged"),
+        (0.01, 0.02, True, "cheaper"),
+        (-0.3, 0.05, True, "unchanged"),
+        (0.1, 0.3, False, "unconfirmed"),
+    ],
+)
+def test_a_gain_is_claimed_only_when_confirmed(mean, margin, is_cheaper, outcome):
+    assert _outcome(Estimate(mean, margin), 5, is_cheaper, last=True) == outcome
+
+
+def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("ipubench.analysis.turns._PAIR_SECONDS", (0.5, 0.5))
+    monkeypatch.setenv("SAMPLE_SECONDS", "0.02")
+    words = "tune", "--config", tiny, *workload("Numbers"), "--benchmark.mode=loader", f"--vary={WORKERS}=0,4"
+    with Processes(tmp_path) as processes, processes.start([*IPUBENCH, *words]) as process:
+        read_until(process, "the starting config")
+        os.killpg(process.pid, signal.SIGINT)
+    (first,) = json.loads((tmp_path / "tiny.tuned.state").read_text())["trials"]
+
+    done = cli(*words, "--csv=trials.csv", "--html=trials.html")
+    assert "resuming" in done.out and done.json["trials"][0] == first
+    assert (done.json["outcome"], done.json["best"]) == ("faster", {WORKERS: 4})
+    tuned = load_config(tmp_path / "tiny.tuned.yaml")
+    assert (tuned.train_iterator.num_workers, tuned.benchmark.mode, tuned.encoder.max_len) == (
+        4,
+        "loader",
+        64,
+    )
+    with (tmp_path / "trials.csv").open() as file:
+        assert [row[WORKERS] for row in csv.DictReader(file)] == ["", "4"]
+    assert "faster" in (tmp_path / "trials.html").read_text() and not (tmp_path / "tiny.tuned.state").exists()
+
+
+def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny):
+    flags = *workload("Numbers", "Fussy"), f"--vary={BATCH}=4,5,3", "--trial-seconds=20"
+    done = cli("tune", "--config", tiny, *flags)
+    rows = done.json["trials"]
+    assert [row["status"] for row in rows] == ["ok", "failed", "failed", "timeout"]
+    assert "SIGSEGV" in rows[1]["error"] and "out of memory" in rows[2]["error"]
+    assert (done.code, done.json["best"]) == (0, {BATCH: 2}) and "no gain" in done.out
+
+
+def test_instance_counts_give_a_scaling_table(cli, tiny, monkeypatch):
+    monkeypatch.setattr("ipubench.analysis.tune.fresh_pairs", lambda *_: iter(()))
+    done = cli("tune", "--config", tiny, "--benchmark.mode=loader", "--vary=instances=1,2")
+    one, two = done.json["scaling"]
+    assert (one["efficiency"], two["instances"]) == (1, 2) and "efficiency" in done.out
+    assert two["efficiency"] == pytest.approx(two["samples_per_sec"] / (2 * one["samples_per_sec"]))
+
+
+def test_bad_requests_are_refused_before_any_trial(cli, tiny, tmp_path):
+    for vary in ("workers", f"{WORKERS}=1,many", "train_iterator.workers=1", "instances=0"):
+        assert cli("tune", "--config", tiny, "--vary", vary).code == 2
+    (tmp_path / "tiny.tuned.yaml").write_text("# mine")
+    assert "was not written by tune" in cli("tune", "--config", tiny).err

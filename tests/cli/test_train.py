@@ -1,0 +1,150 @@
+import json
+import os
+import re
+import signal
+import sys
+
+import pytest
+import yaml
+
+import ipubench
+from tests.support import IPUBENCH, ROOT, TINY, Processes, read_until, workload
+
+
+def test_a_run_from_start_to_result(cli, tiny):
+    done = cli(
+        "train", "--config", tiny, "--benchmark.steps=12", "--train_dataset.dtype=FLOAT16", "--vocab.unk=?"
+    )
+    result = done.json
+    assert done.code == 0
+    assert (result["schema_version"], result["backend"], result["loader"]) == (1, "cpu", "native")
+    assert (result["compute_dtype"], result["config"]["train_dataset"]["dtype"]) == ("FLOAT32", "FLOAT16")
+    assert "computes in FLOAT32" in done.out
+    assert result["samples"] == 24 and result["samples_per_sec"] == pytest.approx(24 / result["seconds"])
+    assert result["interval"][0] < result["samples_per_sec"] < result["interval"][1]
+    assert len(result["losses"]) == 12 and result["losses"][-1] < result["losses"][0]
+    assert result["no_effect"] == ["vocab.unk"] and done.out.count("vocab.unk") == 1
+
+    entry = next(
+        iter(
+            value
+            for name, value in yaml.safe_load((ROOT / "benchmarks.yml").read_text()).items()
+            if "options" not in name
+        )
+    )
+    (match,) = re.findall(entry["data"]["throughput"]["regexp"], done.out + done.err)
+    assert float(match) == pytest.approx(result["samples_per_sec"], rel=1e-3)
+
+
+def test_every_loader_feeds_the_same_samples(cli, tiny, sdk):
+    def losses(*flags):
+        common = "--train_dataset.varied=true", "--train_iterator.num_workers=1", "--benchmark.steps=3"
+        return cli("train", "--config", tiny, *common, *flags).json["losses"]
+
+    expected = losses("--train_iterator.num_workers=0", "--train_iterator.async_mode=false")
+    assert losses("--train_iterator.num_workers=0", "--train_iterator.persistent_workers=true") == expected
+    assert losses() == losses("--train_iterator.worker_mode=thread") == expected
+    assert losses("--train_iterator.persistent_workers=false") == expected
+    assert losses("--benchmark.loader=torch") == losses("--benchmark.loader=poptorch") == expected
+
+
+def test_a_step_is_the_product_of_all_four_counts(cli, tiny):
+    counts = (
+        f"--ipu_options.{key}" for key in ("gradient_accumulation=3", "num_replicas=2", "device_iterations=2")
+    )
+    result = cli("train", "--config", tiny, *counts).json
+    assert (result["samples"], result["updates_applied"]) == (5 * 24, 5 * 2)
+    assert any("ran in turn" in note for note in result["notes"])
+
+
+def test_epochs_set_the_length_when_steps_do_not(cli, tiny):
+    result = cli("train", "--config", tiny, "--benchmark.steps=null", "--trainer.num_epochs=3").json
+    assert len(result["losses"]) == 3 * 2 - 1
+
+
+def test_modes(cli, tiny, monkeypatch):
+    monkeypatch.setenv("SAMPLE_SECONDS", "0.025")
+    flags = "--config", tiny, *workload("Numbers", "Linear"), "--train_iterator.async_mode=false"
+    train, loader, device = (
+        cli("train", *flags, "--benchmark.mode", mode).json for mode in ("train", "loader", "device")
+    )
+    assert train["samples_per_sec"] < 40 and min(train["loader_seconds"]) >= 0.05
+    assert loader["samples_per_sec"] < 40 and (loader["backend"], loader["losses"]) == (None, [])
+    assert min(device["loader_seconds"]) < 0.025 and len(device["losses"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--optimizer.loss_scaling=1e38"], "overflowed"),
+        (workload("Numbers", "Diverges"), "the loss became nan"),
+    ],
+)
+def test_an_invalid_run_gives_no_rate(cli, tiny, flags, cause):
+    done = cli("train", "--config", tiny, *flags)
+    assert done.code == 5 and cause in done.err
+    assert done.json is None and "throughput" not in done.out
+
+
+def test_the_floor(cli, tiny):
+    assert cli("train", "--config", tiny, "--min-throughput", "0.001").code == 0
+    done = cli("train", "--config", tiny, "--min-throughput", "1e9")
+    assert done.code == 1 and "regression" in done.out and done.json
+
+
+def test_an_output_that_would_lose_something_is_refused_first(cli, tiny, tmp_path):
+    for output in (tiny, tmp_path, tiny / "result.json"):
+        done = cli("train", "--config", tiny, "--output", output)
+        assert done.code == 2 and not done.out
+    assert yaml.safe_load(tiny.read_text()) == TINY
+
+
+def test_a_profile_is_a_trace(cli, tiny, tmp_path):
+    assert cli("train", "--config", tiny, "--profile").json["samples"] == 10
+    names = {
+        event.get("name")
+        for event in json.loads((tmp_path / "profiles/trace.json").read_text())["traceEvents"]
+    }
+    assert {"step", "wait for loader", "aten::linear"} <= names
+
+
+def test_the_python_interface():
+    assert ipubench.run(TINY).samples == ipubench.run(ipubench.load_config(TINY)).samples == 10
+    with pytest.raises(ValueError, match="batch_size"):
+        ipubench.run({"train_iterator": {"batch_size": 0}})
+
+
+def test_graphcores_file_trains(cli, graphcore):
+    sizes = "--encoder.max_len=128", "--decoder.max_len=8", "--ipu_options.gradient_accumulation=1"
+    short = "--benchmark.steps=1", "--benchmark.warmup_steps=0", "--benchmark.backend=cpu"
+    result = cli(
+        "train", "--config", graphcore, "--train_dataset.use_generated_data=true", *sizes, *short
+    ).json
+    assert (result["parameters"], result["samples"]) == (44_605_970, 4)
+
+
+def test_a_long_run_says_so_early_and_ctrl_c_leaves_nothing(tmp_path, tiny):
+    (tmp_path / "result.json").write_text("earlier")
+    flags = (
+        "--benchmark.steps=100000000",
+        "--train_iterator.num_workers=2",
+        "--train_iterator.worker_mode=process",
+    )
+    with Processes(tmp_path) as processes:
+        process = processes.start(
+            [sys.executable, ROOT / "app/train.py", "train", "--config", tiny, "--output=result.json", *flags]
+        )
+        read_until(process, "this is a long run")
+        os.killpg(process.pid, signal.SIGINT)
+        output = process.communicate()[0]
+    assert process.returncode == 130 and "Traceback" not in output
+    assert (tmp_path / "result.json").read_text() == "earlier"
+
+
+def test_a_terminal_gets_a_bar(tmp_path, tiny):
+    script = "import pty, sys; pty.spawn(sys.argv[1:])"
+    with Processes(tmp_path) as processes:
+        _, output = processes.run(
+            [sys.executable, "-c", script, *IPUBENCH, "train", "--config", tiny], TERM="xterm", PYTHONUTF8="1"
+        )
+    assert "━" in output and "throughput: " in output

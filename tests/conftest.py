@@ -1,0 +1,82 @@
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from tests.support import ROOT, STAND_IN, TINY
+
+# Tests run side by side, and OpenMP threads that must share cores spin for milliseconds at every operation.
+os.environ["OMP_NUM_THREADS"] = "1"
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A config whose Conformer takes a step in milliseconds."""
+    path = tmp_path / "tiny.yaml"
+    path.write_text(yaml.safe_dump(TINY))
+    return path
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in a scratch folder. `.json` is what it wrote to out.json."""
+    from ipubench.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+
+    def call(command, *words):
+        output = tmp_path / "out.json"
+        output.unlink(missing_ok=True)
+        default = [] if command == "report" else ["--output", str(output)]
+        try:
+            code = main([command, *default, *map(str, words)])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        written = json.loads(output.read_text()) if output.exists() else None
+        return SimpleNamespace(code=code, out=out, err=err, json=written)
+
+    yield call
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def sdk(monkeypatch):
+    """The stand-in for the Poplar SDK, fresh, in this process and its children."""
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
+
+    def unload():
+        return {
+            name: sys.modules.pop(name)
+            for name in list(sys.modules)
+            if name.startswith(("poptorch", "popdist"))
+        }
+
+    real = unload()
+    import poptorch
+
+    yield poptorch
+    unload()
+    sys.modules.update(real)
+
+
+@pytest.fixture
+def graphcore():
+    """Graphcore's own config, where a copy lies beside the checkout."""
+    path = ROOT.parent / "shared/samples/graphcore/train.yaml"
+    if not path.exists():
+        pytest.skip("Graphcore's train.yaml is not at hand")
+    return path

@@ -1,0 +1,52 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from ipubench.analysis.records import TuneState
+from ipubench.errors import InputError
+from ipubench.measure.records import Record, read_record, write_whole
+from ipubench.report.page import KINDS
+from tests.support import ROOT, Processes
+
+
+@pytest.mark.parametrize("name", ["result", "comparison", "diagnosis", "tuning", "tune_state"])
+def test_version_1_files_open_whole(name):
+    path = ROOT / f"tests/fixtures/{name}_v1.json"
+    stored = json.loads(path.read_text())
+    opened = read_record(path, *KINDS, TuneState).model_dump(mode="json")
+    assert {key: opened[key] for key in stored} == stored
+
+
+def test_a_later_version_is_refused_by_name(tmp_path):
+    (tmp_path / "later.json").write_text(Record(kind="train", schema_version=2).to_json())
+    with pytest.raises(InputError, match=r"schema_version 2.*upgrade"):
+        read_record(tmp_path / "later.json", *KINDS)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_earlier_file_survives_a_signal_during_the_write(tmp_path, number):
+    (tmp_path / "result.json").write_text("earlier")
+    script = f"""
+import os, pathlib, signal
+from ipubench.measure.records import write_whole
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.fsync = lambda _: signal.raise_signal({int(number)})
+write_whole(pathlib.Path("result.json"), "later")
+"""
+    with Processes(tmp_path) as processes:
+        assert processes.run([sys.executable, "-c", script])[0] == -number
+    assert [path.read_text() for path in tmp_path.glob("*.json")] == ["earlier"]
+    assert number == signal.SIGKILL or len(os.listdir(tmp_path)) == 1
+
+
+def test_links_and_pipes_are_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("new/target")
+    write_whole(tmp_path / "link", "text")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "new/target").read_text() == "text"
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_whole(tmp_path / "pipe", "text")
+        assert reader.read() == "text"

@@ -1,0 +1,23 @@
+import re
+
+from ipubench.config.schema import KEYS, SECTIONS
+from tests.support import ROOT
+from tools import config_reference
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_config_reference_is_current():
+    assert config_reference.PAGE.read_text() == config_reference.reference()
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_keys_that_the_docs_name_exist():
+    sections = "|".join(section for section in SECTIONS if "." not in section and section != "workload")
+    pattern = re.compile(rf"(?:--|`|\"| )((?:{sections})\.[a-z_.]*[a-z])\b(?![_(])")
+    named = {key for page in PAGES for key in pattern.findall(page.read_text())}
+    assert len(named) > 20 and named - {*KEYS, *SECTIONS, "encoder.encoders"} == set()

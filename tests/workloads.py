@@ -1,0 +1,121 @@
+"""Users' datasets and models, good and bad. Delays come from variables, so that they reach any process."""
+
+import os
+import signal
+import time
+
+import torch
+from torch import nn
+
+
+def instance():
+    return int(os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
+
+
+def delay(name):
+    if os.environ.get("SLOW_INSTANCE", str(instance())) == str(instance()):
+        time.sleep(float(os.environ.get(name, 0)))
+
+
+class Numbers(torch.utils.data.Dataset):
+    def __init__(self, config):
+        pass
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        delay("SAMPLE_SECONDS")
+        return torch.full((3,), index / 100), index
+
+
+class Named(Numbers):
+    def __getitem__(self, index):
+        values, index = super().__getitem__(index)
+        return {"index": index, "values": values}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, config):
+        self.numbers = Numbers(config)
+
+    def __iter__(self):
+        return (self.numbers[index] for index in range(len(self.numbers)))
+
+
+class Broken(Numbers):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index != 5 else {}["label"]
+
+
+class Linear(nn.Module):
+    """Appends the indices that it is given to the file SEEN, if that is set."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.layer = nn.Linear(3, 1)
+        self.config, self.calls = config, 0
+
+    def forward(self, values, index):
+        delay("FORWARD_SECONDS")
+        self.calls += 1
+        if "SEEN" in os.environ:
+            with open(f"{os.environ['SEEN']}{instance()}", "a") as file:
+                print(*index.tolist(), file=file)
+        return self.layer(values).square().mean()
+
+
+class Faulty(Linear):
+    """In its third call, instance 1 meets the fate named by FAULT."""
+
+    def forward(self, values, index):
+        if self.calls == 2 and instance() == 1:
+            if os.environ["FAULT"] == "hang":
+                time.sleep(3600)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(values, index)
+
+
+class Fussy(Linear):
+    """Hangs, crashes or runs out of memory, by the size of the micro-batch."""
+
+    def forward(self, values, index):
+        if len(values) == 3:
+            time.sleep(3600)
+        if len(values) == 4:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if len(values) == 5:
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().forward(values, index)
+
+
+class NoScalar(Linear):
+    def forward(self, values, index):
+        return self.layer(values)
+
+
+class Raises(Linear):
+    def forward(self, values, index):
+        return self.layer(values) / {}["scale"]
+
+
+class Diverges(Linear):
+    def forward(self, values, index):
+        return super().forward(values, index) * float("nan")
+
+
+class MeanOfFeatures(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.layer = nn.Linear(config["encoder"]["input_size"], 1)
+
+    def forward(self, key, features, length, target_in, target_out, target_length):
+        return self.layer(features).square().mean()
+
+
+def fails(config):
+    raise KeyError("no such corpus")
+
+
+def nothing(config):
+    return None
