@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import re
 import time
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -121,6 +123,13 @@ def in_own_process(set_up):
 
 
 def footprint():
-    """Bytes of this process and its workers, with shared pages counted once (Linux)."""
+    """Bytes of this process and its workers, with shared pages counted once (Linux).
+
+    Libraries are left out: their share changes whenever another program loads them.
+    """
     me = psutil.Process()
-    return sum(process.memory_full_info().pss for process in [me, *me.children(recursive=True)])
+    rollups = (Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in [me, *me.children(True)])
+    sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+) kB", "".join(rollups))
+    if not sizes:
+        raise SystemExit("measuring memory needs Linux 5.3 or later")
+    return 1024 * sum(map(int, sizes))
