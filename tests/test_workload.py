@@ -30,6 +30,7 @@ def test_plan_asks_the_dataset_for_its_length(cli, tiny):
         (["--workload.model=absent:make"], 2, ["no module absent"]),
         (workload("Numbres"), 2, ["workloads.py has no callable Numbres", "Numbers"]),
         (workload("fails"), 2, ["no such corpus", "workloads.py, line", "in fails"]),
+        (workload("Numbers", "frozen"), 2, ["no parameter to train"]),
         (workload("nothing"), 2, ["returned a NoneType"]),
         (workload(None, "nothing"), 2, ["not a torch.nn.Module"]),
         (workload("Numbers", "NoScalar"), 2, ["shape (2, 1), not a scalar loss", "workloads.py, line"]),

@@ -113,6 +113,10 @@ class MeanOfFeatures(nn.Module):
         return self.layer(features).square().mean()
 
 
+def frozen(config):
+    return Linear(config).requires_grad_(False)
+
+
 def fails(config):
     raise KeyError("no such corpus")
 

@@ -165,7 +165,7 @@ def _model(config: Config, tuned: bool) -> torch.nn.Module:
             f"workload.model: {reference} returned a {type(model).__name__}, not a torch.nn.Module"
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"workload.model: {reference} returned a model with no parameters to train")
+        raise InputError(f"workload.model: {reference} returned a model with no parameter to train")
     model.register_forward_hook(_loss_check(reference, model))
     return model
 

@@ -72,6 +72,9 @@ def _take_turns(connection: Connection, config: Config, as_given: Config) -> Non
         taken: list[Step] = []
         while True:
             count = json.loads(connection.recv_bytes())["steps"]
+            if settling and not taken:
+                # It may have run on after it was ready, while the caller waited for another trial.
+                _discard(job, _ahead(job))
             steps = list(islice(job.steps(), settling, settling + count))
             # A turn may be a single step, and one skipped update does not make a run invalid.
             taken = [*taken, *steps][-_JUDGED_STEPS:]
@@ -92,9 +95,8 @@ def _warm_up(job: Job) -> tuple[int, float]:
     which can put each worker a batch ahead. Where the loader's speed matters, those batches go unmeasured.
     """
     next(job.steps())
-    config = job.config
-    ahead = 0 if config.benchmark.mode == "device" else prefetch(config, job.loader_name).batches
-    lanes = min(ahead, max(config.train_iterator.num_workers, 1))
+    ahead = _ahead(job)
+    lanes = min(ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
     _discard(job, ahead)
     load_seconds = _discard(job, lanes) / max(lanes, 1)
@@ -102,6 +104,10 @@ def _warm_up(job: Job) -> tuple[int, float]:
     device_seconds = step.seconds - step.loader_seconds
     matters = job.backend is None or load_seconds > _LOADER_MATTERS * device_seconds
     return lanes if matters else 0, max(device_seconds, load_seconds) if ahead else step.seconds
+
+
+def _ahead(job: Job) -> int:
+    return 0 if job.config.benchmark.mode == "device" else prefetch(job.config, job.loader_name).batches
 
 
 def _discard(job: Job, batches: int) -> float:

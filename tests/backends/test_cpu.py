@@ -133,8 +133,6 @@ def test_a_users_micro_batches_are_joined_when_asked():
 
 def test_a_model_or_batch_that_cannot_be_trained_on_is_explained():
     config = tiny_config(OWN_MODEL)
-    with pytest.raises(InputError, match="no parameter to train"):
-        train(config, [points(2)], Regression().requires_grad_(False))
     with pytest.raises(InputError, match="holds no tensor"):
         train(config, [{"x": None}], Regression())
     with pytest.raises(InputError, match=r"lengths \[2, 3\]"):

@@ -80,12 +80,17 @@ class Search:
         self, start: TrialRow, ladder: Iterable[Settings], measure: Callable[[Settings], TrialRow]
     ) -> bool:
         """Go on while each rung becomes the pick. Returns whether any did."""
-        moved = False
+        last = start
         for change in ladder:
-            if self.attempt({**start.settings, **change}, measure) is not self.pick():
+            row = self.attempt({**last.settings, **change}, measure)
+            if row is not self.pick() and WORKERS not in change and _waits(row) and not _waits(last):
+                # The change made the device faster, but the loader could not follow.
+                more = min(2 * max(self.value(row.settings, WORKERS), 1), _MOST_WORKERS)
+                row = self.attempt({**row.settings, WORKERS: more}, measure)
+            if row is not self.pick():
                 break
-            moved = True
-        return moved
+            last = row
+        return last is not start
 
     def _workers(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
         now = self.value(row.settings, WORKERS)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ipubench.config import model_keys
-from ipubench.errors import InputError
 
 # Updates without an overflow after which a scale that has backed off doubles again.
 _RECOVERY_UPDATES = 2000
@@ -25,8 +24,6 @@ class Updater:
         back_off: bool,
     ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not self._parameters:
-            raise InputError("the model has no parameter to train; check workload.model")
         self._adam = torch.optim.Adam(self._parameters, lr=keys.lr, fused=fused or None)
         self._fused = fused
         self._back_off = back_off

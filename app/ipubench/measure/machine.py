@@ -46,7 +46,7 @@ def cpu_name() -> str:
 
 
 def peak_memory_bytes() -> int:
-    """This process's peak, plus what its workers hold of their own now."""
+    """This process's peak, plus what only its workers hold now. Summed RSS would count shared pages often."""
     total = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     for worker in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
