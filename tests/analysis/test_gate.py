@@ -141,7 +141,7 @@ def test_bad_set_ups(cli, repo, tmp_path, monkeypatch):
 
 def test_in_its_own_repository_each_side_runs_its_own_code(cli, repo):
     shutil.copytree(ROOT / "app", repo / "app", ignore=shutil.ignore_patterns("__pycache__"))
-    trial = repo / "app/ipubench/trial.py"
+    trial = repo / "app/ipubench/trial_protocol.py"
     current = trial.read_text()
     trial.write_text(current.replace("PROTOCOL = 1", "PROTOCOL = 0"))
     commit(repo)

@@ -21,7 +21,7 @@ from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import child_variables, how_it_ended
 from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
-from ipubench.trial import PROTOCOL, send
+from ipubench.trial_protocol import PROTOCOL, send
 
 _POLL_SECONDS = 0.2
 _LOG_LINES = 12
@@ -76,12 +76,7 @@ class _Child:
     kernel wakes and ends it should this process be killed while it is frozen."""
 
     def __init__(self, spec: Spec, arguments: Sequence[str], keep: Sequence[int] = ()) -> None:
-        def prepare() -> None:
-            os.setpgrp()
-            if spec.cores:
-                os.sched_setaffinity(0, spec.cores)
-
-        self._name = spec.name
+        self._name, self._cores = spec.name, spec.cores
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         command = [*spec.launcher, sys.executable, "-m", *arguments]
         try:
@@ -93,11 +88,15 @@ class _Child:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=keep,
-                preexec_fn=prepare,
+                preexec_fn=os.setpgrp,
             )
         except OSError as error:
             self._log.close()
             raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+
+    def pin(self) -> None:
+        if self._cores:
+            os.sched_setaffinity(self.process.pid, self._cores)
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -143,20 +142,20 @@ class LiveTrial:
         self._connection, far_end = multiprocessing.Pipe()
         with far_end:
             self._child = _Child(spec, ["ipubench.trial", str(far_end.fileno())], [far_end.fileno()])
-            send(self._connection, protocol=PROTOCOL, config=str(spec.config), overrides=dict(spec.overrides))
 
     def warm(self, deadline: float) -> None:
-        ready = self._answer(deadline)
+        self._child.pin()
+        spec = self.spec
+        ready = self._ask(
+            deadline, protocol=PROTOCOL, config=str(spec.config), overrides=dict(spec.overrides)
+        )
         if ready.get("exclusive"):
             raise Exclusive
         self.stride, self.step_seconds = ready["stride"], ready["step_seconds"]
         self.backend, self.config = ready["backend"], ready["config"]
 
     def turn(self, steps: int, deadline: float) -> Turn:
-        with contextlib.suppress(OSError):  # a dead process is reported below
-            send(self._connection, steps=steps)
-        self._child.signal(signal.SIGCONT)
-        answer = self._answer(deadline)
+        answer = self._ask(deadline, steps=steps)
         self.step_seconds = answer["seconds"] / steps
         return Turn(answer["samples"], answer["seconds"], answer["loader_seconds"])
 
@@ -171,7 +170,10 @@ class LiveTrial:
         self._child.close()
         self._connection.close()
 
-    def _answer(self, deadline: float) -> dict[str, Any]:
+    def _ask(self, deadline: float, **request: Any) -> dict[str, Any]:
+        with contextlib.suppress(OSError):  # a dead process is reported below
+            send(self._connection, **request)
+        self._child.signal(signal.SIGCONT)
         while not self._connection.poll(_POLL_SECONDS):
             if self._child.process.poll() is not None and not self._connection.poll():
                 raise self._child.failure()
@@ -210,6 +212,7 @@ class WholeRuns:
             output = Path(folder, "result.json")
             flags = [f"--config={spec.config}", f"--output={output}", f"--instances={spec.instances}"]
             with contextlib.closing(_Child(spec, ["ipubench", "train", *flags, *overrides])) as child:
+                child.pin()
                 try:
                     if child.process.wait(max(deadline - time.monotonic(), 0)):
                         raise child.failure()

@@ -27,27 +27,20 @@ class Arena:
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.whole_runs = any(spec.instances > 1 or spec.launcher for spec in specs)
-        self._may_share = False
 
     @contextlib.contextmanager
     def open(self, specs: Sequence[Spec], deadline: float) -> Iterator[Sequence[Trial]]:
         with contextlib.ExitStack() as stack:
-            trials: list[Trial] = []
             try:
                 if not self.whole_runs:
-                    # Until one trial has shown that it leaves room, a second might fail for want of it.
-                    for together in [specs] if self._may_share else [specs[:1], specs[1:]]:
-                        started = [
-                            stack.enter_context(contextlib.closing(LiveTrial(spec))) for spec in together
-                        ]
-                        for trial in started:
-                            trial.warm(deadline)
-                        trials += started
-                    self._may_share = True
+                    # They import side by side, but only one at a time reaches for the device and warms up.
+                    live = [stack.enter_context(contextlib.closing(LiveTrial(spec))) for spec in specs]
+                    for trial in live:
+                        trial.warm(deadline)
             except Exclusive:
                 stack.close()
                 self.whole_runs = True
-            yield [WholeRuns(spec) for spec in specs] if self.whole_runs else trials
+            yield [WholeRuns(spec) for spec in specs] if self.whole_runs else live
 
 
 def steps_for(trials: Sequence[Trial], seconds: float) -> int:
