@@ -1,5 +1,5 @@
 # The reference tensor shapes with a small Conformer: runs on an IPU, a GPU or two CPU cores.
-# Every key and its default is in docs/config.md.
+# Every key and its default is in docs/config-keys.md.
 encoder:
   input_size: 80
   max_len: 1220

@@ -20,6 +20,7 @@ def test_an_own_dataset_feeds_the_conformer(cli, tiny):
 
 def test_plan_asks_the_dataset_for_its_length(cli, tiny):
     assert cli("plan", "--config", tiny, *workload("Numbers")).json["dataset_length"] == 100
+    assert cli("plan", "--workload.model=absent:make").code == 2
     assert "set benchmark.steps" in cli("plan", *workload("Stream")).err
 
 
@@ -31,6 +32,9 @@ def test_plan_asks_the_dataset_for_its_length(cli, tiny):
         (workload("Numbres"), 2, ["workloads.py has no callable Numbres", "Numbers"]),
         (workload("fails"), 2, ["no such corpus", "workloads.py, line", "in fails"]),
         (workload("Numbers", "frozen"), 2, ["no parameter to train"]),
+        (workload("Numbers", "Exits"), 5, ["SystemExit: enough", "in forward"]),
+        (workload("Numbers"), 2, ["tests.workloads:Numbers do not fit", "the Conformer"]),
+        (workload(None, "Linear"), 2, ["forward(values, index) of tests.workloads:Linear"]),
         (workload("nothing"), 2, ["returned a NoneType"]),
         (workload(None, "nothing"), 2, ["not a torch.nn.Module"]),
         (workload("Numbers", "NoScalar"), 2, ["shape (2, 1), not a scalar loss", "workloads.py, line"]),

@@ -99,6 +99,17 @@ class Raises(Linear):
         return self.layer(values) / {}["scale"]
 
 
+class Exits(Linear):
+    def forward(self, values, index):
+        raise SystemExit("enough")
+
+
+class SlowStart(Linear):
+    def forward(self, values, index):
+        time.sleep(0 if self.calls else 1)
+        return super().forward(values, index)
+
+
 class Diverges(Linear):
     def forward(self, values, index):
         return super().forward(values, index) * float("nan")

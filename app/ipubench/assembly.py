@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import inspect
 import itertools
 import random
 import time
@@ -14,6 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ipubench import capacity, preflight, workload
+from ipubench.backends.batches import call_with
 from ipubench.backends.choose import choose_backend
 from ipubench.backends.cpu import CpuBackend
 from ipubench.backends.cuda import CudaBackend, device_for
@@ -47,7 +49,7 @@ def assemble(config: Config, observer: Observer, profile: bool = False) -> Itera
     try:
         with joined(place, config.benchmark.timeout_seconds) as group, contextlib.ExitStack() as stack:
             yield _build(config, group, observer, profile, stack)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         kind = InputError if isinstance(error, InputError) else RunError
         raise kind(workload.describe(error, config)) from error
 
@@ -92,7 +94,8 @@ def _build(
     stream = stack.enter_context(contextlib.closing(feed.batches()))
     first = [next(stream)]
     loaded = time.perf_counter()
-    if backend:
+    if model is not None and backend:
+        _check_fields(config, model, first[0])
         backend.compile(first[0])
     compiled = time.perf_counter()
     # Popped, so that nothing holds the first batch's buffer once it is used.
@@ -182,6 +185,19 @@ def _loss_check(reference: str, model: torch.nn.Module) -> Callable[[Any, Any, A
             )
 
     return check
+
+
+def _check_fields(config: Config, model: torch.nn.Module, batch: Any) -> None:
+    signature = inspect.signature(model.forward)
+    try:
+        call_with(signature.bind, batch)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise InputError(
+            f"the fields of a batch from {config.workload.dataset or 'the built-in dataset'} do not fit "
+            f"forward({names}) of {config.workload.model or 'the Conformer'}: {error}; "
+            "see workload.dataset and workload.model"
+        ) from None
 
 
 def _backend(name: str | None, model: torch.nn.Module, config: Config, group: Group, options: Any) -> Backend:

@@ -11,7 +11,7 @@ from ipubench.config import Config
 from ipubench.launch.group import Group
 from ipubench.measure.loop import Device, Step, timed_steps
 from ipubench.measure.window import check_loss
-from ipubench.plan import Plan
+from ipubench.plan import Plan, prefetch
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,13 @@ class Job:
     compile_seconds: float
     no_effect: list[str]
     notes: list[str]
+
+    @property
+    def batches_ahead(self) -> int:
+        """The most that the loader can have ready."""
+        return (
+            0 if self.config.benchmark.mode == "device" else prefetch(self.config, self.loader_name).batches
+        )
 
     def steps(self, batches: Iterator[Any] | None = None) -> Iterator[Step]:
         for step in timed_steps(batches or self.batches, self.device, sample_count):

@@ -48,13 +48,15 @@ def plan_for(config: Config, instances: int, own: Any) -> Plan:
         is_speech = data_kind(config) == "speech"
         length = count_utterances(config) if is_speech else synthetic_length(config, instances)
         return make_plan(config, instances, length)
+    with workload.blamed(config, f"workload.dataset: len() of {config.workload.dataset}"):
+        own_length = len(own) if isinstance(own, Sized) else None
     needed = samples_per_step(config) * instances
-    if isinstance(own, Sized) and len(own) < needed:
+    if own_length is not None and own_length < needed:
         raise InputError(
-            f"workload.dataset: {config.workload.dataset} has {len(own)} samples, but one step takes {needed}; "
+            f"workload.dataset: {config.workload.dataset} has {own_length} samples, but one step takes {needed}; "
             "lower train_iterator.batch_size or ipu_options.gradient_accumulation"
         )
-    return make_plan(config, instances, len(own) if isinstance(own, Sized) else None)
+    return make_plan(config, instances, own_length)
 
 
 def _is_stream(dataset: Any) -> bool:

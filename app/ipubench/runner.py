@@ -23,7 +23,7 @@ from ipubench.measure.caveats import caveats
 from ipubench.measure.loop import Step
 from ipubench.measure.records import write_whole
 from ipubench.measure.result import Compilation, Environment, Result
-from ipubench.measure.window import Window, check_updates, figures, speech_figures
+from ipubench.measure.window import Window, check_updates, figures, had_head_start, speech_figures
 from ipubench.observer import Observer
 from ipubench.preflight import data_kind
 
@@ -58,14 +58,11 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
             observer.expects(run_flops / best / _USUAL_UTILISATION)
 
-        early, tally = Tally(), Tally()
-        warmup = take_steps(job, _tallied(job, early), 1, plan.warmup_steps, observer)
-        job.group.gather("the end of the warm-up")
-        steps = take_steps(job, _tallied(job, tally), plan.warmup_steps + 1, plan.steps, observer)
+        warmup, steps, tallies = _take_window(job, observer)
         own = {
             "host": socket.gethostname(),
             "steps": [astuple(step) for step in steps],
-            "speech": [early.totals(), tally.totals()],
+            "speech": [tally.totals() for tally in tallies],
             "memory": machine.peak_memory_bytes(),
         }
         reports = job.group.gather("the end of the run", own)
@@ -77,6 +74,26 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
                 f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."
             )
         return result
+
+
+def _take_window(job: Job, observer: Observer) -> tuple[list[Step], list[Step], list[Tally]]:
+    """The unmeasured steps, the measured ones, and tallies of their speech, of which the last is measured."""
+    plan, tallies = job.plan, [Tally()]
+
+    def window() -> list[Step]:
+        tallies.append(Tally())
+        job.group.gather("the end of the warm-up")
+        return take_steps(job, _tallied(job, tallies[-1]), plan.warmup_steps + 1, plan.steps, observer)
+
+    warmup = take_steps(job, _tallied(job, tallies[0]), 1, plan.warmup_steps, observer)
+    steps = window()
+    is_flattered = had_head_start(steps, job.config.train_iterator.num_workers, job.batches_ahead)
+    if any(job.group.gather("the end of the steps", is_flattered)):
+        job.notes.append(
+            "Batches loaded in advance flattered the first steps, so all were taken a second time."
+        )
+        warmup, steps = warmup + steps, window()
+    return warmup, steps, tallies
 
 
 def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
@@ -104,7 +121,8 @@ def _result(
     timed = figures([Window(report["host"], [Step(*step) for step in report["steps"]]) for report in reports])
     audio: dict[str, Any] = {"speech": None, "audio_seconds_per_sec": None}
     if kind == "speech":
-        early, measured = zip(*(report["speech"] for report in reports))
+        early = [totals for report in reports for totals in report["speech"][:-1]]
+        measured = [report["speech"][-1] for report in reports]
         audio = speech_figures(early, measured, timed["seconds"])
     elif kind != "workload":
         audio["audio_seconds_per_sec"] = timed["samples_per_sec"] * config.encoder.max_len * _FRAME_SECONDS

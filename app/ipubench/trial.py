@@ -19,7 +19,6 @@ from ipubench.launch.children import follow_parent
 from ipubench.measure.loop import Step
 from ipubench.measure.window import check_updates
 from ipubench.observer import Observer
-from ipubench.plan import prefetch
 from ipubench.trial_protocol import PROTOCOL, send
 
 _JUDGED_STEPS, _FEWEST_JUDGED = 100, 4
@@ -77,9 +76,8 @@ def _warm_up(job: Job) -> tuple[int, float]:
     which can put each worker a batch ahead. Where the loader's speed matters, those batches go unmeasured.
     """
     next(job.steps())
-    config = job.config
-    ahead = 0 if config.benchmark.mode == "device" else prefetch(config, job.loader_name).batches
-    lanes = min(ahead, max(config.train_iterator.num_workers, 1))
+    ahead = job.batches_ahead
+    lanes = min(ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
     _discard(job, ahead)
     load_seconds = _discard(job, lanes) / max(lanes, 1)

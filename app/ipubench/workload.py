@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
@@ -9,7 +10,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from ipubench.config import Config
 from ipubench.errors import InputError, RunError
@@ -24,6 +25,20 @@ _LIBRARIES = (
 
 def build(config: Config, key: str) -> Any:
     """Call the `module:callable` that `key` names, with the config as a dict."""
+    factory = find(config, key)
+    with blamed(config, f"{key}: {config.value(key)}(config)"):
+        return factory(config.to_dict())
+
+
+@contextlib.contextmanager
+def blamed(config: Config, call: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{call} failed: {describe(error, config)}") from None
+
+
+def find(config: Config, key: str) -> Any:
     reference = config.value(key)
     module_name, _, name = reference.partition(":")
     if os.getcwd() not in sys.path:
@@ -48,10 +63,7 @@ def build(config: Config, key: str) -> Any:
             f"{key} is {reference}, but {getattr(module, '__file__', module_name)} has no callable {name}; "
             f"it defines {', '.join(own) or 'none'}"
         )
-    try:
-        return factory(config.to_dict())
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: {reference}(config) failed: {describe(error, config)}") from None
+    return factory
 
 
 def describe(error: BaseException, config: Config) -> str:

@@ -39,6 +39,13 @@ def test_steps_and_copies_are_not_runs(cli, tmp_path):
     assert interval(store(one, step_seconds=[0.1, 0.3]))[0] < few[0]
 
 
+def test_other_records_in_a_folder_are_passed_over(cli, tmp_path):
+    old, new = store(tmp_path / "old.json"), store(tmp_path / "new/run.json", 101)
+    for _ in range(2):
+        assert cli("compare", old, new.parent, "--output", new.parent / "verdict.json").code == 0
+    assert "kind 'comparison'" in cli("compare", old, new.parent / "verdict.json").err
+
+
 def test_unlike_results_are_refused_with_the_differences(cli, tmp_path):
     changes = {
         "environment__cpu": "other",

@@ -5,12 +5,17 @@ import shutil
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
+from ipubench import load_config
+from ipubench.analysis import gate, turns
 from ipubench.analysis.checkout import check_out
+from ipubench.analysis.trials import OutOfTime, Spec
+from ipubench.errors import RunError
 from tests.support import IPUBENCH, ROOT, Processes
 
 WORK = """\
@@ -94,8 +99,6 @@ def test_the_self_test_passes_unchanged_code_and_catches_the_plant(cli, repo):
 
 
 def test_several_instances_alternate_whole_runs_with_their_own_overrides(cli, repo, monkeypatch):
-    from ipubench.analysis import gate
-
     all_pairs = gate.fresh_pairs
     monkeypatch.setattr(gate, "fresh_pairs", lambda *given: iter([next(all_pairs(*given))]))
     done = cli(*GATE, "--instances", "2", "--candidate.train_iterator.batch_size", "8")
@@ -106,11 +109,8 @@ def test_several_instances_alternate_whole_runs_with_their_own_overrides(cli, re
 
 
 def test_an_ipu_is_never_held_by_two_processes(cli, repo, sdk):
-    from ipubench.analysis.trials import Spec
-    from ipubench.analysis.turns import Arena
-
     spec, deadline = Spec("base", repo / "bench.yaml", {"benchmark.backend": "ipu"}), time.monotonic() + 200
-    arena = Arena([spec])
+    arena = turns.Arena([spec])
     with arena.open([spec, spec], deadline) as (trial, _):
         assert arena.whole_runs and trial.turn(1, deadline).samples == 5 and trial.backend == "ipu"
 
@@ -123,6 +123,25 @@ def test_a_candidate_that_crashes_is_neither_a_pass_nor_slower(cli, repo, comput
     commit(repo)
     done = cli(*GATE, "--base", "HEAD~1", "--candidate", "HEAD")
     assert done.code == 5 and "candidate" in done.err and cause in done.err and done.json is None
+
+
+def test_a_candidate_that_hangs_is_not_inconclusive(monkeypatch):
+    def hang(*_):
+        raise OutOfTime("candidate", waited)
+
+    monkeypatch.setattr(turns, "_pair", hang)
+    arena, waited = SimpleNamespace(longest_answer=8.0), 10.0
+    assert list(turns.fresh_pairs(arena, None, None, 0)) == []
+    waited = 170.0
+    with pytest.raises(RunError, match="candidate hangs"):
+        list(turns.fresh_pairs(arena, None, None, 0))
+
+
+def test_a_new_config_extends_each_revisions_own(repo, tmp_path):
+    (repo / "new.yaml").write_text("extends: bench.yaml")
+    (repo / "bench.yaml").write_text(CONFIG.replace("batch_size: 1", "batch_size: 9"))
+    spec = gate._inside(check_out(repo, "HEAD", tmp_path / "a"), Spec("base", repo / "new.yaml", {}))
+    assert load_config(spec.config).train_iterator.batch_size == 1
 
 
 def test_no_time_is_inconclusive(cli, repo):

@@ -9,8 +9,8 @@ import pytest
 from ipubench import load_config
 from ipubench.analysis.records import TrialRow
 from ipubench.analysis.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
-from ipubench.analysis.tune import _outcome
-from ipubench.analysis.verdict import Estimate
+from ipubench.analysis.tune import judge
+from ipubench.analysis.verdict import Estimate, Evidence
 from tests.support import IPUBENCH, Processes, read_until, workload
 
 
@@ -61,7 +61,7 @@ def test_a_config_that_is_already_best_stays():
     ],
 )
 def test_a_gain_is_claimed_only_when_confirmed(mean, margin, is_cheaper, outcome):
-    assert _outcome(Estimate(mean, margin), 5, is_cheaper, last=True) == outcome
+    assert judge(Evidence([], Estimate(mean, margin), 5, last=True), is_cheaper) == outcome
 
 
 def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, monkeypatch):

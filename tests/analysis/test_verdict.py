@@ -47,7 +47,9 @@ def pairs(machine, count=PAIRS, **fault):
 
 
 def verdicts(pair_noise, trials, **fault):
-    return Counter(until_clear(pairs(Machine(seed, pair_noise), **fault), 5)[1] for seed in range(trials))
+    return Counter(
+        until_clear(pairs(Machine(seed, pair_noise), **fault), 5).verdict for seed in range(trials)
+    )
 
 
 @pytest.mark.parametrize("pair_noise", [0.027, 0.057])
@@ -79,7 +81,7 @@ def test_the_interval_holds_at_every_look():
 
 
 def test_too_few_pairs_never_pass():
-    assert until_clear([], 5)[1] == until_clear(pairs(Machine(0, 0.027), 1), 5)[1] == "inconclusive"
+    assert until_clear([], 5).verdict == until_clear(pairs(Machine(0, 0.027), 1), 5).verdict == "inconclusive"
 
 
 def test_the_smallest_slowdown_is_what_the_rule_would_call_one():

@@ -86,6 +86,12 @@ def test_an_invalid_run_gives_no_rate(cli, tiny, flags, cause):
     assert done.json is None and "throughput" not in done.out
 
 
+def test_batches_loaded_during_a_slow_start_do_not_flatter_the_rate(cli, tiny, monkeypatch):
+    monkeypatch.setenv("SAMPLE_SECONDS", "0.05")
+    result = cli("train", "--config", tiny, *workload("Numbers", "SlowStart"), "--benchmark.steps=6").json
+    assert result["samples_per_sec"] < 1.2 / 0.05 and len(result["losses"]) == 6
+
+
 def test_the_floor(cli, tiny):
     assert cli("train", "--config", tiny, "--min-throughput", "0.001").code == 0
     done = cli("train", "--config", tiny, "--min-throughput", "1e9")
@@ -96,6 +102,9 @@ def test_an_output_that_would_lose_something_is_refused_first(cli, tiny, tmp_pat
     for output in (tiny, tmp_path, tiny / "result.json"):
         done = cli("train", "--config", tiny, "--output", output)
         assert done.code == 2 and not done.out
+    (tmp_path / "child.yaml").write_text("extends: tiny.yaml")
+    assert cli("tune", "--config", "child.yaml", "--write-config", tiny).code == 2
+    assert "is a folder" in cli("train", "--config", tiny, "--profile", tmp_path).err
     assert yaml.safe_load(tiny.read_text()) == TINY
 
 

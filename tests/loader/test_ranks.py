@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from ipubench.loader import DataLoader, LengthBudget, seeding
+from ipubench.loader import DataLoader, LengthBudget
 from tests.loader.samples import Draws, Sharded, every_mode, lists
 
 
@@ -145,12 +145,8 @@ def test_streams_differ_and_repeat_with_any_process_workers(batching):
     assert not set(values) & set(draws(seed=4, **batching))
 
 
-@pytest.mark.parametrize("known_layout", [True, False])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_callers_random_state_is_untouched(workers, known_layout, monkeypatch):
-    if not known_layout:
-        monkeypatch.setattr(seeding, "_TWISTER", None)
-
+def test_the_callers_random_state_is_untouched(workers):
     def callers_draws(between):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         # Every other normal draw leaves a spare deviate behind, which is part of the state.

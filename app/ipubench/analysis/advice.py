@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Dict, Literal, Mapping, Tuple
 
 from ipubench.analysis.records import Diagnosis
+from ipubench.analysis.search import MOST_WORKERS, WORKERS
 from ipubench.config import Config
 from ipubench.plan import prefetch
 
@@ -14,8 +15,6 @@ Advice = Tuple[str, Dict[str, Any]]
 
 _CLEARLY = 1.15
 """One rate is clearly above another from this ratio."""
-_MOST_WORKERS = 64
-_WORKERS = "train_iterator.num_workers"
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def _next(found: Findings, bottleneck: str) -> Advice:
     if found.fight_over_cores:
         return _share_cores(found)
     if found.loses_together and not found.workers:
-        return "Loading and training take turns in one process; let workers load ahead.", {_WORKERS: 2}
+        return "Loading and training take turns in one process; let workers load ahead.", {WORKERS: 2}
     if found.loses_together:
         size = 2 * max(prefetch(found.config, found.loader).batches, 2)
         deeper = {"train_iterator.async_mode": True, "train_iterator.async_options.buffer_size": size}
@@ -107,15 +106,17 @@ def _for_loader(found: Findings) -> Advice:
         return f"The {fastest} loader was faster on this dataset.", {"benchmark.loader": fastest}
     lanes = max(found.workers, 1)
     wanted = max(lanes + 1, math.ceil(_CLEARLY * lanes * found.rates["device"] / found.rates["loader"]))
-    if found.loader_waits and found.workers < _MOST_WORKERS:
+    if found.loader_waits and found.workers < MOST_WORKERS:
         return "The loader mostly waits, so more workers help, even past the cores.", {
-            _WORKERS: min(wanted, _MOST_WORKERS)
+            WORKERS: min(wanted, MOST_WORKERS)
         }
     if found.workers < found.cores:
-        return "Cores are free for more workers.", {_WORKERS: min(wanted, found.cores)}
+        return "Cores are free for more workers.", {WORKERS: min(wanted, found.cores)}
     advice = "Loading is bound by the processor: make samples cheaper, or use a host with more cores."
     if found.workers > found.cores:
-        return f"{advice} Meanwhile, use one worker a core.", {_WORKERS: found.cores}
+        return f"{advice} Meanwhile, use one worker a core.", {WORKERS: found.cores}
+    if found.config.benchmark.threads == 1 or found.cores == 1:
+        return advice, {}
     return f"{advice} Meanwhile, leave the workers more of them.", {"benchmark.threads": 1}
 
 
@@ -123,7 +124,7 @@ def _share_cores(found: Findings) -> Advice:
     threads = found.config.benchmark.threads or found.cores
     if found.workers > found.cores or threads == 1:
         return "Fewer workers leave the model more of the cores.", {
-            _WORKERS: min(found.workers // 2, found.cores)
+            WORKERS: min(found.workers // 2, found.cores)
         }
     return "Leave the loader cores of its own.", {
         "benchmark.threads": max(1, min(threads - 1, found.cores - found.workers))

@@ -29,6 +29,11 @@ class Checkout:
                 return inside
         return path
 
+    def borrow(self, path: Path) -> None:
+        """Copy a file from the working tree, unless this revision has its own."""
+        if self.original in path.resolve().parents:
+            _place(path.resolve(), self.root / path.resolve().relative_to(self.original), copy=True)
+
     def working_folder(self) -> Path:
         folder = self.root / Path.cwd().resolve().relative_to(self.original)
         folder.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import math
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Sequence
 
@@ -13,7 +11,6 @@ from ipubench.analysis.records import Comparison
 from ipubench.analysis.trials import Turn
 from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
-from ipubench.errors import InputError
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
 
@@ -33,17 +30,6 @@ _WORKLOAD_KEYS = (
 _SPEECH_KEYS = ("train_conf.", "train_dataset.data_mode")
 _ASSUMED_FREEDOM = 30
 """How many runs' worth of trust an assumed noise gets."""
-
-
-def result_files(name: str) -> list[Path]:
-    """A file, the JSON files in a folder, or what a pattern matches."""
-    path = Path(name)
-    if path.exists() and not path.is_dir():
-        return [path]
-    found = sorted(path.glob("*.json") if path.is_dir() else map(Path, glob.glob(name)))
-    if not found:
-        raise InputError(f"{name} holds no .json results" if path.is_dir() else f"{name} does not exist")
-    return found
 
 
 def compare(
@@ -114,7 +100,7 @@ def _identity(run: Result) -> dict[str, Any]:
     """What must be equal for two rates to mean the same."""
     keys = _WORKLOAD_KEYS + (_SPEECH_KEYS if run.data == "speech" else ())
     return {
-        **run.model_dump(include={"mode", "backend", "loader", "data", "compute_dtype"}),
+        **run.model_dump(include={"mode", "backend", "loader", "data", "compute_dtype", "parameters"}),
         **{f"environment.{name}": getattr(run.environment, name) for name in ("cpu", "cores", "device")},
         **{
             f"plan.{name}": getattr(run.plan, name)
@@ -127,4 +113,4 @@ def _identity(run: Result) -> dict[str, Any]:
 
 def _settings(run: Result) -> dict[str, Any]:
     """What may differ, because its effect is what one wants to learn."""
-    return {**run.environment.versions, "parameters": run.parameters, **flatten(run.config)}
+    return {**run.environment.versions, **flatten(run.config)}

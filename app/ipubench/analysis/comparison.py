@@ -6,8 +6,7 @@ from typing import Any, Literal, Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, Side, Verdict
 from ipubench.analysis.trials import Turn, total
-from ipubench.analysis.turns import Pair
-from ipubench.analysis.verdict import Estimate, percent
+from ipubench.analysis.verdict import Estimate, Evidence, percent
 from ipubench.config import flatten
 
 
@@ -38,21 +37,16 @@ def comparison(
     )
 
 
-def of_pairs(
-    labels: tuple[str, str],
-    pairs: Sequence[Pair],
-    verdict: Verdict,
-    estimate: Estimate | None,
-    threshold: float,
-    whole_runs: bool,
-    notes: Sequence[str] = (),
+def of_evidence(
+    labels: tuple[str, str], found: Evidence, whole_runs: bool, notes: Sequence[str]
 ) -> Comparison:
+    pairs = found.pairs
     return comparison(
         side(labels[0], [pair.base for pair in pairs]),
         side(labels[1], [pair.other for pair in pairs]),
-        verdict,
-        estimate,
-        threshold,
+        found.verdict,
+        found.estimate,
+        found.threshold,
         method="whole runs" if whole_runs else "turns",
         pair_changes_percent=[percent(pair.typical) for pair in pairs],
         differences=differences(*map(flatten, pairs[0].configs)) if pairs else [],

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from ipubench.analysis.checkout import Checkout, check_out, repository
-from ipubench.analysis.comparison import of_pairs
+from ipubench.analysis.comparison import of_evidence
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.analysis.trials import Spec
 from ipubench.analysis.turns import Arena, Pair, fresh_pairs
 from ipubench.analysis.verdict import percent, until_clear
+from ipubench.config import config_files
+from ipubench.errors import InputError, RunError
 from ipubench.measure import planted
 
 Tell = Callable[[str], None]
@@ -32,12 +34,14 @@ def gate_revisions(
     with tempfile.TemporaryDirectory(prefix="ipubench-gate-") as folder:
         # Names of one length: even the size of a process's environment can shift its speed.
         old, new = (check_out(original, one, Path(folder, name)) for one, name in zip(revisions, "ab"))
-        result = gate(
-            _inside(old, base), _inside(new, candidate), threshold, deadline, tell, (old.label, new.label)
-        )
+        try:
+            labels = old.label, new.label
+            found = gate(_inside(old, base), _inside(new, candidate), threshold, deadline, tell, labels)
+        except (InputError, RunError) as error:
+            raise type(error)(str(error).replace(f"{old.root}/", "").replace(f"{new.root}/", "")) from error
     # Paths into the two checkouts differ, but say nothing.
-    return result.model_copy(
-        update={"differences": [line for line in result.differences if folder not in line]}
+    return found.model_copy(
+        update={"differences": [line for line in found.differences if folder not in line]}
     )
 
 
@@ -45,16 +49,14 @@ def gate(
     base: Spec, candidate: Spec, threshold: float, deadline: float, tell: Tell, labels: tuple[str, str]
 ) -> Comparison:
     arena = Arena([base, candidate])
-    pairs, verdict, estimate = until_clear(
-        told(fresh_pairs(arena, base, candidate, deadline), tell), threshold
-    )
+    found = until_clear(told(fresh_pairs(arena, base, candidate, deadline), tell), threshold)
     notes = []
-    if verdict == "inconclusive" and len(pairs) < 3:
+    if found.verdict == "inconclusive" and len(found.pairs) < 3:
         shorter = "lower benchmark.steps" if arena.whole_runs else "use a config with shorter steps"
-        notes.append(f"There was time for only {len(pairs)} pairs; raise --max-seconds, or {shorter}.")
-    elif verdict == "inconclusive":
+        notes.append(f"There was time for only {len(found.pairs)} pairs; raise --max-seconds, or {shorter}.")
+    elif found.verdict == "inconclusive":
         notes.append("The interval spans the threshold; raise --max-seconds, or use a quieter machine.")
-    return of_pairs(labels, pairs, verdict, estimate, threshold, arena.whole_runs, notes)
+    return of_evidence(labels, found, arena.whole_runs, notes)
 
 
 def self_test(spec: Spec, threshold: float, deadline: float, tell: Tell) -> SelfTest:
@@ -85,5 +87,8 @@ def told(pairs: Iterator[Pair], tell: Tell) -> Iterator[Pair]:
 
 
 def _inside(checkout: Checkout, spec: Spec) -> Spec:
+    # A config that the revision lacks must still extend the revision's own files.
+    for file in config_files(spec.config):
+        checkout.borrow(file)
     config = checkout.counterpart(spec.config)
     return replace(spec, config=config, folder=checkout.working_folder(), imports=checkout.imports())

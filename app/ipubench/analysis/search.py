@@ -20,7 +20,7 @@ BATCH = "train_iterator.batch_size"
 ACCUMULATION = "ipu_options.gradient_accumulation"
 SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 
-_MOST_WORKERS = 64
+MOST_WORKERS = 64
 _SOME_WAIT = 0.02
 
 
@@ -85,7 +85,7 @@ class Search:
             row = self.attempt({**last.settings, **change}, measure)
             if row is not self.pick() and WORKERS not in change and _waits(row) and not _waits(last):
                 # The change made the device faster, but the loader could not follow.
-                more = min(2 * max(self.value(row.settings, WORKERS), 1), _MOST_WORKERS)
+                more = min(2 * max(self.value(row.settings, WORKERS), 1), MOST_WORKERS)
                 row = self.attempt({**row.settings, WORKERS: more}, measure)
             if row is not self.pick():
                 break
@@ -96,7 +96,7 @@ class Search:
         now = self.value(row.settings, WORKERS)
         # With no workers a loader can slow the model without being waited for, by holding the GIL.
         if not now or _waits(row):
-            yield ({WORKERS: count} for count in _doublings(max(now, 1), _MOST_WORKERS))
+            yield ({WORKERS: count} for count in _doublings(max(now, 1), MOST_WORKERS))
         if now:
             yield [{WORKERS: 0}]
             yield ({WORKERS: count} for count in _halvings(now))

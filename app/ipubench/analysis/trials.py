@@ -17,6 +17,7 @@ from typing import Any, Mapping, Sequence
 
 import psutil
 
+from ipubench.config import as_text
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import child_variables, how_it_ended
 from ipubench.measure.records import read_record
@@ -28,7 +29,8 @@ _LOG_LINES = 12
 
 
 class OutOfTime(Exception):
-    pass
+    def __init__(self, name: str, waited: float) -> None:
+        self.name, self.waited = name, waited
 
 
 class Exclusive(Exception):
@@ -139,6 +141,7 @@ class LiveTrial:
         self.stride, self.step_seconds = 1, 0.0
         self.backend: str | None = None
         self.config: dict[str, Any] = {}
+        self.longest_answer = 0.0
         self._connection, far_end = multiprocessing.Pipe()
         with far_end:
             self._child = _Child(spec, ["ipubench.trial", str(far_end.fileno())], [far_end.fileno()])
@@ -174,11 +177,13 @@ class LiveTrial:
         with contextlib.suppress(OSError):  # a dead process is reported below
             send(self._connection, **request)
         self._child.signal(signal.SIGCONT)
+        start = time.monotonic()
         while not self._connection.poll(_POLL_SECONDS):
             if self._child.process.poll() is not None and not self._connection.poll():
                 raise self._child.failure()
             if time.monotonic() > deadline:
-                raise OutOfTime
+                raise OutOfTime(self.spec.name, time.monotonic() - start)
+        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
         try:
             answer: dict[str, Any] = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
@@ -201,13 +206,11 @@ class WholeRuns:
         self.spec = spec
         self.backend: str | None = None
         self.config: dict[str, Any] = {}
+        self.longest_answer = 0.0
 
     def turn(self, steps: int, deadline: float) -> Turn:
-        spec = self.spec
-        overrides = [
-            f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in spec.overrides.items()
-        ]
+        spec, start = self.spec, time.monotonic()
+        overrides = [f"--{key}={as_text(value)}" for key, value in spec.overrides.items()]
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "result.json")
             flags = [f"--config={spec.config}", f"--output={output}", f"--instances={spec.instances}"]
@@ -217,7 +220,8 @@ class WholeRuns:
                     if child.process.wait(max(deadline - time.monotonic(), 0)):
                         raise child.failure()
                 except subprocess.TimeoutExpired:
-                    raise OutOfTime from None
+                    raise OutOfTime(spec.name, time.monotonic() - start) from None
+            self.longest_answer = max(self.longest_answer, time.monotonic() - start)
             result = read_record(output, Result)
         self.backend, self.config = result.backend, result.config
         return Turn(result.samples, result.seconds, result.seconds * result.loader_wait_fraction)

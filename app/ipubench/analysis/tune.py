@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Literal, Mapping, Sequence
 
-from ipubench.analysis.comparison import of_pairs
+from ipubench.analysis.comparison import of_evidence
 from ipubench.analysis.gate import told
 from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneState, Tuning
 from ipubench.analysis.search import INSTANCES, MODE, SEARCHED, Search, Settings
 from ipubench.analysis.trials import OutOfTime, Spec
-from ipubench.analysis.turns import Arena, Pair, fresh_pairs
-from ipubench.analysis.verdict import Estimate, look
+from ipubench.analysis.turns import Arena, fresh_pairs
+from ipubench.analysis.verdict import Evidence, until_clear
 from ipubench.analysis.yardstick import Yardstick, with_settings
 from ipubench.config import Config
 from ipubench.cores import cores_per_rank
@@ -56,6 +56,7 @@ def tune(request: Request) -> Tuning:
 
     start, pick = search.rows[:1], search.pick()
     if not (start and pick):
+        request.state.unlink(missing_ok=True)
         raise RunError(
             f"every trial failed; the first: {start[0].error}"
             if start
@@ -71,6 +72,7 @@ def tune(request: Request) -> Tuning:
         outcome, confirmation = _confirm(
             request, spec, arena, changes, search.cost(changes) < search.cost({})
         )
+        notes += confirmation.notes
         changes = changes if outcome in ("faster", "cheaper") else {}
     if changes.get(MODE) == "thread":
         notes.append("Thread workers share one dataset object; make sure that yours is thread-safe.")
@@ -89,7 +91,15 @@ def tune(request: Request) -> Tuning:
 
 def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: float) -> bool:
     """Returns whether it came to its end in time."""
-    described = (request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), tie)
+    described = (
+        request.config.to_dict(),
+        request.vary,
+        spec.instances,
+        spec.launcher,
+        cpu_name(),
+        tie,
+        request.trial_seconds,
+    )
     digest = hashlib.sha256(repr(described).encode()).hexdigest()
     saved = _saved(request.state, digest)
     if saved:
@@ -130,30 +140,25 @@ def _confirm(
 ) -> tuple[Outcome, Comparison]:
     """On fresh processes: the search's own figure for its winner is the luckiest of many."""
     request.tell("confirming the pick against the starting config")
-    threshold = request.threshold
-    pairs: list[Pair] = []
-    deadline = (
-        request.deadline if arena.whole_runs else min(request.deadline, time.monotonic() + _CONFIRM_SECONDS)
-    )
-    outcome: Outcome = "unconfirmed"
-    estimate, last = None, False
-    for pair in told(fresh_pairs(arena, spec, with_settings(spec, changes), deadline), request.tell):
-        pairs.append(pair)
-        estimate = look([pair.typical for pair in pairs], last)
-        if (outcome := _outcome(estimate, threshold, is_cheaper, last)) != "unconfirmed":
-            break
-    if pairs and outcome == "unconfirmed":
-        last = True
-        estimate = look([pair.typical for pair in pairs], last)
-        outcome = _outcome(estimate, threshold, is_cheaper, last)
-    verdict = estimate.verdict(threshold, last) if estimate else "inconclusive"
+    deadline = request.deadline
+    if not arena.whole_runs:
+        deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
+    pairs = told(fresh_pairs(arena, spec, with_settings(spec, changes), deadline), request.tell)
+    notes = []
+    try:
+        found = until_clear(
+            pairs, request.threshold, lambda so_far: judge(so_far, is_cheaper) != "unconfirmed"
+        )
+    except RunError as error:
+        found, notes = until_clear([], request.threshold), [f"The confirmation failed: {error}"]
     labels = "the starting config", "the pick"
-    return outcome, of_pairs(labels, pairs, verdict, estimate, threshold, arena.whole_runs)
+    return judge(found, is_cheaper), of_evidence(labels, found, arena.whole_runs, notes)
 
 
-def _outcome(estimate: Estimate, threshold: float, is_cheaper: bool, last: bool) -> Outcome:
+def judge(found: Evidence, is_cheaper: bool) -> Outcome:
     """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
-    forwards, back = estimate.verdict(threshold, last), (-estimate).verdict(threshold, last)
+    forwards, last = found.verdict, found.last
+    back = (-found.estimate).verdict(found.threshold, last) if found.estimate else "inconclusive"
     if back == "regression":
         return "faster"
     if is_cheaper and forwards == "pass" and (back == "pass" or last):

@@ -12,10 +12,15 @@ from typing import Any, Iterator, Mapping, Sequence, Union
 import numpy as np
 
 from ipubench.analysis.trials import Exclusive, LiveTrial, OutOfTime, Spec, Turn, WholeRuns, total
+from ipubench.errors import RunError
 
 Trial = Union[LiveTrial, WholeRuns]
 
 _TURN_SECONDS = 0.1
+_LOADER_TURN_SECONDS = 0.4
+"""Once a side has waited for its loader: a read that spans the end of a turn is partly lost to the clock."""
+_SOME_WAIT = 0.1
+_HANGS = 3
 _PAIR_SECONDS = (1.0, 6.0)
 _PAIR_SHARE = 1 / 30
 """A pair measures for this share of the budget; starting its processes takes about as long again."""
@@ -27,6 +32,12 @@ class Arena:
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.whole_runs = any(spec.instances > 1 or spec.launcher for spec in specs)
+        self._opened: list[Trial] = []
+
+    @property
+    def longest_answer(self) -> float:
+        """The longest that any trial has taken to start or to end a turn."""
+        return max((trial.longest_answer for trial in self._opened), default=0.0)
 
     @contextlib.contextmanager
     def open(self, specs: Sequence[Spec], deadline: float) -> Iterator[Sequence[Trial]]:
@@ -35,12 +46,16 @@ class Arena:
                 if not self.whole_runs:
                     # They import side by side, but only one at a time reaches for the device and warms up.
                     live = [stack.enter_context(contextlib.closing(LiveTrial(spec))) for spec in specs]
+                    self._opened += live
                     for trial in live:
                         trial.warm(deadline)
             except Exclusive:
                 stack.close()
+                self._opened.clear()
                 self.whole_runs = True
-            yield [WholeRuns(spec) for spec in specs] if self.whole_runs else live
+            if self.whole_runs:
+                self._opened += map(WholeRuns, specs)
+            yield self._opened[-len(specs) :]
 
 
 def steps_for(trials: Sequence[Trial], seconds: float) -> int:
@@ -52,10 +67,13 @@ def steps_for(trials: Sequence[Trial], seconds: float) -> int:
 
 def rounds(base: Trial, other: Trial, base_first: bool, deadline: float) -> Iterator[tuple[Turn, Turn]]:
     """The same steps on each side, in the order AB, BA, AB, ..., in which a steady drift cancels."""
+    seconds = _TURN_SECONDS
     for forwards in itertools.cycle([base_first, not base_first]):
-        steps = steps_for([base, other], _TURN_SECONDS)
+        steps = steps_for([base, other], seconds)
         order = 1 if forwards else -1
         first, second = [trial.turn(steps, deadline) for trial in (base, other)[::order]][::order]
+        if any(turn.loader_seconds > _SOME_WAIT * turn.seconds for turn in (first, second)):
+            seconds = _LOADER_TURN_SECONDS
         yield first, second
 
 
@@ -86,9 +104,16 @@ class Pair:
 def fresh_pairs(arena: Arena, base: Spec, other: Spec, deadline: float) -> Iterator[Pair]:
     """Pair after pair of new processes, until the deadline."""
     seconds = float(np.clip((deadline - time.monotonic()) * _PAIR_SHARE, *_PAIR_SECONDS))
-    with contextlib.suppress(OutOfTime):
+    try:
         for base_first in itertools.cycle([True, False]):
             yield _pair(arena, base, other, base_first, seconds, deadline)
+    except OutOfTime as late:
+        # Pipelines let an inconclusive gate through, and must not do so for a side that hangs.
+        if arena.longest_answer and late.waited > _HANGS * arena.longest_answer:
+            raise RunError(
+                f"{late.name} hangs: it gave no answer in {late.waited:.0f} s, "
+                f"where no other took over {arena.longest_answer:.1f} s"
+            ) from None
 
 
 def _pair(arena: Arena, base: Spec, other: Spec, base_first: bool, seconds: float, deadline: float) -> Pair:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from ipubench.analysis.records import Verdict
 from ipubench.analysis.turns import Pair
@@ -49,6 +49,18 @@ class Estimate:
         return max(threshold, -percent(-self.margin)) if math.isfinite(self.margin) else None
 
 
+@dataclass(frozen=True)
+class Evidence:
+    pairs: Sequence[Pair]
+    estimate: Estimate | None
+    threshold: float
+    last: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.estimate.verdict(self.threshold, self.last) if self.estimate else "inconclusive"
+
+
 def look(ratios: Sequence[float], last: bool) -> Estimate:
     """Student's interval, with the risk shared out among all looks.
 
@@ -62,25 +74,24 @@ def look(ratios: Sequence[float], last: bool) -> Estimate:
     return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * stdev(ratios) / math.sqrt(count))
 
 
-def judge(pairs: Sequence[Pair], threshold: float, last: bool) -> tuple[Verdict, Estimate]:
+def estimate_of(pairs: Sequence[Pair], threshold: float, last: bool) -> Estimate:
     """Trimming keeps outside bursts out of the estimate, but would also hide a candidate that stalls now and
-    then. So the untrimmed rates are judged too, and can overrule a pass."""
-    typical, overall = (
-        look([pair.typical for pair in pairs], last),
-        look([pair.overall for pair in pairs], last),
-    )
-    verdict = typical.verdict(threshold, last)
-    if verdict == "regression" or percent(overall.mean) > -threshold:
-        return verdict, typical
-    return overall.verdict(threshold, last), overall
+    then. So the untrimmed rates count instead where they alone are past the threshold, or clearly lower."""
+    typical = look([pair.typical for pair in pairs], last)
+    overall = look([pair.overall for pair in pairs], last)
+    gap = look([pair.overall - pair.typical for pair in pairs], last)
+    stalls = gap.mean + gap.margin < 0 or percent(overall.mean) < -threshold < percent(typical.mean)
+    return overall if stalls else typical
 
 
-def until_clear(source: Iterable[Pair], threshold: float) -> tuple[list[Pair], Verdict, Estimate | None]:
-    """Take pairs until the verdict is clear or there are no more."""
+def until_clear(
+    source: Iterable[Pair], threshold: float, is_clear: Callable[[Evidence], bool] | None = None
+) -> Evidence:
+    """Take pairs until there are no more, or the estimate is clear: by default, until it has a verdict."""
     pairs: list[Pair] = []
     for pair in source:
         pairs.append(pair)
-        verdict, estimate = judge(pairs, threshold, last=False)
-        if verdict != "inconclusive":
-            return pairs, verdict, estimate
-    return (pairs, *judge(pairs, threshold, last=True)) if pairs else (pairs, "inconclusive", None)
+        found = Evidence(pairs, estimate_of(pairs, threshold, last=False), threshold, last=False)
+        if is_clear(found) if is_clear else found.verdict != "inconclusive":
+            return found
+    return Evidence(pairs, estimate_of(pairs, threshold, last=True) if pairs else None, threshold, last=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 import torch
 
 from ipubench.errors import InputError
+
+T = TypeVar("T")
 
 
 def sample_count(batch: Any) -> int:
@@ -30,7 +32,7 @@ def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return _map_columns(batch, lambda column: change(column) if torch.is_tensor(column) else column)
 
 
-def call_with(model: Callable[..., torch.Tensor], batch: Any) -> torch.Tensor:
+def call_with(model: Callable[..., T], batch: Any) -> T:
     """Pass a mapping's fields by name, a sequence's by position, and anything else as it is."""
     if isinstance(batch, Mapping):
         return model(**batch)

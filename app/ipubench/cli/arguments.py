@@ -41,8 +41,11 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_output(parser: argparse.ArgumentParser, flag: str = "--output", what: str = "JSON") -> None:
-    parser.add_argument(flag, type=output_path, metavar="FILE", help=f"write {what} here")
+def add_output(
+    parser: argparse.ArgumentParser, flag: str = "--output", what: str = "JSON", default: str = ""
+) -> None:
+    otherwise = f" (default: {default})" if default else ""
+    parser.add_argument(flag, type=_output_path, metavar="FILE", help=f"write {what} here{otherwise}")
 
 
 def add_instances(parser: argparse.ArgumentParser, what: str) -> None:
@@ -76,15 +79,22 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
     return number
 
 
-def output_path(text: str) -> Path:
+def _output_path(text: str) -> Path:
+    try:
+        return writable(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def writable(text: str) -> Path:
     """Refused now rather than after the run, whose result would be lost."""
     path = Path(text).expanduser()
     if os.path.isdir(path):
-        raise argparse.ArgumentTypeError(f"{text} is a folder; name a file")
+        raise InputError(f"{text} is a folder; name a file")
     if not os.path.exists(path) or path.is_file():
         folder = next(parent for parent in path.resolve().parents if os.path.exists(parent))
         if not (folder.is_dir() and os.access(folder, os.W_OK)) or folder.parts[1:2] in (("proc",), ("sys",)):
-            raise argparse.ArgumentTypeError(f"cannot write {text}: {folder} is not a writable folder")
+            raise InputError(f"cannot write {text}: {folder} is not a writable folder")
     return path
 
 

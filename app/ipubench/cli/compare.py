@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from ipubench.analysis.compare import compare, result_files
+from ipubench.analysis.compare import compare
 from ipubench.cli import arguments as shared
 from ipubench.cli import verdicts
-from ipubench.measure.records import read_record
+from ipubench.measure.records import read_records
 from ipubench.measure.result import Result
 
 
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     labels = arguments.baseline, arguments.current
-    files = [result_files(label) for label in labels]
-    verdicts.check_outputs(arguments, [*files[0], *files[1]])
-    baseline, current = ([read_record(path, Result) for path in paths] for paths in files)
+    sides = [read_records(label, Result) for label in labels]
+    verdicts.check_outputs(arguments, [*sides[0], *sides[1]])
+    baseline, current = (list(side.values()) for side in sides)
     return verdicts.deliver(
         arguments, compare(labels, baseline, current, arguments.threshold, arguments.noise)
     )

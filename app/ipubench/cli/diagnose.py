@@ -7,7 +7,7 @@ import argparse
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials
 from ipubench.cli.progress import say
-from ipubench.config import load_config
+from ipubench.config import config_files, load_config
 from ipubench.errors import Exit
 from ipubench.measure.records import write_whole
 from ipubench.report.findings import of_diagnosis
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
     config = load_config(spec.config, spec.overrides)
-    shared.check_apart([spec.config], arguments.output)
+    shared.check_apart(config_files(spec.config), arguments.output)
     with trials.budget(arguments) as (deadline, tell):
         from ipubench.analysis.diagnose import diagnose
 

@@ -11,6 +11,7 @@ from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.analysis.trials import Spec
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials, verdicts
+from ipubench.config import config_files
 from ipubench.errors import InputError
 
 _SIDES = ("base", "candidate")
@@ -42,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not (arguments.base or arguments.self_test):
         raise InputError("gate needs --base REV, such as --base HEAD, or --self-test")
     spec = replace(trials.spec_from(arguments), cores=_cores(arguments.cores))
-    verdicts.check_outputs(arguments, [spec.config])
+    verdicts.check_outputs(arguments, config_files(spec.config))
     base, candidate = (_side(spec, name) for name in _SIDES)
     with trials.budget(arguments) as (deadline, tell):
         found: Comparison | SelfTest

@@ -7,11 +7,11 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any, Iterator, List, Optional
 
-from ipubench import capacity, costs, preflight
+from ipubench import capacity, costs, preflight, workload
 from ipubench.backends.ipu_rules import check_rules, ipus_per_replica
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import say
-from ipubench.config import Config, find_config, load_config
+from ipubench.config import Config, config_files, load_config
 from ipubench.config.effects import without_effect
 from ipubench.errors import Exit
 from ipubench.launch.place import find_place
@@ -41,12 +41,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.instances > 1:
         place = replace(place, launcher="poprun", count=arguments.instances, local_count=arguments.instances)
     config, notes = preflight.under_launcher(load_config(arguments.config, arguments.overrides), place)
-    shared.check_apart([find_config(arguments.config)], arguments.output)
+    shared.check_apart(config_files(arguments.config), arguments.output)
     backend = _likely_backend(config)
     if backend == "ipu":
         check_rules(config, place)
     loader = loader_name(config, backend)
     plan = preflight.plan_for(config, place.count, preflight.own_dataset(config))
+    if config.workload.model:
+        workload.find(config, "workload.model")
     need = memory(config, backend, loader)
     if problem := capacity.shortfall(need, backend, place.local_count):
         notes.append(f"It would not fit on this machine: {problem}.")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
-from pathlib import Path
 
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import Advance, is_terminal, progress, say
-from ipubench.config import Config, find_config, load_config
+from ipubench.config import Config, config_files, load_config
 from ipubench.errors import Exit, InputError
 from ipubench.launch.place import find_place
 from ipubench.measure.records import write_whole
@@ -37,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="FILE",
-        help="write a trace for Perfetto (default: trace.json in ipu_options.profile_path); "
-        "on an IPU, PopVision reports in that folder",
+        help="write a trace for Perfetto to this file (default: trace.json in ipu_options.profile_path); "
+        "on an IPU, write PopVision reports to ipu_options.profile_path",
     )
     parser.add_argument(
         "--compile-only", action="store_true", help="compile for the IPU, and measure nothing"
@@ -50,8 +49,10 @@ def execute(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, {**arguments.overrides, **flags})
     trace = None
     if arguments.profile is not None:
-        trace = Path(arguments.profile or Path(config.ipu_options.profile_path, "trace.json"))
-    shared.check_apart([find_config(arguments.config)], arguments.output, trace)
+        trace = shared.writable(arguments.profile or f"{config.ipu_options.profile_path}/trace.json")
+    if arguments.min_throughput and config.ipu_options.compile_only:
+        raise InputError("--min-throughput needs a rate, and a compile-only run measures none")
+    shared.check_apart(config_files(arguments.config), arguments.output, trace)
     place = find_place()
     if arguments.instances > 1:
         if place.launcher:

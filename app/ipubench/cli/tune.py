@@ -18,7 +18,7 @@ from ipubench.analysis.tune import Request, tune
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials
 from ipubench.cli.progress import say
-from ipubench.config import flatten, load_config, nest
+from ipubench.config import config_files, flatten, load_config, nest
 from ipubench.errors import Exit, InputError
 from ipubench.measure.records import write_whole
 from ipubench.report.ci import trials_csv
@@ -46,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give up on a trial after this long (default: %(default)s)",
     )
     shared.add_threshold(parser)
-    shared.add_output(
-        parser, "--write-config", "the tuned config (default: NAME.tuned.yaml, beside --output)"
-    )
+    shared.add_output(parser, "--write-config", "the tuned config", "NAME.tuned.yaml, beside --output")
     shared.add_output(parser)
     shared.add_output(parser, "--csv", "the trials as CSV")
     shared.add_output(parser, "--html", "a report")
@@ -61,7 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
     tuned = arguments.write_config or _default_path(spec, arguments.output)
-    shared.check_apart([spec.config], tuned, arguments.output, arguments.csv, arguments.html)
+    shared.check_apart(config_files(spec.config), tuned, arguments.output, arguments.csv, arguments.html)
     with trials.budget(arguments) as (deadline, tell):
         request = Request(
             spec=spec,
@@ -78,7 +76,7 @@ def execute(arguments: argparse.Namespace) -> int:
     section = of_tuning(found)
     # The trials were shown as they ended.
     say([*section_lines(replace(section, tables=section.tables[1:])), f"wrote {tuned}"])
-    write_whole(tuned, _tuned_config(spec, found, tuned))
+    write_whole(tuned, _tuned_config(arguments.config, spec, found, tuned))
     if arguments.output:
         write_whole(arguments.output, found.to_json())
     if arguments.csv:
@@ -118,7 +116,7 @@ def _default_path(spec: Spec, output: Path | None) -> Path:
     return path
 
 
-def _tuned_config(spec: Spec, found: Tuning, path: Path) -> str:
+def _tuned_config(name: str, spec: Spec, found: Tuning, path: Path) -> str:
     """It holds the command line's overrides too, since the search ran with them."""
     changes = {key: value for key, value in found.changes.items() if key != INSTANCES}
     settings = {**spec.overrides, **changes}
@@ -126,9 +124,12 @@ def _tuned_config(spec: Spec, found: Tuning, path: Path) -> str:
     own = {
         key: value
         for key, value in resolved.items()
-        if any(f"{key}.".startswith(f"{name}.") for name in settings)
+        if any(f"{key}.".startswith(f"{given}.") for given in settings)
     }
-    extends = os.path.relpath(spec.config.resolve(), path.resolve().parent)
+    is_bundled = not os.path.exists(os.path.expanduser(name))
+    extends = (
+        spec.config.stem if is_bundled else os.path.relpath(spec.config.resolve(), path.resolve().parent)
+    )
     advice = f"# Run it with --instances {found.changes[INSTANCES]}.\n" if INSTANCES in found.changes else ""
     return (
         _HEADER

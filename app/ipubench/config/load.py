@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +50,23 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
         if str(name) in (stem, file.name):
             return file
     raise InputError(f"the config {path} does not exist; the bundled ones are {', '.join(bundled)}")
+
+
+def config_files(name: str | os.PathLike[str]) -> list[Path]:
+    """A config's file and those that it extends, as far as they can be read."""
+    files = [find_config(name)]
+    with contextlib.suppress(InputError):
+        # Only a regular file can be read twice; a pipe would be used up.
+        while (
+            len(files) < MAX_FILES and files[-1].is_file() and (base := read_file(files[-1]).get("extends"))
+        ):
+            files.append(find_config(str(base.value), files[-1].parent))
+    return files
+
+
+def as_text(value: Any) -> str:
+    """A value as an override on the command line."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _read(path: Path, chain: list[Path]) -> dict[str, Setting]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 import random
 from typing import Any, Callable, TypeVar
 
@@ -11,7 +9,6 @@ import numpy as np
 import torch
 
 T = TypeVar("T")
-_PYTHON: Any = vars(random)["_inst"]
 
 
 def mix(*key: int) -> int:
@@ -25,36 +22,6 @@ def seed_worker(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
     np.random.seed(mix(seed) % 2**32)
-
-
-def _twister_memory() -> memoryview | None:
-    """The position and 624 words of `random`'s generator, where CPython's layout is the known one.
-
-    `getstate` makes an object of every word, which costs a seventh as much as loading a small batch.
-    """
-    if platform.python_implementation() != "CPython":
-        return None
-    address = id(_PYTHON) + object.__basicsize__
-    size = ctypes.sizeof(ctypes.c_uint32) * 625
-    if random.Random.__basicsize__ < object.__basicsize__ + size:
-        return None
-    memory = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-    *words, position = random.getstate()[1]
-    return memory if memory.cast("I").tolist() == [position, *words] else None
-
-
-_TWISTER = _twister_memory()
-
-
-def _save_python() -> Any:
-    return random.getstate() if _TWISTER is None else (_TWISTER.tobytes(), _PYTHON.gauss_next)
-
-
-def _restore_python(state: Any) -> None:
-    if _TWISTER is None:
-        random.setstate(state)
-    else:
-        _TWISTER[:], _PYTHON.gauss_next = state
 
 
 class Streams:
@@ -73,7 +40,7 @@ class Streams:
 
     def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
         """Run `function` in a stream, and leave the caller's generators exactly as they were."""
-        python_state, torch_state = _save_python(), torch.default_generator.get_state()
+        python_state, torch_state = random.getstate(), torch.default_generator.get_state()
         # Copying NumPy's state out and back takes as long as loading a small batch, so its bit generator
         # is swapped instead. A swap forgets the spare normal deviate, which only get_state reveals:
         # that is made to look at a generator whose state is cheap to copy.
@@ -89,7 +56,7 @@ class Streams:
             self.enter(number)
             return function(*args)
         finally:
-            _restore_python(python_state)
+            random.setstate(python_state)
             torch.default_generator.set_state(torch_state)
             numpy.set_bit_generator(bits)
             if spare["has_gauss"]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
 import os
 import uuid
@@ -33,6 +35,24 @@ class Record(Part):
 R = TypeVar("R", bound=Record)
 
 
+class OtherKind(InputError):
+    """A sound record, but not of a kind that was asked for."""
+
+
+def read_records(name: str, *kinds: type[R]) -> dict[Path, R]:
+    """From a file; or those of the right kinds among a folder's JSON files, or what a pattern matches."""
+    path = Path(name)
+    if path.exists() and not path.is_dir():
+        return {path: read_record(path, *kinds)}
+    records = {}
+    for file in sorted(path.glob("*.json") if path.is_dir() else map(Path, glob.glob(name))):
+        with contextlib.suppress(OtherKind):
+            records[file] = read_record(file, *kinds)
+    if not records:
+        raise InputError(f"{name} holds no results" if path.is_dir() else f"{name} does not exist")
+    return records
+
+
 def read_record(path: Path, *kinds: type[R]) -> R:
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -44,14 +64,14 @@ def read_record(path: Path, *kinds: type[R]) -> R:
         raise InputError(f"{path} is cut off or is not JSON: {error}") from None
     if not isinstance(data, dict) or "schema_version" not in data:
         raise InputError(f"{path} is not an ipubench result: it has no schema_version")
-    if data["schema_version"] != SCHEMA_VERSION:
+    if str(data["schema_version"]) != str(SCHEMA_VERSION):
         raise InputError(
             f"{path} has schema_version {data['schema_version']!r}, and this release reads {SCHEMA_VERSION}; "
             "upgrade ipubench"
         )
     known = {kind.model_fields["kind"].default: kind for kind in kinds}
     if str(data.get("kind")) not in known:
-        raise InputError(f"{path} is of kind {data.get('kind')!r}, but should be {' or '.join(known)}")
+        raise OtherKind(f"{path} is of kind {data.get('kind')!r}, but should be {' or '.join(known)}")
     try:
         return known[data["kind"]].model_validate(data)
     except ValidationError as error:

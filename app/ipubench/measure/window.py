@@ -18,6 +18,7 @@ from ipubench.measure.statistics import rate_interval
 Tallies = Sequence[Mapping[str, float]]
 """The speech pipeline's totals, one for each instance."""
 
+_REAL_WAIT = 0.2
 _STRAGGLES = 1.2
 """An instance straggles when its own work takes this many times as long as the others'."""
 
@@ -57,6 +58,20 @@ def figures(windows: Sequence[Window]) -> dict[str, Any]:
         "step_seconds": step_seconds,
         "loader_seconds": [step.loader_seconds for step in windows[hungriest.index].steps],
     }
+
+
+def had_head_start(steps: Sequence[Step], workers: int, ahead: int) -> bool:
+    """Whether a loader that limits the job began with batches in hand, as it does after a long compilation.
+
+    Workers deliver in bursts, so fewer free steps than workers are no head start.
+    """
+    waits = [step.loader_seconds > _REAL_WAIT * step.seconds for step in steps]
+    free = waits.index(True) if any(waits) else 0
+    later = steps[free:]
+    gained = min(free, ahead + 1) * fmean(step.loader_seconds for step in later)
+    is_steady = sum(waits) >= len(later) / (2 * max(workers, 1))
+    material = max(0.1, 0.05 * math.fsum(step.seconds for step in steps))
+    return free >= max(workers, 1) and is_steady and gained > material
 
 
 def check_loss(step: Step) -> None:

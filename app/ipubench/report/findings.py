@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, Diagnosis, SelfTest, Side, TrialRow, Tuning
+from ipubench.config import as_text
 from ipubench.report.figures import number
 
 Table = Sequence[Sequence[str]]
@@ -24,8 +24,7 @@ class Section:
 
 def as_flags(settings: Mapping[str, Any]) -> str:
     """Settings as one would paste them into a shell."""
-    words = ((key, value if isinstance(value, str) else json.dumps(value)) for key, value in settings.items())
-    return " ".join(f"--{key} {shlex.quote(value)}" for key, value in words)
+    return " ".join(f"--{key} {shlex.quote(as_text(value))}" for key, value in settings.items())
 
 
 def change(found: Comparison) -> str:
@@ -81,7 +80,7 @@ def of_diagnosis(found: Diagnosis) -> Section:
         ("a perfect loader", f"would gain {found.perfect_loader_gain_percent:.0f}%"),
         ("advice", found.advice),
     ]
-    rows.append(("try next", as_flags(found.try_next)))
+    rows += [("try next", as_flags(found.try_next))] if found.try_next else []
     race = sorted(found.loaders.items(), key=lambda entry: -entry[1])
     tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
     headline = "balanced: neither side is clearly the bottleneck"
