@@ -14,6 +14,7 @@ import itertools
 import platform
 import sys
 import time
+from multiprocessing.util import Finalize
 
 import numpy as np
 import torch
@@ -84,6 +85,8 @@ def poptorch_loader(dataset, mode):
         mode=getattr(poptorch.DataLoaderMode, mode),
         async_options={"sharing_strategy": poptorch.SharingStrategy.Fork},
     )
+    # PopTorch stops its process at exit, but a contender's process ends without running exit handlers.
+    Finalize(None, loader.terminate, exitpriority=100)
     return functools.partial(timed_pass, dataset, loader)
 
 

@@ -35,6 +35,11 @@ class Named(Numbers):
         return {"index": index, "values": values}
 
 
+class WithText(Numbers):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], str(index)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, config):
         self.numbers = Numbers(config)

@@ -21,7 +21,7 @@ from ipubench.backends.cpu import CpuBackend
 from ipubench.backends.cuda import CudaBackend, device_for
 from ipubench.backends.idle import NoDevice
 from ipubench.backends.ipu import IpuBackend
-from ipubench.backends.ipu_loader import poptorch_loader
+from ipubench.backends.ipu_loader import async_failures_explained, poptorch_loader
 from ipubench.backends.ipu_rules import check_rules
 from ipubench.backends.ipu_sdk import device_options, step_options
 from ipubench.backends.protocol import Backend, Setup
@@ -78,6 +78,7 @@ def _build(
     options = device_options(config, place) if name == "ipu" else None
     if loader == "poptorch":
         options = options or step_options(config, place)
+        stack.enter_context(async_failures_explained())
     notes += filter(None, [why])
     no_effect = without_effect(config, name, loader)
     observer.planned(plan, name, loader, notes, no_effect)
@@ -86,7 +87,9 @@ def _build(
     parameters = None if model is None else sum(parameter.numel() for parameter in model.parameters())
     backend = None if model is None else _backend(name, model, config, group, options)
     if backend:
-        stack.callback(backend.close)
+        # Closing an IPU copies its weights back, which after a failure could wait for a lost instance.
+        may_hang = name == "ipu" and place.count > 1
+        stack.push(lambda failure, *_: None if failure and may_hang else backend.close())
 
     start = time.perf_counter()
     feed = _feed(config, place, dataset, name, loader, options)

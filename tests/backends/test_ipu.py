@@ -7,7 +7,7 @@ import torch
 
 from ipubench import load_config
 from ipubench.model.schedule import learning_rate
-from tests.support import TINY
+from tests.support import TINY, workload
 
 PIPELINE = (
     "--ipu_options.pipeline=[[encoder.encoders__1., 1], [decoder, 2]]",
@@ -83,6 +83,11 @@ def test_loader_modes_are_real_enums(ipu, sdk):
     in_async, in_sync = (loader.async_settings for loader in sdk.loaders)
     assert in_async["sharing_strategy"] is sdk.SharingStrategy.Fork and in_async["buffer_size"] == 5
     assert in_sync is None
+
+
+def test_the_async_loader_takes_no_text(ipu):
+    done = ipu(*workload("WithText"), "--benchmark.mode=loader", "--benchmark.loader=poptorch")
+    assert done.code == 5 and "--train_iterator.async_mode false" in done.err
 
 
 def test_a_resident_batch_outlives_the_async_ring(ipu):

@@ -112,7 +112,7 @@ def test_the_launchers_replicas_win_and_the_data_is_split_once(tiny, tmp_path, s
 
 def test_a_stream_is_shared_out(tiny, tmp_path):
     code, output, _ = launch(tmp_path, own_launcher(*train(tiny, *workload("Stream", "Linear"))), SEEN="seen")
-    assert code == 0, output
+    assert code == 0 and "Warning" not in output, output
     assert sorted(seen(tmp_path, 0) + seen(tmp_path, 1)) == list(range(24))
 
 

@@ -91,15 +91,8 @@ def tune(request: Request) -> Tuning:
 
 def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: float) -> bool:
     """Returns whether it came to its end in time."""
-    described = (
-        request.config.to_dict(),
-        request.vary,
-        spec.instances,
-        spec.launcher,
-        cpu_name(),
-        tie,
-        request.trial_seconds,
-    )
+    limits = tie, request.trial_seconds
+    described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
     digest = hashlib.sha256(repr(described).encode()).hexdigest()
     saved = _saved(request.state, digest)
     if saved:

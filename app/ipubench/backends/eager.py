@@ -159,7 +159,7 @@ class EagerBackend:
         reduced = method.compute_dtype != torch.float32
         with self._exchange.model.no_sync() if self._exchange and not last else nullcontext():
             with torch.autocast(method.device.type, method.compute_dtype) if reduced else nullcontext():
-                loss = batches.call_with(self._forward, batch).float().reshape(())
+                loss: Tensor = batches.call_with(self._forward, batch).float().reshape(())
             if not loss.requires_grad:
                 raise RunError("the loss does not depend on any trainable parameter; check workload.model")
             loss.backward(self._updater.scale * share)

@@ -17,7 +17,8 @@ from ipubench.model.schedule import learning_rate
 
 
 def is_simulated(config: Config) -> bool:
-    return config.ipu_options.use_ipu_model or os.environ.get("POPTORCH_IPU_MODEL") == "1"
+    switches = (os.environ.get(name) for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
+    return config.ipu_options.use_ipu_model or "1" in switches
 
 
 class IpuBackend:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import Any, Iterator
 
 from torch.utils.data import IterableDataset
 
 from ipubench.backends.ipu_sdk import import_poptorch
 from ipubench.config import Config
+from ipubench.errors import RunError
 
 
 def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
@@ -21,6 +23,9 @@ def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
         arguments = {"mode": poptorch.DataLoaderMode.Async, "async_options": async_options}
     if iterator.num_workers:
         arguments["timeout"] = config.benchmark.timeout_seconds
+    if not config.workload.dataset:
+        # Without this argument PopTorch warns that every worker will repeat a stream. Ours share theirs out.
+        arguments["worker_init_fn"] = None
     if hasattr(dataset, "collate_fn"):
         arguments["collate_fn"] = dataset.collate_fn
     return poptorch.DataLoader(
@@ -33,3 +38,17 @@ def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
         auto_distributed_partitioning=not isinstance(dataset, IterableDataset),
         **arguments,
     )
+
+
+@contextlib.contextmanager
+def async_failures_explained() -> Iterator[None]:
+    """The Async loader's process prints its own error, and passes on only that it failed."""
+    try:
+        yield
+    except Exception as error:
+        if not any(words in str(error) for words in ("worker thread failed to start", "in the data fetcher")):
+            raise
+        raise RunError(
+            "PopTorch's Async loader failed. It takes only flat tensors of fixed shapes, and hides a sample's "
+            "error; try --train_iterator.async_mode false or --benchmark.loader native"
+        ) from error

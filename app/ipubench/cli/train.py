@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
+import os
 
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import Advance, is_terminal, progress, say
@@ -54,6 +55,9 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("--min-throughput needs a rate, and a compile-only run measures none")
     shared.check_apart(config_files(arguments.config), arguments.output, trace)
     place = find_place()
+    if place.count > 1 or arguments.instances > 1:
+        # torch's C++ side would warn from every instance, about settings that are not the user's.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if arguments.instances > 1:
         if place.launcher:
             raise InputError(f"--instances starts its own instances, so it cannot run under {place.launcher}")

@@ -19,7 +19,7 @@ START_SECONDS = 60.0
 """The least time that instances get to start, however short the timeout."""
 ROLL_CALL_SECONDS = 5.0
 _ROLL_CALL = 0
-_BROKEN_EXCHANGE = re.compile(r"gloo|nccl", re.IGNORECASE)
+_BROKEN_EXCHANGE = re.compile(r"gloo|nccl|ddp_comm_hooks", re.IGNORECASE)
 
 
 class Group:
@@ -132,7 +132,8 @@ def joined(place: Place, timeout: float) -> Iterator[Group]:
         try:
             mailbox = MpiMailbox(place, patience) if place.over_mpi else StoreMailbox(patience)
         except (RuntimeError, OSError) as error:
-            raise RunError(f"the {place.count} instances could not meet: {error}") from None
+            late = "instance 0 did not answer" if place.index else "not every instance came"
+            raise RunError(f"the {place.count} instances could not meet, as {late}: {error}") from None
     group = Group(place, mailbox, timeout)
     try:
         yield group

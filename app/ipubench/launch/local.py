@@ -43,5 +43,7 @@ def launch_instances(count: int, arguments: Sequence[str]) -> int:
         index = min(codes, key=lambda index: (codes[index] == -signal.SIGTERM, codes[index] > 0))
         if codes[index] in (Exit.BAD_INPUT, Exit.FAILED) or (index, codes[index]) == (0, Exit.REGRESSION):
             return int(codes[index])
+        if codes[index] < 0 and Exit.FAILED in codes.values():  # a frozen one, killed by the launcher
+            raise RunError(f"instance {index} was ended by {signal.Signals(-codes[index]).name}") from None
         raise RunError(f"instance {index} {how_it_ended(codes[index])}") from None
     return Exit.OK

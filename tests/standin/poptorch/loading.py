@@ -68,7 +68,8 @@ class DataLoader(torch.utils.data.DataLoader):
                 yield batch
                 continue
             fields = list(batch.values()) if isinstance(batch, dict) else batch
-            assert all(isinstance(field, torch.Tensor) for field in fields), "only flat tensors"
+            if not all(isinstance(field, torch.Tensor) for field in fields):
+                raise Error("AsynchronousDataAccessor worker thread failed to start")
             yield batch
             # A batch is a view of the ring, and is valid only until the next is asked for.
             for field in fields:
