@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
+from dataclasses import dataclass
 from itertools import islice
 from multiprocessing.connection import Connection
 
@@ -28,6 +29,16 @@ _LOADER_MATTERS = 0.5
 """The loader's time for a batch, over the device's, from which a head start could change the rate."""
 
 
+@dataclass(frozen=True)
+class _Pace:
+    lanes: int
+    """Batches that are loaded side by side, and so arrive in a burst."""
+    load_seconds: float
+    """The loader's time for a batch, on its own."""
+    step_seconds: float
+    loader_matters: bool
+
+
 def _serve(connection: Connection) -> None:
     # An optimiser's first use imports much more of torch, and now is when trials may overlap.
     torch.optim.Adam([torch.zeros(1)])
@@ -48,15 +59,24 @@ def _take_turns(connection: Connection, config: Config) -> None:
     """Returns only if the job turns out to fill its GPU."""
     # Each turn is as long as the caller asks, so the config's own length has no bearing.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
-        settling, step_seconds = _warm_up(job)
+        pace = _warm_up(job)
         if _fills_gpu(job):
             return
-        stride, backend = max(settling, 1), job.backend_name
-        send(connection, stride=stride, step_seconds=step_seconds, backend=backend, config=config.to_dict())
+        stride = pace.lanes if pace.loader_matters else 1
+        step_seconds = max(pace.step_seconds, pace.load_seconds)
+        send(
+            connection,
+            stride=stride,
+            step_seconds=step_seconds,
+            backend=job.backend_name,
+            config=config.to_dict(),
+        )
         latest: list[Step] = []
         while True:
             count = json.loads(connection.recv_bytes())["steps"]
-            steps = list(islice(job.steps(), settling, settling + count))
+            if pace.loader_matters:
+                _give_up_head_start(job, pace)
+            steps = list(islice(job.steps(), count))
             # A turn may be a single step, and one skipped update does not make a run invalid.
             latest = [*latest, *steps][-_JUDGED_STEPS:]
             if len(latest) >= _FEWEST_JUDGED:
@@ -69,22 +89,33 @@ def _take_turns(connection: Connection, config: Config) -> None:
             )
 
 
-def _warm_up(job: Job) -> tuple[int, float]:
-    """Returns the unmeasured steps that must open each turn, and the time of a step.
-
-    Between turns the process and its workers are frozen, but a sleep or a read that had begun still ends,
-    which can put each worker a batch ahead. Where the loader's speed matters, those batches go unmeasured.
-    """
+def _warm_up(job: Job) -> _Pace:
     next(job.steps())
-    ahead = job.batches_ahead
-    lanes = min(ahead, max(job.config.train_iterator.num_workers, 1))
+    lanes = min(job.batches_ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
-    _discard(job, ahead)
+    _discard(job, job.batches_ahead)
     load_seconds = _discard(job, lanes) / max(lanes, 1)
     *_, step = islice(job.steps(), max(job.plan.warmup_steps - 1, 1))
+    if not lanes:
+        return _Pace(lanes, load_seconds, step.seconds, loader_matters=False)
     device_seconds = step.seconds - step.loader_seconds
     matters = job.backend is None or load_seconds > _LOADER_MATTERS * device_seconds
-    return lanes if matters else 0, max(device_seconds, load_seconds) if ahead else step.seconds
+    return _Pace(lanes, load_seconds, device_seconds, matters)
+
+
+def _give_up_head_start(job: Job, pace: _Pace) -> None:
+    """Open a turn with nothing loaded in advance.
+
+    Between turns the process and its workers are frozen, but a sleep or a read that had begun still ends,
+    which can put each worker a batch ahead. And while the first step is slow to wake, the queue fills.
+    """
+    next(job.steps())
+    _discard(job, pace.lanes - 1)
+    for _ in range(job.batches_ahead):
+        if _discard(job, 1) > pace.load_seconds / 2:
+            break
+    # One more, so that the next batch loads behind a step as it always does.
+    next(job.steps())
 
 
 def _discard(job: Job, batches: int) -> float:

@@ -92,8 +92,7 @@ class Yardstick:
                 taken.append(turns)
                 ratios = [math.log(other.rate / base.rate) for base, other in taken]
                 status = "dropped" if max(ratios) < -_CLEAR_RATIO else "ok"
-                is_clear = status == "dropped" or min(ratios) > _CLEAR_RATIO
-                if len(taken) % 2 == 0 and (is_clear or time.monotonic() > end):
+                if len(taken) % 2 == 0 and (status == "dropped" or time.monotonic() > end):
                     break
             pair = Pair.of(taken)
             own, rate = pair.other, self._best.samples_per_sec * math.exp(pair.typical)
