@@ -12,6 +12,8 @@ from tests.support import ROOT, STAND_IN, TINY
 
 # Tests run side by side, and OpenMP threads that must share cores spin for milliseconds at every operation.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell has its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")
 

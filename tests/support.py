@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -65,8 +64,6 @@ class Processes:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
-            # A shell has its background jobs ignore Ctrl-C, and their children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def run(self, command, **variables):

@@ -38,6 +38,7 @@ class Model(torch.nn.Linear):
 CONFIG = """\
 workload: {dataset: "work:Data", model: "work:Model"}
 train_iterator: {batch_size: 1, num_workers: 1}
+train_dataset: {dtype: FLOAT32}
 benchmark: {backend: cpu, steps: 5}
 """
 GATE = "gate", "--base", "HEAD", "--config", "bench.yaml", "--threshold", "20"

@@ -110,10 +110,9 @@ def test_an_output_that_would_lose_something_is_refused_first(cli, tiny, tmp_pat
 
 def test_a_profile_is_a_trace(cli, tiny, tmp_path):
     assert cli("train", "--config", tiny, "--profile").json["samples"] == 10
-    names = {
-        event.get("name")
-        for event in json.loads((tmp_path / "profiles/trace.json").read_text())["traceEvents"]
-    }
+    trace = json.loads((tmp_path / "profiles/trace.json").read_text())
+    # The format allows a bare list, which is what a torch built without Kineto writes.
+    names = {event.get("name") for event in (trace if isinstance(trace, list) else trace["traceEvents"])}
     assert {"step", "wait for loader", "aten::linear"} <= names
 
 

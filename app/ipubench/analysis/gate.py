@@ -66,7 +66,7 @@ def self_test(spec: Spec, threshold: float, deadline: float, tell: Tell) -> Self
     tell("the same code on both sides")
     unchanged = gate(spec, spec, threshold, halfway, tell, ("this code", "this code"))
     tell(f"a planted slowdown of {slowdown:g}%")
-    slowed = replace(spec, variables={planted.VARIABLE: str(slowdown / 100)})
+    slowed = replace(spec, variables={**spec.variables, planted.VARIABLE: str(slowdown / 100)})
     caught = gate(
         spec, slowed, threshold, deadline, tell, ("this code", f"this code, slowed by {slowdown:g}%")
     )

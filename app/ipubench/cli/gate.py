@@ -42,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not (arguments.base or arguments.self_test):
         raise InputError("gate needs --base REV, such as --base HEAD, or --self-test")
-    spec = replace(trials.spec_from(arguments), cores=_cores(arguments.cores))
+    # OpenMP threads spin while they wait for each other, which beside a busy neighbour can cost ten times
+    # the step. Spinning less costs both sides a few per cent.
+    variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
+    spec = replace(trials.spec_from(arguments), cores=_cores(arguments.cores), variables=variables)
     verdicts.check_outputs(arguments, config_files(spec.config))
     base, candidate = (_side(spec, name) for name in _SIDES)
     with trials.budget(arguments) as (deadline, tell):
