@@ -62,6 +62,10 @@ def test_false_alarms_and_catches(pair_noise):
     assert verdicts(pair_noise, 1000, slowdown=0.1)["regression"] >= 950
 
 
+def test_a_slowdown_well_under_the_threshold_is_seldom_called_one():
+    assert verdicts(0.027, 300, slowdown=0.025)["regression"] <= 9
+
+
 def test_a_machine_that_is_too_noisy_is_inconclusive():
     found = verdicts(0.4, 100)
     assert found["inconclusive"] >= 90 and found["regression"] <= 2

@@ -35,12 +35,12 @@ class Estimate:
         return (percent(self.mean - self.margin), percent(self.mean + self.margin)) if known else None
 
     def verdict(self, threshold: float, last: bool) -> Verdict:
-        """While more can be measured, a regression needs the whole interval past the threshold. At the last
-        look it is enough that the slowdown is certain and its estimate past the threshold."""
+        """A regression needs an estimate past the threshold, and a slowdown that is certain. While more can
+        be measured, it must certainly be half the threshold, so that a small one is seldom taken for it."""
         limit = math.log1p(-threshold / 100)
         if self.mean - self.margin > limit:
             return "pass"
-        if self.mean < limit and self.mean + self.margin < (0 if last else limit):
+        if self.mean < limit and self.mean + self.margin < (0 if last else limit / 2):
             return "regression"
         return "inconclusive"
 
