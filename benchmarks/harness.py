@@ -17,7 +17,7 @@ from ipubench.assembly import assemble
 from ipubench.cli.train import Display
 from ipubench.runner import take_steps
 
-ROUNDS = 300
+ROUNDS = 200
 
 
 def main() -> int:

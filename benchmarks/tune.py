@@ -16,7 +16,7 @@ GRID = (
     "train_iterator.num_workers=0,2,4,8,16,32",
     "train_iterator.worker_mode=auto,thread",
     "benchmark.threads=1,2",
-    "train_iterator.batch_size=4,8,16",
+    "train_iterator.batch_size=8,16",
 )
 
 

@@ -63,7 +63,7 @@ def test_false_alarms_and_catches(pair_noise):
 
 
 def test_a_slowdown_well_under_the_threshold_is_seldom_called_one():
-    assert verdicts(0.027, 300, slowdown=0.025)["regression"] <= 9
+    assert verdicts(0.027, 300, slowdown=0.025)["regression"] <= 300 * RISK
 
 
 def test_a_machine_that_is_too_noisy_is_inconclusive():

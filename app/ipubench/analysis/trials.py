@@ -74,8 +74,8 @@ def total(turns: Sequence[Turn]) -> Turn:
 
 
 class _Child:
-    """A process and its descendants, as a process group. The group stays in this session, so that the
-    kernel wakes and ends it should this process be killed while it is frozen."""
+    """A process and its descendants, as a process group. There is no `setsid`, so that the kernel
+    wakes and ends the group should this process be killed while it is frozen."""
 
     def __init__(self, spec: Spec, arguments: Sequence[str], keep: Sequence[int] = ()) -> None:
         self._name, self._cores = spec.name, spec.cores

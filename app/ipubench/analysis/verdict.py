@@ -80,8 +80,12 @@ def estimate_of(pairs: Sequence[Pair], threshold: float, last: bool) -> Estimate
     typical = look([pair.typical for pair in pairs], last)
     overall = look([pair.overall for pair in pairs], last)
     gap = look([pair.overall - pair.typical for pair in pairs], last)
-    stalls = gap.mean + gap.margin < 0 or percent(overall.mean) < -threshold < percent(typical.mean)
-    return overall if stalls else typical
+    if gap.mean + gap.margin < 0:
+        return overall
+    if percent(overall.mean) < -threshold < percent(typical.mean):
+        # Chosen for being the worse of two, so it carries the uncertainty of both its parts.
+        return Estimate(overall.mean, typical.margin + gap.margin)
+    return typical
 
 
 def until_clear(
