@@ -1,22 +1,40 @@
-"""Two one-thread instances against twice one such instance, on the default config."""
+"""Two one-thread instances against twice one such instance, on the default model.
+
+Two unrelated runs side by side show how much of any loss is the machine's own. Arguments are overrides.
+"""
 
 from __future__ import annotations
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.commands import ipubench
 from benchmarks.turns import Targets, ratio, take_turns
 
+FLAGS = (
+    "--benchmark.backend=cpu",
+    "--benchmark.threads=1",
+    "--benchmark.warmup_steps=1",
+    "--benchmark.steps=5",
+)
+ONE, TWO, UNRELATED = "one instance", "two instances", "two unrelated runs at once"
+
 
 def rate(instances: int) -> float:
-    flags = "--benchmark.backend=cpu", "--benchmark.threads=1", "--benchmark.steps=20"
+    flags = *FLAGS, "--ipu_options.gradient_accumulation=8", *sys.argv[1:]
     return float(ipubench("train", *flags, f"--instances={instances}")["samples_per_sec"])
 
 
+def unrelated() -> float:
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(rate, [1, 1]))
+
+
 def main() -> int:
-    rates = take_turns({"one instance": lambda: rate(1), "two instances": lambda: rate(2)}, 5)
+    rates = take_turns({ONE: lambda: rate(1), TWO: lambda: rate(2), UNRELATED: unrelated}, 4)
+    print(f"unrelated runs over twice one: {ratio(rates, UNRELATED, ONE) / 2:.2f}")
     targets = Targets()
-    targets.at_least("two over twice one", ratio(rates, "two instances", "one instance") / 2, 0.85)
+    targets.at_least("two instances over twice one", ratio(rates, TWO, ONE) / 2, 0.85)
     return targets.exit_code
 
 
