@@ -34,7 +34,6 @@ def cli(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def call(command, *words):
         output = tmp_path / "out.json"
@@ -49,9 +48,7 @@ def cli(capsys, tmp_path, monkeypatch):
         written = json.loads(output.read_text()) if output.exists() else None
         return SimpleNamespace(code=code, out=out, err=err, json=written)
 
-    yield call
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return call
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from typing import Sequence
 from ipubench import __version__
 from ipubench.cli import compare, diagnose, gate, plan, report, train, tune
 from ipubench.cli.arguments import split_overrides
+from ipubench.cli.signals import interrupts_kept, signal_of
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
 
 _COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
-_INTERRUPTED = 130
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
 )
@@ -30,15 +30,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides, words=words))
         if overrides and "config" not in arguments:
             parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
-        return int(arguments.execute(arguments))
+        with interrupts_kept():
+            return int(arguments.execute(arguments))
     except (InputError, RunError) as error:
         if os.environ.get("IPUBENCH_TRACEBACK"):
             traceback.print_exc()
         print(f"ipubench: {_speaker()}{error}", file=sys.stderr, flush=True)
         return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("ipubench: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return 128 + signal_of(interrupt)
     except Exception:
         # Python's own exit code for this would read as a throughput regression.
         traceback.print_exc()

@@ -71,8 +71,8 @@ def execute(arguments: argparse.Namespace) -> int:
             else f"plan for the {loader} loader"
         )
         say([title, *columns(_rows(config, plan, record, backend)), *note_lines(notes, record.no_effect)])
-    if arguments.output:
-        write_whole(arguments.output, record.to_json())
+        if arguments.output:
+            write_whole(arguments.output, record.to_json())
     return Exit.OK
 
 

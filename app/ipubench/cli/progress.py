@@ -15,7 +15,11 @@ Advance = Callable[[float, str], None]
 
 
 def say(lines: Iterable[str]) -> None:
-    print("\n".join(lines), flush=True)
+    try:
+        print("\n".join(lines), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. The result files and the exit code are still wanted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def is_terminal() -> bool:

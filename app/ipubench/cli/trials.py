@@ -6,14 +6,13 @@ import argparse
 import contextlib
 import math
 import shlex
-import signal
-import sys
 import time
 from typing import Callable, Iterator
 
 from ipubench.analysis.trials import Spec
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import progress
+from ipubench.cli.signals import termination_as_interrupt
 from ipubench.config import find_config
 from ipubench.errors import InputError
 from ipubench.launch.place import find_place
@@ -53,12 +52,8 @@ def spec_from(arguments: argparse.Namespace) -> Spec:
 @contextlib.contextmanager
 def budget(arguments: argparse.Namespace) -> Iterator[tuple[float, Callable[[str], None]]]:
     """The deadline, and a way to tell of progress towards it."""
-    # A cancelled CI job must clear up as Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     start = time.monotonic()
-    with progress(keep_lines=True) as advance:
+    with termination_as_interrupt(), progress(keep_lines=True) as advance:
         yield (
             start + arguments.max_seconds,
             lambda line: advance((time.monotonic() - start) / arguments.max_seconds, line),

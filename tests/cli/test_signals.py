@@ -1,0 +1,33 @@
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.support import IPUBENCH, Processes
+
+# The signal arrives while Python runs a hook, whose exceptions it drops.
+DURING_A_FORK = """
+import os, signal, sys
+from ipubench.cli import main
+
+once = [int(sys.argv[1])]
+os.register_at_fork(before=lambda: once and signal.raise_signal(once.pop()))
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_arrives_as_a_trial_starts_is_not_lost(tiny, tmp_path, number):
+    with Processes(tmp_path) as processes:
+        words = int(number), "tune", "--config", tiny, "--vary=benchmark.threads=1"
+        code, output = processes.run([sys.executable, "-c", DURING_A_FORK, *words])
+    assert (code, output) == (128 + number, "ipubench: interrupted\n")
+
+
+def test_the_result_is_written_though_nobody_reads_the_output(tiny, tmp_path):
+    command = [*IPUBENCH, "plan", "--config", tiny, "--output=plan.json"]
+    with Processes(tmp_path) as processes, processes.start(command) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "plan.json").read_text())["samples_per_step"] == 2
