@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
+from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from ipubench.loader.buffers import Allocate, tensor_over
+
+
+def choose_collation(
+    collate_fn: Callable[[Any], Any] | None, dataset: Any, batched: bool, collate_batches: bool
+) -> Callable[[Any], Any]:
+    if not batched:
+        return collate_fn or default_convert
+    if not collate_batches:
+        return list
+    if collate_fn is not None:
+        return collate_fn
+    own = getattr(dataset, "collate_fn", None)
+    return own if callable(own) else default_collate
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

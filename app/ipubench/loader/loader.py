@@ -13,11 +13,11 @@ from multiprocessing.util import Finalize
 from typing import Any, Callable, Generic, Iterable, Iterator, Mapping
 
 import torch
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
 from typing_extensions import TypeVar
 
 from ipubench.loader import state as saved_state
-from ipubench.loader.collate import collate_into
+from ipubench.loader.collate import choose_collation, collate_into
 from ipubench.loader.config import (
     DEFAULT_PREFETCH,
     LoaderConfig,
@@ -32,18 +32,16 @@ from ipubench.loader.iterator import LoaderIterator
 from ipubench.loader.order import EpochRelay, Order, length_of
 from ipubench.loader.processes import resolve_context
 from ipubench.loader.resources import Resources
-from ipubench.loader.seeding import Streams, mix
+from ipubench.loader.seeding import COLLATION, Streams
 from ipubench.loader.stages import InProcess, Prefetch, Regroup, Replay
 from ipubench.loader.state import Cursor
-from ipubench.loader.strategies import BatchStrategy, FixedSize, describe
+from ipubench.loader.strategies import BatchStrategy, describe, resolve_batching
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _SEED_FOR_RANKS = 42
 # Samples per task under a batch strategy. Fixed, so that random streams do not depend on the workers.
 _CHUNK = 16
-# Take a rank's place in the keys of random streams that are not those of its samples.
-_ORDER, _COLLATION = -1, -2
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(LoaderConfig))
 
 
@@ -79,22 +77,11 @@ class DataLoader(Generic[T_co]):
         collate_batches: bool = True,
         batch_strategy: BatchStrategy | None = None,
     ) -> None:
-        if batch_strategy is not None:
-            if not isinstance(batch_strategy, BatchStrategy):
-                raise TypeError(f"batch_strategy needs the methods add and flush: got {batch_strategy!r}")
-            if batch_size not in (1, None) or batch_sampler is not None:
-                raise ValueError("batch_strategy is mutually exclusive with batch_size and batch_sampler")
-            batch_size = None
-            if type(batch_strategy) is FixedSize:  # which the workers can apply themselves
-                batch_size, batch_strategy = batch_strategy.size, None
-        elif batch_sampler is not None:
-            if batch_size != 1 or shuffle or sampler is not None or drop_last:
-                raise ValueError(
-                    "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last"
-                )
-            batch_size = None
-        elif batch_size is None and drop_last:
-            raise ValueError("batch_size=None disables batching and is mutually exclusive with drop_last")
+        if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
+            raise ValueError(
+                "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last"
+            )
+        batch_size, batch_strategy = resolve_batching(batch_size, batch_sampler, batch_strategy, drop_last)
         num_workers = integer("num_workers", num_workers, 0)
         dp_rank, dp_world_size = rank_among(dp_rank, dp_world_size)
         if prefetch_factor is None and (num_workers or use_background_prefetcher):
@@ -102,7 +89,7 @@ class DataLoader(Generic[T_co]):
         if seed is None and dp_world_size > 1:
             seed = _SEED_FOR_RANKS
         self._config = config = LoaderConfig(
-            batch_size=None if batch_size is None else integer("batch_size", batch_size, 1),
+            batch_size=batch_size,
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
             collate_batches=bool(collate_batches),
@@ -130,7 +117,7 @@ class DataLoader(Generic[T_co]):
         self.dataset = dataset
         self.sampler = self._order.sampler
         self.batch_sampler = self._order.batch_sampler if batch_strategy is None else None
-        self.collate_fn = _choose_collation(collate_fn, dataset, self._order.batched, config)
+        self.collate_fn = choose_collation(collate_fn, dataset, self._order.batched, config.collate_batches)
         self.worker_init_fn = worker_init_fn
         self.multiprocessing_context = resolve_context(multiprocessing_context)
         self.generator = generator
@@ -174,7 +161,7 @@ class DataLoader(Generic[T_co]):
         self._upcoming = Cursor(cursor.epoch + (not self._pinned))
         self._order.set_epoch(cursor.epoch, self._pinned)
         dataset_epoch = self._dataset_epoch.send(cursor.epoch, self._pinned)
-        worker_seed, indices = self._draw_order(cursor)
+        worker_seed, indices = self._order.start(cursor, self.generator)
         tasks: Iterator[Task] = itertools.starmap(Task, enumerate(indices))
         seekable = not self._order.iterable and self._strategy is None
         if seekable and cursor.batches:
@@ -246,27 +233,6 @@ class DataLoader(Generic[T_co]):
             Finalize(self, self._resources.close, exitpriority=10)
         return self._resources
 
-    def _draw_order(self, cursor: Cursor) -> tuple[int, Iterator[Any]]:
-        """The workers' base seed and the pass's indices. Without `seed`, drawn just as torch draws them."""
-        config, order = self._config, self._order
-        source = order.generator or torch.default_generator
-        resumed, callers_state = cursor.generator is not None, source.get_state()
-        if cursor.generator is not None:
-            source.set_state(cursor.generator)
-        elif order.generator is not None or (config.seed is None and (config.shuffle or order.custom)):
-            cursor.generator = callers_state
-        try:
-            if config.seed is None:
-                seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
-                return int(seed), order.start()
-            worker_seed = mix(config.seed, cursor.epoch, config.dp_rank)
-            if order.custom:
-                return worker_seed, Streams(config.seed, cursor.epoch, _ORDER).call(0, order.start)
-            return worker_seed, order.start()
-        finally:
-            if resumed and order.generator is None:
-                source.set_state(callers_state)
-
     def _load(
         self, resources: Resources, start: PassStart, tasks: Iterator[Task]
     ) -> tuple[Iterator[Batch], Callable[[bool], None]]:
@@ -303,7 +269,7 @@ class DataLoader(Generic[T_co]):
             return lambda number, samples: collate_into(samples, resources.allocator())
         if config.seed is None or (config.producers and not config.uses_processes):
             return lambda number, samples: collate_fn(samples)
-        streams = Streams(config.seed, epoch, _COLLATION, config.dp_rank)
+        streams = Streams(config.seed, epoch, COLLATION, config.dp_rank)
         return lambda number, samples: streams.call(number, collate_fn, samples)
 
     def _resume_settings(self) -> dict[str, Any]:
@@ -320,16 +286,3 @@ class DataLoader(Generic[T_co]):
             # The order of an iterable dataset depends on how many workers share it out.
             "iterable_workers": max(1, config.num_workers) if self._order.iterable else None,
         }
-
-
-def _choose_collation(
-    collate_fn: Callable[[Any], Any] | None, dataset: Any, batched: bool, config: LoaderConfig
-) -> Callable[[Any], Any]:
-    if not batched:
-        return collate_fn or default_convert
-    if not config.collate_batches:
-        return list
-    if collate_fn is not None:
-        return collate_fn
-    own = getattr(dataset, "collate_fn", None)
-    return own if callable(own) else default_collate

@@ -15,6 +15,8 @@ from torch.utils.data import (
 )
 
 from ipubench.loader.config import LoaderConfig
+from ipubench.loader.seeding import ORDER, Streams, mix
+from ipubench.loader.state import Cursor
 
 
 def share(items: Iterable[Any], rank: int, world_size: int) -> Iterator[Any]:
@@ -66,8 +68,8 @@ class Order:
         self._group_size = group_size
         self._drop_short = drop_short
         self._given_batches = batch_sampler is not None
-        self.custom = sampler is not None or self._given_batches
-        if self.iterable and (self.custom or config.shuffle):
+        self._custom = sampler is not None or self._given_batches
+        if self.iterable and (self._custom or config.shuffle):
             raise ValueError("an iterable dataset has its own order: drop shuffle, sampler and batch_sampler")
         if sampler is not None and config.shuffle:
             raise ValueError("sampler option is mutually exclusive with shuffle")
@@ -77,15 +79,15 @@ class Order:
                 "a DistributedSampler and dp_world_size would split the data twice: give only one"
             )
         if sampler is None and not self.iterable:
-            sampler = SequentialSampler(dataset) if self.custom else _own_sampler(dataset, config, generator)
+            sampler = SequentialSampler(dataset) if self._custom else _own_sampler(dataset, config, generator)
         if batch_sampler is None and group_size is not None and not self.iterable:
             batch_sampler = BatchSampler(sampler, group_size, drop_short)
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.batched = self._given_batches or group_size is not None
-        self._relays = [EpochRelay(batch_sampler), EpochRelay(self._inner if self.custom else sampler)]
+        self._relays = [EpochRelay(batch_sampler), EpochRelay(self._inner if self._custom else sampler)]
         # The generator whose state decides the order; None for the global one.
-        self.generator = getattr(self._inner, "generator", None) if self.custom else generator
+        self.generator = getattr(self._inner, "generator", None) if self._custom else generator
         if not isinstance(self.generator, torch.Generator):
             self.generator = None
 
@@ -93,10 +95,25 @@ class Order:
         for relay in self._relays:
             relay.send(epoch, pinned)
 
-    def start(self) -> Iterator[Any]:
-        """The indices of each task of one pass. Samplers draw their order when first asked: that is now."""
-        tasks = self._tasks()
-        return itertools.chain(list(itertools.islice(tasks, 1)), tasks)
+    def start(self, cursor: Cursor, loaders_generator: torch.Generator | None) -> tuple[int, Iterator[Any]]:
+        """The workers' base seed and each task's indices. Without `seed`, drawn just as torch draws them."""
+        config, source = self._config, self.generator or torch.default_generator
+        resumed, callers_state = cursor.generator is not None, source.get_state()
+        if cursor.generator is not None:
+            source.set_state(cursor.generator)
+        elif self.generator is not None or (config.seed is None and (config.shuffle or self._custom)):
+            cursor.generator = callers_state
+        try:
+            if config.seed is None:
+                seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loaders_generator)
+                return int(seed), self._drawn()
+            worker_seed = mix(config.seed, cursor.epoch, config.dp_rank)
+            if self._custom:
+                return worker_seed, Streams(config.seed, cursor.epoch, ORDER).call(0, self._drawn)
+            return worker_seed, self._drawn()
+        finally:
+            if resumed and self.generator is None:
+                source.set_state(callers_state)
 
     def tasks_in_pass(self) -> int:
         if self._given_batches:
@@ -118,7 +135,7 @@ class Order:
             if type(batches) is not BatchSampler or config.dp_world_size > 1:
                 raise TypeError("only running this batch sampler would tell")
             count, size, drop_short = len(self._inner), batches.batch_size, batches.drop_last
-        elif self.iterable or self.custom:
+        elif self.iterable or self._custom:
             count = self._per_rank(self._dataset if self.iterable else self.sampler)
         else:
             count = len(self.sampler)
@@ -127,6 +144,11 @@ class Order:
     def _per_rank(self, items: Sized) -> int:
         return -(-len(items) // self._config.dp_world_size)
 
+    def _drawn(self) -> Iterator[Any]:
+        """Samplers draw their order when first asked: that is now."""
+        tasks = self._tasks()
+        return itertools.chain(list(itertools.islice(tasks, 1)), tasks)
+
     def _tasks(self) -> Iterator[Any]:
         if self.iterable:
             return itertools.repeat(None)
@@ -134,7 +156,7 @@ class Order:
         if self._given_batches:
             # Copied, because a batch sampler may refill one list.
             return share(map(list, self.batch_sampler), rank, world_size)
-        indices = share(self.sampler, rank, world_size) if self.custom else iter(self.sampler)
+        indices = share(self.sampler, rank, world_size) if self._custom else iter(self.sampler)
         return indices if self._group_size is None else _groups(indices, self._group_size, self._drop_short)
 
 

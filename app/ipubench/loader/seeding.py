@@ -10,6 +10,9 @@ import torch
 
 T = TypeVar("T")
 
+# Take a rank's place in the keys of random streams that are not those of its samples.
+ORDER, COLLATION = -1, -2
+
 
 def mix(*key: int) -> int:
     """A well-spread 62-bit number for a key."""

@@ -75,6 +75,24 @@ class LengthBudget(_Collecting):
         return super().flush()
 
 
+def resolve_batching(
+    batch_size: int | None, batch_sampler: object, strategy: BatchStrategy | None, drop_last: bool
+) -> tuple[int | None, BatchStrategy | None]:
+    """The fixed size or the strategy that cuts batches; neither under a batch sampler, or without batching."""
+    if strategy is not None:
+        if not isinstance(strategy, BatchStrategy):
+            raise TypeError(f"batch_strategy needs the methods add and flush: got {strategy!r}")
+        if batch_size not in (1, None) or batch_sampler is not None:
+            raise ValueError("batch_strategy is mutually exclusive with batch_size and batch_sampler")
+        # The workers can apply a fixed size themselves.
+        return (strategy.size, None) if type(strategy) is FixedSize else (None, strategy)
+    if batch_size is None and drop_last:
+        raise ValueError("batch_size=None disables batching and is mutually exclusive with drop_last")
+    if batch_size is None or batch_sampler is not None:
+        return None, None
+    return integer("batch_size", batch_size, 1), None
+
+
 def describe(strategy: BatchStrategy | None) -> str | None:
     """What saved state remembers of a strategy."""
     if isinstance(strategy, LengthBudget):
