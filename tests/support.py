@@ -84,7 +84,7 @@ class Processes:
         return self
 
     def __exit__(self, failure, *_):
-        deadline = time.monotonic() + (0 if failure else 10)
+        deadline = time.monotonic() + (0 if failure else 30)
         while self.alive() and time.monotonic() < deadline:
             time.sleep(0.1)
         left = self.alive()

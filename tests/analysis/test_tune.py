@@ -11,6 +11,7 @@ from ipubench.analysis.records import TrialRow
 from ipubench.analysis.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
 from ipubench.analysis.tune import judge
 from ipubench.analysis.verdict import Estimate, Evidence
+from ipubench.analysis.yardstick import Yardstick
 from tests.support import IPUBENCH, Processes, read_until, workload
 
 
@@ -87,8 +88,16 @@ def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, m
     assert "faster" in (tmp_path / "trials.html").read_text() and not (tmp_path / "tiny.tuned.state").exists()
 
 
-def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny):
-    flags = *workload("Numbers", "Fussy"), f"--vary={BATCH}=4,5,3", "--trial-seconds=20"
+def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeypatch):
+    def impatient(yardstick, settings, **options):
+        """Only the last trial gets a limit that a busy machine could exceed."""
+        if settings.get(BATCH) == 3:
+            yardstick._trial_seconds = 10
+        return measure(yardstick, settings, **options)
+
+    measure = Yardstick.measure
+    monkeypatch.setattr(Yardstick, "measure", impatient)
+    flags = *workload("Numbers", "Fussy"), f"--vary={BATCH}=4,5,3"
     done = cli("tune", "--config", tiny, *flags)
     rows = done.json["trials"]
     assert [row["status"] for row in rows] == ["ok", "failed", "failed", "timeout"]

@@ -1,9 +1,11 @@
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
 
+from ipubench.analysis.trials import LiveTrial, Spec
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it drops.
@@ -23,6 +25,18 @@ def test_a_signal_that_arrives_as_a_trial_starts_is_not_lost(tiny, tmp_path, num
         words = int(number), "tune", "--config", tiny, "--vary=benchmark.threads=1"
         code, output = processes.run([sys.executable, "-c", DURING_A_FORK, *words])
     assert (code, output) == (128 + number, "ipubench: interrupted\n")
+
+
+def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatch):
+    def interrupted(_command, **options):
+        started.append(popen(["sleep", "60"], **options))
+        raise KeyboardInterrupt
+
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        LiveTrial(Spec("run", tiny, {}))
+    assert started[0].wait(30) == -signal.SIGKILL
 
 
 def test_the_result_is_written_though_nobody_reads_the_output(tiny, tmp_path):

@@ -13,7 +13,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import psutil
 
@@ -81,6 +81,7 @@ class _Child:
         self._name, self._cores = spec.name, spec.cores
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         command = [*spec.launcher, sys.executable, "-m", *arguments]
+        earlier = psutil.Process().children()
         try:
             self.process = subprocess.Popen(
                 command,
@@ -95,6 +96,10 @@ class _Child:
         except OSError as error:
             self._log.close()
             raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+        except KeyboardInterrupt:
+            # It may have started, though Popen had not yet returned it.
+            _kill(child for child in psutil.Process().children() if child not in earlier)
+            raise
 
     def pin(self) -> None:
         if self._cores:
@@ -126,11 +131,15 @@ class _Child:
         # Launchers put their instances in groups of their own.
         family = self.family()
         self.signal(signal.SIGKILL)
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+        _kill(family)
         self.process.wait()
         self._log.close()
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 class LiveTrial:

@@ -19,7 +19,7 @@ from ipubench.analysis.verdict import Evidence, until_clear
 from ipubench.analysis.yardstick import Yardstick, with_settings
 from ipubench.config import Config
 from ipubench.cores import cores_per_rank
-from ipubench.errors import InputError, RunError
+from ipubench.errors import RunError
 from ipubench.measure.machine import cpu_name
 from ipubench.measure.records import read_record, write_whole
 
@@ -105,9 +105,8 @@ def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: flo
         if row:
             yardstick.consider(row)
         else:
-            row = yardstick.measure(settings)
-            if not (settings or request.vary) and isinstance(yardstick.failure, InputError):
-                raise InputError(row.error)
+            # A sweep may vary the very key that makes the starting config invalid.
+            row = yardstick.measure(settings, must_be_valid=not (settings or request.vary))
             saved.append(row)
             write_whole(request.state, TuneState(search=digest, trials=saved).to_json())
         request.on_row(row)

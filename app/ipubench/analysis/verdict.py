@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Callable, Iterable, Sequence
+
+import numpy as np
 
 from ipubench.analysis.records import Verdict
 from ipubench.analysis.turns import Pair
@@ -71,7 +73,8 @@ def look(ratios: Sequence[float], last: bool) -> Estimate:
     if count < (2 if last else _FIRST_LOOK):
         return Estimate(fmean(ratios), math.inf)
     share = min(1.0, _FIRST_LOOK / count) if last else _FIRST_LOOK / (count * (count + 1))
-    return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * stdev(ratios) / math.sqrt(count))
+    error = float(np.std(ratios, ddof=1)) / math.sqrt(count)
+    return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * error)
 
 
 def estimate_of(pairs: Sequence[Pair], threshold: float, last: bool) -> Estimate:

@@ -32,11 +32,12 @@ class Yardstick:
         self._best: TrialRow | None = None
         self._trial: Trial | None = None
         self._held = contextlib.ExitStack()
-        self.failure: Exception | None = None
-        """Why the latest setting failed."""
 
-    def measure(self, settings: Settings) -> TrialRow:
-        """A setting that fails is a row too. Raises OutOfTime when the whole search's time is spent."""
+    def measure(self, settings: Settings, must_be_valid: bool) -> TrialRow:
+        """A setting that fails is a row too, unless it is bad input and `must_be_valid`.
+
+        Raises OutOfTime when the whole search's time is spent.
+        """
         if self._best and not self._trial and not self._arena.whole_runs:
             (self._trial,) = self._held.enter_context(self._open(self._best.settings, self._deadline))
         start = time.monotonic()
@@ -52,8 +53,10 @@ class Yardstick:
                     raise
                 found = {"status": "timeout", "error": f"no result within {self._trial_seconds:g} s"}
             except (InputError, RunError) as error:
-                self.failure = error
-                found = {"status": "failed", "error": str(error).partition(": ")[2]}
+                cause = str(error).partition(": ")[2]
+                if must_be_valid and isinstance(error, InputError):
+                    raise InputError(cause) from error
+                found = {"status": "failed", "error": cause}
             row = TrialRow(settings=settings, seconds=time.monotonic() - start, **found)
             if trial and not row.samples_per_sec:
                 self.close()  # the yardstick may have been cut off in the middle of its own turn
