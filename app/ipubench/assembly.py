@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import inspect
 import itertools
 import random
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
 from ipubench import capacity, preflight, workload
-from ipubench.backends.batches import call_with
 from ipubench.backends.choose import choose_backend
 from ipubench.backends.cpu import CpuBackend
 from ipubench.backends.cuda import CudaBackend, device_for
@@ -36,10 +34,17 @@ from ipubench.job import Job
 from ipubench.launch.group import Group, joined
 from ipubench.launch.place import Place, find_place
 from ipubench.measure import planted
-from ipubench.measure.loop import Device
 from ipubench.model import build_conformer
 from ipubench.observer import Observer
-from ipubench.plan import loader_name, memory
+from ipubench.own_model import build_own_model, check_fields
+from ipubench.plan import Plan, loader_name, make_plan, memory
+
+
+class _Choice(NamedTuple):
+    config: Config
+    backend: str | None
+    loader: str
+    notes: list[str]
 
 
 @contextlib.contextmanager
@@ -48,45 +53,46 @@ def assemble(config: Config, observer: Observer, profile: bool = False) -> Itera
     place = find_place()
     try:
         with joined(place, config.benchmark.timeout_seconds) as group, contextlib.ExitStack() as stack:
-            yield _build(config, group, observer, profile, stack)
+            yield _build(_settle(config, group, profile), group, observer, stack)
     except (Exception, SystemExit) as error:
         kind = InputError if isinstance(error, InputError) else RunError
         raise kind(workload.describe(error, config)) from error
 
 
-def _build(
-    config: Config, group: Group, observer: Observer, profile: bool, stack: contextlib.ExitStack
-) -> Job:
+def _settle(config: Config, group: Group, profile: bool) -> _Choice:
+    """Everything that can refuse a run before any data is read."""
     place = group.place
     config, notes = preflight.under_launcher(config, place)
     group.check_same("config", flatten(config.to_dict()))
-    name, why = choose_backend(config)
-    loader = loader_name(config, name)
-    if name == "ipu":
+    backend, why = choose_backend(config)
+    loader = loader_name(config, backend)
+    if backend == "ipu":
         check_rules(config, place)
         config = config.replace({"ipu_options.enable_profiling": True}) if profile else config
-    if problem := capacity.shortfall(memory(config, name, loader), name, place.local_count):
+    if problem := capacity.shortfall(memory(config, backend, loader), backend, place.local_count):
         raise InputError(problem)
+    notes += filter(None, [why, planted.note()])
+    return _Choice(config, backend, loader, notes)
+
+
+def _build(choice: _Choice, group: Group, observer: Observer, stack: contextlib.ExitStack) -> Job:
+    (config, name, loader, notes), place = choice, group.place
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(_threads(config, place))
-
-    _seed(config.train_dataset.random_seed)
-    own = preflight.own_dataset(config)
-    plan = preflight.plan_for(config, place.count, own)
+    dataset, plan = _data(config, place)
     group.check_same("set-up", {"the backend": name, "the dataset's length": plan.dataset_length})
-    dataset = _dataset(config, place, own)
     options = device_options(config, place) if name == "ipu" else None
     if loader == "poptorch":
         options = options or step_options(config, place)
         stack.enter_context(async_failures_explained())
-    notes += filter(None, [why])
     no_effect = without_effect(config, name, loader)
     observer.planned(plan, name, loader, notes, no_effect)
 
-    model = _model(config, tuned=name != "ipu" and config.benchmark.path == "tuned") if name else None
-    parameters = None if model is None else sum(parameter.numel() for parameter in model.parameters())
-    backend = None if model is None else _backend(name, model, config, group, options)
-    if backend:
+    model = backend = parameters = None
+    if name:
+        model = _model(config, name)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        backend = _backend(name, model, config, group, options)
         # Closing an IPU copies its weights back, which after a failure could wait for a lost instance.
         may_hang = name == "ipu" and place.count > 1
         stack.push(lambda failure, *_: None if failure and may_hang else backend.close())
@@ -98,7 +104,7 @@ def _build(
     first = [next(stream)]
     loaded = time.perf_counter()
     if model is not None and backend:
-        _check_fields(config, model, first[0])
+        check_fields(config, model, first[0])
         backend.compile(first[0])
     compiled = time.perf_counter()
     # Popped, so that nothing holds the first batch's buffer once it is used.
@@ -107,10 +113,7 @@ def _build(
         batches = itertools.repeat(backend.make_resident(next(batches)))
         stream.close()
         feed.close()
-    device: Device = backend or NoDevice()
-    if share := planted.asked_share():
-        device, batches = planted.SlowDevice(device, share), planted.wasteful(batches, share)
-        notes.append(f"{planted.VARIABLE} slows this run by {share:.0%}.")
+    device, batches = planted.if_asked(backend or NoDevice(), batches)
     return Job(
         config=config,
         plan=plan,
@@ -141,12 +144,16 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def _dataset(config: Config, place: Place, own: Any) -> Any:
-    if own is not None:
-        return StreamShare(own, place) if isinstance(own, IterableDataset) and place.count > 1 else own
-    if config.train_dataset.use_generated_data:
-        return GenerateDataset(config)
-    return SpeechDataset(config, place.index, place.count)
+def _data(config: Config, place: Place) -> tuple[Any, Plan]:
+    _seed(config.train_dataset.random_seed)
+    if preflight.data_kind(config) == "speech":
+        speech = SpeechDataset(config, place.index, place.count)
+        return speech, make_plan(config, place.count, speech.listed)
+    own = preflight.own_dataset(config)
+    plan = preflight.plan_for(config, place.count, own)
+    if own is None:
+        return GenerateDataset(config), plan
+    return StreamShare(own, place) if isinstance(own, IterableDataset) and place.count > 1 else own, plan
 
 
 def _feed(config: Config, place: Place, dataset: Any, backend: str | None, loader: str, options: Any) -> Feed:
@@ -159,51 +166,15 @@ def _feed(config: Config, place: Place, dataset: Any, backend: str | None, loade
     return native_feed(config, dataset, place, device_for(place.local_index) if overlaps else None)
 
 
-def _model(config: Config, tuned: bool) -> torch.nn.Module:
+def _model(config: Config, backend: str) -> torch.nn.Module:
     _seed(config.trainer.random_seed)
-    reference = config.workload.model
-    if not reference:
-        cmvn = load_cmvn(config) if preflight.data_kind(config) == "speech" else None
-        return build_conformer(config, tuned=tuned, cmvn=cmvn)
-    model = workload.build(config, "workload.model")
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(
-            f"workload.model: {reference} returned a {type(model).__name__}, not a torch.nn.Module"
-        )
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"workload.model: {reference} returned a model with no parameter to train")
-    model.register_forward_hook(_loss_check(reference, model))
-    return model
+    if config.workload.model:
+        return build_own_model(config, config.workload.model)
+    cmvn = load_cmvn(config) if preflight.data_kind(config) == "speech" else None
+    return build_conformer(config, tuned=backend != "ipu" and config.benchmark.path == "tuned", cmvn=cmvn)
 
 
-def _loss_check(reference: str, model: torch.nn.Module) -> Callable[[Any, Any, Any], None]:
-    code = getattr(model.forward, "__code__", None)
-    where = f"\n  at {code.co_filename}, line {code.co_firstlineno}, in forward" if code else ""
-
-    def check(_model: Any, _inputs: Any, loss: Any) -> None:
-        if not (torch.is_tensor(loss) and loss.numel() == 1):
-            found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise InputError(
-                f"workload.model: {reference}'s forward returned {found}, not a scalar loss{where}"
-            )
-
-    return check
-
-
-def _check_fields(config: Config, model: torch.nn.Module, batch: Any) -> None:
-    signature = inspect.signature(model.forward)
-    try:
-        call_with(signature.bind, batch)
-    except TypeError as error:
-        names = ", ".join(signature.parameters)
-        raise InputError(
-            f"the fields of a batch from {config.workload.dataset or 'the built-in dataset'} do not fit "
-            f"forward({names}) of {config.workload.model or 'the Conformer'}: {error}; "
-            "see workload.dataset and workload.model"
-        ) from None
-
-
-def _backend(name: str | None, model: torch.nn.Module, config: Config, group: Group, options: Any) -> Backend:
+def _backend(name: str, model: torch.nn.Module, config: Config, group: Group, options: Any) -> Backend:
     place = group.place
     setup = Setup(model, config, place.count, place.local_index, place.local_count)
     if name != "ipu":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import tempfile
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from datetime import datetime, timezone
 from itertools import islice
 from pathlib import Path
@@ -33,6 +33,15 @@ _PROFILED_STEPS = 2
 _FRAME_SECONDS = 0.01
 
 
+@dataclass(frozen=True)
+class _Taken:
+    warmup: list[Step]
+    steps: list[Step]
+    tallies: list[Tally]
+    """Of the speech in each stretch of steps; the last is of the measured ones."""
+    notes: tuple[str, ...] = ()
+
+
 def run(config: Config | Mapping[str, Any] | str | os.PathLike[str] = "train") -> Result | Compilation:
     """Measure one config, silently, and return the result; its attributes are the JSON's fields.
 
@@ -58,26 +67,24 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
             observer.expects(run_flops / best / _USUAL_UTILISATION)
 
-        warmup, steps, tallies = _take_window(job, observer)
+        taken = _take_window(job, observer)
         own = {
             "host": socket.gethostname(),
-            "steps": [astuple(step) for step in steps],
-            "speech": [tally.totals() for tally in tallies],
+            "steps": [astuple(step) for step in taken.steps],
+            "speech": [tally.totals() for tally in taken.tallies],
             "memory": machine.peak_memory_bytes(),
         }
         reports = job.group.gather("the end of the run", own)
-        check_updates(steps)
-        result = _result(job, started, warmup, reports, sample_flops)
+        check_updates(taken.steps)
+        result = _result(job, started, taken.warmup, reports, sample_flops)
+        notes = [*result.notes, *taken.notes, *caveats(result, config)]
         if trace and job.backend_name != "ipu":
             _profile(job, trace)
-            result.notes.append(
-                f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."
-            )
-        return result
+            notes.append(f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it.")
+        return result.model_copy(update={"notes": notes})
 
 
-def _take_window(job: Job, observer: Observer) -> tuple[list[Step], list[Step], list[Tally]]:
-    """The unmeasured steps, the measured ones, and tallies of their speech, of which the last is measured."""
+def _take_window(job: Job, observer: Observer) -> _Taken:
     plan, tallies = job.plan, [Tally()]
 
     def window() -> list[Step]:
@@ -87,13 +94,12 @@ def _take_window(job: Job, observer: Observer) -> tuple[list[Step], list[Step], 
 
     warmup = take_steps(job, _tallied(job, tallies[0]), 1, plan.warmup_steps, observer)
     steps = window()
-    is_flattered = had_head_start(steps, job.config.train_iterator.num_workers, job.batches_ahead)
-    if any(job.group.gather("the end of the steps", is_flattered)):
-        job.notes.append(
-            "Batches loaded in advance flattered the first steps, so all were taken a second time."
-        )
-        warmup, steps = warmup + steps, window()
-    return warmup, steps, tallies
+    workers = job.config.train_iterator.num_workers
+    is_flattered = had_head_start(steps, workers, job.batches_ahead, job.first_batch_seconds)
+    if not any(job.group.gather("the end of the steps", is_flattered)):
+        return _Taken(warmup, steps, tallies)
+    note = "Batches loaded in advance flattered the first steps, so all were taken a second time."
+    return _Taken(warmup + steps, window(), tallies, (note,))
 
 
 def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
@@ -128,7 +134,7 @@ def _result(
         audio["audio_seconds_per_sec"] = timed["samples_per_sec"] * config.encoder.max_len * _FRAME_SECONDS
     facts = job.backend.facts() if job.backend else None
     matmul_flops = job.backend.matmul_flops() if job.backend and sample_flops else None
-    result = Result(
+    return Result(
         **timed,
         **audio,
         started=started,
@@ -153,8 +159,6 @@ def _result(
         environment=_environment(job),
         config=config.to_dict(),
     )
-    result.notes.extend(caveats(result, config))
-    return result
 
 
 def _environment(job: Job) -> Environment:

@@ -8,7 +8,7 @@ from ipubench.backends.protocol import Outcome
 from ipubench.measure import planted
 from ipubench.measure.loop import Step, timed_steps
 from ipubench.measure.statistics import rate_interval
-from ipubench.measure.window import Window, figures
+from ipubench.measure.window import Window, figures, had_head_start
 
 
 class Bench:
@@ -61,6 +61,23 @@ def test_all_samples_over_the_slowest_instance():
     found = figures([waiting, late])
     assert (found["samples_per_sec"], found["losses"], found["straggler"]) == (10, [2, 2], 1)
     assert figures([late, late])["straggler"] is None
+
+
+@pytest.mark.parametrize(
+    ("waits", "workers", "first_batch", "is_head_start"),
+    [
+        pytest.param([0, 0, 0, 100, 100, 100], 1, 100, True, id="a queue that drains"),
+        pytest.param([4, 0, 0, 100, 100, 100], 1, 100, True, id="the same after jitter"),
+        pytest.param([0, 0, 0, 0, 0, 100], 1, 100, True, id="a queue that only just drains"),
+        pytest.param([100] * 6, 1, 100, False, id="a slow loader from the start"),
+        pytest.param([0, 0, 0, 400, 0, 0, 0, 400], 4, 400, False, id="bursts from four workers"),
+        pytest.param([0, 0, 0, 0, 0, 300], 1, 2, False, id="a stall of the machine"),
+        pytest.param([0, 300, 0], 1, 300, False, id="workers that start anew each epoch"),
+    ],
+)
+def test_a_head_start_is_told_from_other_waits(waits, workers, first_batch, is_head_start):
+    steps = [Step(1, (wait + 1) / 1000, wait / 1000, None, 0, 0, 0) for wait in waits]
+    assert had_head_start(steps, workers, 3, first_batch / 1000) == is_head_start
 
 
 def test_the_interval_holds_for_correlated_steps():

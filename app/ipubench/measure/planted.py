@@ -12,12 +12,21 @@ from ipubench.measure.loop import Device, Done
 VARIABLE = "IPUBENCH_PLANTED_SLOWDOWN"
 
 
-def asked_share() -> float:
+def if_asked(device: Device, batches: Iterator[Any]) -> tuple[Device, Iterator[Any]]:
+    share = _share()
+    return (_SlowDevice(device, share), wasteful(batches, share)) if share else (device, batches)
+
+
+def note() -> str | None:
+    return f"{VARIABLE} slows this run by {_share():.0%}." if _share() else None
+
+
+def _share() -> float:
     """The share of its rate that this process is to give up."""
     return float(os.environ.get(VARIABLE, 0))
 
 
-class SlowDevice:
+class _SlowDevice:
     def __init__(self, device: Device, share: float) -> None:
         self._device, self._share = device, share
         self._start = 0.0

@@ -19,6 +19,7 @@ Tallies = Sequence[Mapping[str, float]]
 """The speech pipeline's totals, one for each instance."""
 
 _REAL_WAIT = 0.2
+_STALL = 2
 _STRAGGLES = 1.2
 """An instance straggles when its own work takes this many times as long as the others'."""
 
@@ -60,16 +61,19 @@ def figures(windows: Sequence[Window]) -> dict[str, Any]:
     }
 
 
-def had_head_start(steps: Sequence[Step], workers: int, ahead: int) -> bool:
+def had_head_start(steps: Sequence[Step], workers: int, ahead: int, first_batch_seconds: float) -> bool:
     """Whether a loader that limits the job began with batches in hand, as it does after a long compilation.
 
     Workers deliver in bursts, so fewer free steps than workers are no head start.
     """
-    waits = [step.loader_seconds > _REAL_WAIT * step.seconds for step in steps]
+    # A wait far longer than the first batch took is a stall of the machine, and a far shorter one is jitter.
+    waited = [min(step.loader_seconds, _STALL * first_batch_seconds) for step in steps]
+    longest = max(waited)
+    waits = [wait > _REAL_WAIT * max(step.seconds, longest) for wait, step in zip(waited, steps)]
     free = waits.index(True) if any(waits) else 0
-    later = steps[free:]
-    gained = min(free, ahead + 1) * fmean(step.loader_seconds for step in later)
-    is_steady = sum(waits) >= len(later) / (2 * max(workers, 1))
+    later = waited[free:]
+    gained = min(free, ahead + 1) * fmean(later)
+    is_steady = sum(waits) > len(later) / (2 * max(workers, 1))
     material = max(0.1, 0.05 * math.fsum(step.seconds for step in steps))
     return free >= max(workers, 1) and is_steady and gained > material
 

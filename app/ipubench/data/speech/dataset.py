@@ -76,6 +76,11 @@ class SpeechDataset(IterableDataset[Item]):
         self._source = ShardSource(listing, self._skip) if listing.sharded else RawSource(listing)
         self._check_corpus()
 
+    @property
+    def listed(self) -> int:
+        """The utterances in an epoch, before filtering."""
+        return self._source.count
+
     def __iter__(self) -> Iterator[Item]:
         hand, worker = self._instance, get_worker_info()
         if worker is not None:
