@@ -1,4 +1,4 @@
-"""Two one-thread instances against twice one such instance, on the default model.
+"""Two one-thread instances against twice one such instance, on the default config.
 
 Two unrelated runs side by side show how much of any loss is the machine's own. Arguments are overrides.
 """
@@ -14,15 +14,15 @@ from benchmarks.turns import Targets, ratio, take_turns
 FLAGS = (
     "--benchmark.backend=cpu",
     "--benchmark.threads=1",
-    "--benchmark.warmup_steps=1",
-    "--benchmark.steps=5",
+    "--benchmark.warmup_steps=2",
+    "--benchmark.steps=12",
 )
+ROUNDS = 10
 ONE, TWO, UNRELATED = "one instance", "two instances", "two unrelated runs at once"
 
 
 def rate(instances: int) -> float:
-    flags = *FLAGS, "--ipu_options.gradient_accumulation=8", *sys.argv[1:]
-    return float(ipubench("train", *flags, f"--instances={instances}")["samples_per_sec"])
+    return float(ipubench("train", *FLAGS, *sys.argv[1:], f"--instances={instances}")["samples_per_sec"])
 
 
 def unrelated() -> float:
@@ -31,7 +31,7 @@ def unrelated() -> float:
 
 
 def main() -> int:
-    rates = take_turns({ONE: lambda: rate(1), TWO: lambda: rate(2), UNRELATED: unrelated}, 4)
+    rates = take_turns({ONE: lambda: rate(1), TWO: lambda: rate(2), UNRELATED: unrelated}, ROUNDS)
     print(f"unrelated runs over twice one: {ratio(rates, UNRELATED, ONE) / 2:.2f}")
     targets = Targets()
     targets.at_least("two instances over twice one", ratio(rates, TWO, ONE) / 2, 0.85)
