@@ -57,6 +57,7 @@ def test_a_config_that_is_already_best_stays():
         (0.3, 0.05, False, "faster"),
         (0.01, 0.02, False, "unchanged"),
         (0.01, 0.02, True, "cheaper"),
+        (-0.037, 0.01, True, "unchanged"),
         (-0.3, 0.05, True, "unchanged"),
         (0.1, 0.3, False, "unconfirmed"),
     ],

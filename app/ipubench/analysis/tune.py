@@ -15,7 +15,7 @@ from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneStat
 from ipubench.analysis.search import INSTANCES, MODE, SEARCHED, Search, Settings
 from ipubench.analysis.trials import OutOfTime, Spec
 from ipubench.analysis.turns import Arena, fresh_pairs
-from ipubench.analysis.verdict import Evidence, until_clear
+from ipubench.analysis.verdict import Evidence, percent, until_clear
 from ipubench.analysis.yardstick import Yardstick, with_settings
 from ipubench.config import Config
 from ipubench.cores import cores_per_rank
@@ -49,8 +49,7 @@ def tune(request: Request) -> Tuning:
     spec = replace(request.spec, overrides={**request.spec.overrides, **steps})
     counts = request.vary.get(INSTANCES, [spec.instances])
     arena = Arena([replace(spec, instances=max(counts))])
-    # Half the threshold, so that a tie plus the noise of one trial stays within it.
-    tie = request.threshold / 200
+    tie = _tie(request.threshold)
     search = Search(request.config, spec.instances, cores_per_rank(spec.instances), tie)
     finished = _search(request, spec, arena, search, tie)
 
@@ -87,6 +86,11 @@ def tune(request: Request) -> Tuning:
         scaling=_scaling(search) if len(counts) > 1 else [],
         notes=notes,
     )
+
+
+def _tie(threshold: float) -> float:
+    """Half the threshold, as a share, so that a tie plus the noise of one trial stays within it."""
+    return threshold / 200
 
 
 def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: float) -> bool:
@@ -153,8 +157,9 @@ def judge(found: Evidence, is_cheaper: bool) -> Outcome:
     back = (-found.estimate).verdict(found.threshold, last) if found.estimate else "inconclusive"
     if back == "regression":
         return "faster"
-    if is_cheaper and forwards == "pass" and (back == "pass" or last):
-        return "cheaper"
+    if is_cheaper and found.estimate and forwards == "pass" and (back == "pass" or last):
+        ties = percent(found.estimate.mean) > -100 * _tie(found.threshold)
+        return "cheaper" if ties else "unchanged"
     if forwards == "regression" or (back == "pass" and (last or not is_cheaper)):
         return "unchanged"
     return "unconfirmed"

@@ -103,9 +103,7 @@ def _rows(config: Config, plan: Plan, record: _PlanRecord, backend: str | None) 
         ipus = ipus_per_replica(config)
         yield "IPUs", f"{ipus * options.num_replicas * plan.instances}, {ipus} in each replica"
     yield "host memory", f"{size(capacity.host_bytes(need, backend))} in each instance"
-    yield (
-        "  loader",
-        f"{size(need.loader)}, at {size(need.batch)} a step; {size(need.shared)} of it in /dev/shm",
-    )
+    in_shared = f"; {size(need.shared)} of it in /dev/shm" if need.shared else ""
+    yield "  loader", f"{size(need.loader)}, at {size(need.batch)} a step{in_shared}"
     yield "  model and Adam", size(need.model)
     yield "  activations", size(need.activations) + ("" if backend == "cpu" else ", on the device")
