@@ -34,12 +34,12 @@ _FRAME_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
-class _Taken:
-    warmup: list[Step]
+class _Stretch:
+    """Steps taken in one go."""
+
     steps: list[Step]
-    tallies: list[Tally]
-    """Of the speech in each stretch of steps; the last is of the measured ones."""
-    notes: tuple[str, ...] = ()
+    speech: Tally
+    core_wait_seconds: float
 
 
 def run(config: Config | Mapping[str, Any] | str | os.PathLike[str] = "train") -> Result | Compilation:
@@ -67,39 +67,45 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
             observer.expects(run_flops / best / _USUAL_UTILISATION)
 
-        taken = _take_window(job, observer)
+        *early, measured = _take_stretches(job, observer)
         own = {
             "host": socket.gethostname(),
-            "steps": [astuple(step) for step in taken.steps],
-            "speech": [tally.totals() for tally in taken.tallies],
+            "steps": [astuple(step) for step in measured.steps],
+            "speech": [stretch.speech.totals() for stretch in (*early, measured)],
             "memory": machine.peak_memory_bytes(),
+            "core_wait": measured.core_wait_seconds,
         }
         reports = job.group.gather("the end of the run", own)
-        check_updates(taken.steps)
-        result = _result(job, started, taken.warmup, reports, sample_flops)
-        notes = [*result.notes, *taken.notes, *caveats(result, config)]
+        check_updates(measured.steps)
+        warmup_seconds = sum(step.seconds for stretch in early for step in stretch.steps)
+        result = _result(job, started, warmup_seconds, reports, sample_flops)
+        notes = [*result.notes, *caveats(result, config, max(report["core_wait"] for report in reports))]
+        if len(early) > 1:
+            notes.append(
+                "Batches loaded in advance flattered the first steps, so all were taken a second time."
+            )
         if trace and job.backend_name != "ipu":
             _profile(job, trace)
             notes.append(f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it.")
         return result.model_copy(update={"notes": notes})
 
 
-def _take_window(job: Job, observer: Observer) -> _Taken:
-    plan, tallies = job.plan, [Tally()]
+def _take_stretches(job: Job, observer: Observer) -> list[_Stretch]:
+    """The last is the measured one."""
+    plan, workers = job.plan, job.config.train_iterator.num_workers
 
-    def window() -> list[Step]:
-        tallies.append(Tally())
-        job.group.gather("the end of the warm-up")
-        return take_steps(job, _tallied(job, tallies[-1]), plan.warmup_steps + 1, plan.steps, observer)
+    def stretch(first: int, count: int) -> _Stretch:
+        tally, waited = Tally(), machine.core_wait_seconds()
+        steps = take_steps(job, _tallied(job, tally), first, count, observer)
+        return _Stretch(steps, tally, machine.core_wait_seconds() - waited)
 
-    warmup = take_steps(job, _tallied(job, tallies[0]), 1, plan.warmup_steps, observer)
-    steps = window()
-    workers = job.config.train_iterator.num_workers
-    is_flattered = had_head_start(steps, workers, job.batches_ahead, job.first_batch_seconds)
-    if not any(job.group.gather("the end of the steps", is_flattered)):
-        return _Taken(warmup, steps, tallies)
-    note = "Batches loaded in advance flattered the first steps, so all were taken a second time."
-    return _Taken(warmup + steps, window(), tallies, (note,))
+    warmup = stretch(1, plan.warmup_steps)
+    job.group.gather("the end of the warm-up")
+    window = stretch(plan.warmup_steps + 1, plan.steps)
+    is_flattered = had_head_start(window.steps, workers, job.batches_ahead, job.first_batch_seconds)
+    if any(job.group.gather("the end of the steps", is_flattered)):
+        return [warmup, window, stretch(plan.warmup_steps + 1, plan.steps)]
+    return [warmup, window]
 
 
 def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
@@ -121,7 +127,7 @@ def _tallied(job: Job, tally: Tally) -> Iterator[Step]:
 
 
 def _result(
-    job: Job, started: str, warmup: list[Step], reports: list[Any], sample_flops: int | None
+    job: Job, started: str, warmup_seconds: float, reports: list[Any], sample_flops: int | None
 ) -> Result:
     config, kind = job.config, data_kind(job.config)
     timed = figures([Window(report["host"], [Step(*step) for step in report["steps"]]) for report in reports])
@@ -149,7 +155,7 @@ def _result(
         plan=job.plan,
         compile_seconds=job.compile_seconds,
         first_batch_seconds=job.first_batch_seconds,
-        warmup_seconds=sum(step.seconds for step in warmup),
+        warmup_seconds=warmup_seconds,
         peak_memory_bytes=max(report["memory"] for report in reports),
         peak_device_memory_bytes=facts.peak_memory_bytes if facts else None,
         tflops=timed["samples_per_sec"] * sample_flops / 1e12 if sample_flops else None,

@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -90,6 +92,18 @@ def test_batches_loaded_during_a_slow_start_do_not_flatter_the_rate(cli, tiny, m
     monkeypatch.setenv("SAMPLE_SECONDS", "0.05")
     result = cli("train", "--config", tiny, *workload("Numbers", "SlowStart"), "--benchmark.steps=6").json
     assert result["samples_per_sec"] < 1.2 / 0.05 and len(result["losses"]) == 6
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
+def test_a_run_that_shares_its_core_says_so(cli, tiny):
+    allowed = os.sched_getaffinity(0)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, allowed)
+        os.sched_setaffinity(0, [min(allowed)])
+        busy = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+        stack.callback(busy.kill)
+        done = cli("train", "--config", tiny, "--benchmark.steps=20")
+    assert "of the time for a core" in done.out
 
 
 def test_the_floor(cli, tiny):

@@ -11,9 +11,17 @@ from ipubench.plan import prefetch
 _FEW_STEPS = 5
 _WIDE_INTERVAL = 0.1
 _SOME_WAIT = 0.05
+_CROWDED = 0.15
 
 
-def caveats(result: Result, config: Config) -> Iterator[str]:
+def caveats(result: Result, config: Config, core_wait_seconds: float) -> Iterator[str]:
+    """`core_wait_seconds` is the time for which the threads of one instance waited for a core."""
+    crowded = min(core_wait_seconds / (result.seconds * result.environment.threads), 1)
+    if result.backend == "cpu" and crowded > _CROWDED:
+        yield (
+            f"The model's threads waited {crowded:.0%} of the time for a core that other programs or the "
+            "loader's workers held; stop those programs, or see `ipubench diagnose`."
+        )
     steps = result.plan.steps
     if steps < _FEW_STEPS:
         yield f"With {steps} measured step{'s' * (steps > 1)} the interval says little; raise benchmark.steps."

@@ -54,6 +54,12 @@ def peak_memory_bytes() -> int:
     return total
 
 
+def core_wait_seconds() -> float:
+    """How long this process's threads have been ready to run but had no core; 0 where the system does not say."""
+    counts = (read_setting(path).split() for path in Path("/proc/self/task").glob("*/schedstat"))
+    return sum(int(words[1]) for words in counts if words) / 1e9
+
+
 def _commit() -> Commit | None:
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", *arguments]
