@@ -70,5 +70,6 @@ def test_a_module_in_the_working_directory_that_does_not_import(cli, tmp_path):
 
 
 def test_the_example_learns(cli):
-    losses = cli("train", "--config", ROOT / "examples/digits.yaml", "--benchmark.backend=cpu").json["losses"]
-    assert losses[-1] < losses[0] / 2
+    done = cli("train", "--config", ROOT / "examples/digits.yaml", "--benchmark.backend=cpu")
+    assert done.json["losses"][-1] < done.json["losses"][0] / 2
+    assert "Data stays FLOAT16" not in done.out

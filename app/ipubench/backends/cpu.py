@@ -26,7 +26,7 @@ class CpuBackend(EagerBackend):
             enough_samples=enough_frames // max(1, costs.subsampled(config.encoder.max_len)),
         )
         notes: tuple[str, ...] = ()
-        if config.train_dataset.dtype == "FLOAT16":
+        if config.train_dataset.dtype == "FLOAT16" and not config.workload.dataset:
             notes = ("Data stays FLOAT16, but the CPU computes in FLOAT32.",)
         elif config.trainer.dtype == "FLOAT16":
             notes = ("trainer.dtype is FLOAT16, but the CPU computes in FLOAT32.",)
