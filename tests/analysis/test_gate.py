@@ -152,6 +152,7 @@ def test_no_time_is_inconclusive(cli, repo):
 
 def test_bad_set_ups(cli, repo, tmp_path, monkeypatch):
     assert "nowhere is not a revision" in cli(*GATE, "--base", "nowhere").err
+    assert "takes no --base.KEY" in cli("gate", "--self-test", "--base.optimizer.lr=1").err
     done = cli(*GATE, "--base.optimizer.lr", "fast")
     assert done.code == 2 and "base: command line: optimizer.lr" in done.err
     monkeypatch.chdir(tmp_path)

@@ -106,6 +106,11 @@ def test_a_run_that_shares_its_core_says_so(cli, tiny):
     assert "of the time for a core" in done.out
 
 
+def test_a_key_without_its_section_gets_a_hint(cli):
+    done = cli("train", "--gradient-accumulation", "4")
+    assert done.code == 2 and "did you mean --ipu_options.gradient_accumulation?" in done.err
+
+
 def test_the_floor(cli, tiny):
     assert cli("train", "--config", tiny, "--min-throughput", "0.001").code == 0
     done = cli("train", "--config", tiny, "--min-throughput", "1e9")

@@ -53,7 +53,7 @@ def gate(
     notes = []
     if found.verdict == "inconclusive" and len(found.pairs) < 3:
         shorter = "lower benchmark.steps" if arena.whole_runs else "use a config with shorter steps"
-        notes.append(f"There was time for only {len(found.pairs)} pairs; raise --max-seconds, or {shorter}.")
+        notes.append(f"There was time for fewer than three pairs; raise --max-seconds, or {shorter}.")
     elif found.verdict == "inconclusive":
         notes.append("The interval spans the threshold; raise --max-seconds, or use a quieter machine.")
     return of_evidence(labels, found, arena.whole_runs, notes)

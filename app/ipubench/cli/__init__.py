@@ -12,6 +12,7 @@ from ipubench import __version__
 from ipubench.cli import compare, diagnose, gate, plan, report, train, tune
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.signals import interrupts_kept, signal_of
+from ipubench.config.schema import KEYS
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
 
@@ -27,7 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         follow_parent()
         parser = _parser()
         rest, overrides = split_overrides(words)
-        arguments = parser.parse_args(rest, argparse.Namespace(overrides=overrides, words=words))
+        arguments, unknown = parser.parse_known_args(
+            rest, argparse.Namespace(overrides=overrides, words=words)
+        )
+        if unknown:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{_as_key(unknown[0])}")
         if overrides and "config" not in arguments:
             parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
         with interrupts_kept():
@@ -65,6 +70,13 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     return parser
+
+
+def _as_key(word: str) -> str:
+    """A hint for a config key that was given without its section."""
+    name = word.partition("=")[0].lstrip("-").replace("-", "_")
+    keys = [f"--{key}" for key in KEYS if key.endswith(f".{name}")]
+    return f"; did you mean {' or '.join(keys)}?" if keys else ""
 
 
 def _speaker() -> str:

@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not (arguments.base or arguments.self_test):
         raise InputError("gate needs --base REV, such as --base HEAD, or --self-test")
+    if arguments.self_test and any(key.startswith("base.") for key in arguments.overrides):
+        raise InputError("--self-test runs the same settings on both sides, so it takes no --base.KEY")
     # OpenMP threads spin while they wait for each other, which beside a busy neighbour can cost ten times
     # the step. Spinning less costs both sides a few per cent.
     variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
