@@ -111,6 +111,12 @@ def test_a_key_without_its_section_gets_a_hint(cli):
     assert done.code == 2 and "did you mean --ipu_options.gradient_accumulation?" in done.err
 
 
+def test_letters_that_the_locale_lacks_are_escaped(tmp_path):
+    command = [*IPUBENCH, "report", ROOT / "tests/fixtures/result_v1.json", "--output=zoë.html"]
+    with Processes(tmp_path) as processes:
+        assert processes.run(command, PYTHONIOENCODING="ascii") == (0, "wrote zo\\xeb.html\n")
+
+
 def test_the_floor(cli, tiny):
     assert cli("train", "--config", tiny, "--min-throughput", "0.001").code == 0
     done = cli("train", "--config", tiny, "--min-throughput", "1e9")
