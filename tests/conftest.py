@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ from tests.support import ROOT, STAND_IN, TINY
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell has its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests hand closures to workers. Python 3.14 no longer forks by default; test_start_methods covers the others.
+multiprocessing.set_start_method("fork", force=True)
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")
 

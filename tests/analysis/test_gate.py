@@ -198,7 +198,7 @@ def test_an_interrupted_gate_leaves_nothing(repo, tmp_path, number):
     before = snapshot(repo)
     with Processes(repo) as processes, processes.start([*IPUBENCH, *GATE], TMPDIR=str(scratch)) as process:
         while not any(one.status() == psutil.STATUS_STOPPED for one in processes.alive()):
-            assert process.poll() is None
+            assert process.poll() is None, process.stdout.read()
             time.sleep(0.1)
         os.kill(process.pid, number)
         assert process.wait() == (130 if number == signal.SIGINT else -number)

@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 ROOT = Path(__file__).parents[2]
 # Floats in a sample: enough for even a batch of one to lie in a recycled buffer.
 WIDE = 16_384
+FORKING = "import multiprocessing; multiprocessing.set_start_method('fork')\n"
 MODES = {
     "in-process": {},
     "background": {"use_background_prefetcher": True},
@@ -116,7 +117,7 @@ def arena_files():
 def start_script(source, *arguments, **options):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "app"), str(ROOT)])}
     return subprocess.Popen(
-        [sys.executable, "-c", source, *arguments],
+        [sys.executable, "-c", FORKING + source, *arguments],
         env=environment,
         text=True,
         stdout=subprocess.PIPE,

@@ -22,6 +22,7 @@ import pytest
 from ipubench.loader import DataLoader
 from ipubench.loader.channel import Channel
 from tests.loader.samples import (
+    FORKING,
     ROOT,
     Numbered,
     Pids,
@@ -318,7 +319,7 @@ def test_54_mib_batches_with_64_mib_in_dev_shm():
     if not shutil.which("unshare") or subprocess.run([*isolated, mount], capture_output=True).returncode:
         pytest.skip("needs mount namespaces")
     result = subprocess.run(
-        [*isolated, f'{mount} && exec "$0" -c "$1"', sys.executable, SMALL_SHM],
+        [*isolated, f'{mount} && exec "$0" -c "$1"', sys.executable, FORKING + SMALL_SHM],
         env={**os.environ, "PYTHONPATH": f"{ROOT / 'app'}:{ROOT}"},
         capture_output=True,
         text=True,
