@@ -4,7 +4,9 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -191,10 +193,15 @@ def test_checkouts(repo, tmp_path, monkeypatch):
     assert [(one.root / "untracked.py").exists() for one in (old, new)] == [False, True]
 
 
+@pytest.fixture
+def scratch():
+    """Shorter than tmp_path, under which multiprocessing's sockets would exceed the limit on their paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_gate_leaves_nothing(repo, tmp_path, number):
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
+def test_an_interrupted_gate_leaves_nothing(repo, scratch, number):
     before = snapshot(repo)
     with Processes(repo) as processes, processes.start([*IPUBENCH, *GATE], TMPDIR=str(scratch)) as process:
         while not any(one.status() == psutil.STATUS_STOPPED for one in processes.alive()):
