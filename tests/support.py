@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -73,11 +74,13 @@ class Processes:
         return process.returncode, output
 
     def alive(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+        """Process id to status. Plain values, since a process may end as soon as it has been seen."""
+        found = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
                 if process.environ().get("TEST_MARK") == self._mark:
-                    found.append(process)
+                    found[pid] = process.status()
         return found
 
     def __enter__(self):
@@ -88,9 +91,9 @@ class Processes:
         while self.alive() and time.monotonic() < deadline:
             time.sleep(0.1)
         left = self.alive()
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        for pid in left:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         assert failure or not left, f"processes were left: {left}"
 
 
