@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.support import ROOT, STAND_IN, TINY
 
@@ -17,8 +17,24 @@ os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tests hand closures to workers. Python 3.14 no longer forks by default; test_start_methods covers the others.
 multiprocessing.set_start_method("fork", force=True)
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    max_examples=50,
+    # Both would judge by the clock.
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a model's weights do not depend on which tests ran before in the same process."""
+    import torch  # only after OMP_NUM_THREADS is set
+
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -166,7 +166,7 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
         assert backend.facts().notes == ()
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40)
 @given(free=st.integers(0, 2**38), accumulation=st.integers(1, 100), enough=st.none() | st.integers(0, 64))
 def test_the_chosen_pass_fits_in_memory_and_divides_the_update(free, accumulation, enough):
     config = Config.model_validate(nest({ACCUMULATION: accumulation}))

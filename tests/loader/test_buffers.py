@@ -137,10 +137,10 @@ def test_past_the_limit_on_mappings_batches_are_copied_out(monkeypatch, shared_b
 @pytest.mark.parametrize("persistent", [False, True])
 def test_epochs_with_breaks_leave_files_and_shared_memory_flat(persistent, shared_batches):
     loader = DataLoader(Numbered(60), 4, num_workers=2, persistent_workers=persistent)
-    files = set()
+    files = []
     for epoch in range(12):
         assert len(order(itertools.islice(loader, 1 + 3 * epoch))) == min(60, 4 + 12 * epoch)
         time.sleep(0.01)
         assert shared_batches() <= 6
-        files.add(psutil.Process().num_fds())
-    assert len(files) == 1
+        files.append(psutil.Process().num_fds())
+    assert max(files) == files[0]

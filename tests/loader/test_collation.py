@@ -7,7 +7,7 @@ from typing import Mapping
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -76,7 +76,6 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(makers=st.lists(makers, min_size=1, max_size=3), size=st.integers(1, 4))
 def test_default_collation_equals_torchs(workers, makers, size):
     """Each form fills two batches, so forms also change from one batch to the next."""

@@ -203,12 +203,14 @@ def stuck_with_the_gil():
     print("stuck", flush=True)
     ctypes.PyDLL(None).sleep(60)
 
-loader = DataLoader(Numbered(99, trouble={1: stuck_with_the_gil}), num_workers=3, persistent_workers=True)
+loader = DataLoader(Numbered(99, trouble={4: stuck_with_the_gil}), num_workers=3, persistent_workers=True)
 # Workers must outlive the thread that started them.
 passes = []
 thread = threading.Thread(target=lambda: passes.append(iter(loader)))
 thread.start(), thread.join()
-next(passes[0])
+# Until every worker has delivered, one may not yet have set up its signals.
+for _ in range(4):
+    next(passes[0])
 workers = [child.pid for child in multiprocessing.active_children()]
 # A bystander that inherits the consumer's descriptors.
 multiprocessing.Process(target=time.sleep, args=(60,), daemon=True).start()

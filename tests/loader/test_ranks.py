@@ -19,7 +19,7 @@ def flat(loader):
     return [value for batch in lists(loader) for value in batch]
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100)
 @given(
     st.integers(0, 30), st.integers(1, 7), st.integers(1, 5), st.booleans(), st.booleans(), st.integers(0, 99)
 )

@@ -10,7 +10,7 @@ from ipubench.loader import DataLoader, FixedSize, LengthBudget
 from tests.loader.samples import WIDE, Numbered, Sharded, every_mode, indices, lists
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100)
 @given(st.lists(st.integers(0, 12), max_size=40), st.integers(1, 20), st.booleans())
 def test_batches_are_within_the_budget_and_as_full_as_can_be(lengths, budget, padded):
     def cost(batch):

@@ -45,7 +45,7 @@ def twins(config, path):
 
 
 @pytest.mark.parametrize("path", [Tuned(), TunedForCpu()], ids=["gpu", "cpu"])
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25)
 @given(changes=ARCHITECTURES, samples=st.integers(1, 4), seed=st.integers(0, 99))
 def test_loss_and_gradients_are_the_plain_paths(path, changes, samples, seed):
     config = tiny_config(changes)

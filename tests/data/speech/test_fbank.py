@@ -47,7 +47,7 @@ def test_agrees_with_kaldi_on_the_bundled_speech():
     assert_agrees(wave, FbankConf(dither=0), 16000, within=1e-2)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40)
 @given(
     rate=st.sampled_from([8000, 16000, 22050, 44100]),
     bins=st.sampled_from([23, 40]),

@@ -8,7 +8,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -17,14 +17,11 @@ from ipubench.data.speech.order import Hand, in_blocks
 from ipubench.errors import InputError
 from tests.data.speech.corpora import PAIRS, PLAIN, SKIP, dropped, places, same, take
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
-
 
 def until_epoch(dataset, epoch):
     return list(itertools.takewhile(lambda item: places([item])[0][0] < epoch, dataset))
 
 
-@quick
 @given(st.integers(1, 30), st.integers(1, 17), st.integers(1, 9), st.none() | st.integers(0, 99))
 def test_every_line_is_dealt_once_an_epoch(count, players, chunk, seed):
     hands = [Hand(index, players, chunk).lines(count, seed) for index in range(players)]
@@ -32,7 +29,6 @@ def test_every_line_is_dealt_once_an_epoch(count, players, chunk, seed):
     assert sorted(dealt) == list(itertools.product(range(4), range(count)))
 
 
-@quick
 @given(st.integers(1, 8), st.integers(1, 17), st.integers(1, 4))
 def test_no_hand_is_kept_from_any_line(count, players, chunk):
     for index in range(players):
