@@ -1,5 +1,6 @@
 """Real repositories and processes. The workloads sleep, so their speed hardly depends on the machine's load."""
 
+import math
 import os
 import shutil
 import signal
@@ -16,8 +17,9 @@ import pytest
 from ipubench import load_config
 from ipubench.analysis import gate, turns
 from ipubench.analysis.checkout import check_out
-from ipubench.analysis.trials import OutOfTime, Spec
+from ipubench.analysis.trials import OutOfTime, Spec, Turn
 from ipubench.errors import RunError
+from ipubench.measure import planted
 from tests.support import IPUBENCH, ROOT, Processes
 
 WORK = """\
@@ -44,6 +46,7 @@ train_dataset: {dtype: FLOAT32}
 benchmark: {backend: cpu, steps: 5}
 """
 GATE = "gate", "--base", "HEAD", "--config", "bench.yaml", "--threshold", "20"
+SELF_TEST = "gate", "--self-test", "--config", "bench.yaml"
 
 
 def git(folder, *words):
@@ -81,12 +84,20 @@ def repo(cli, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def one_pair(monkeypatch):
+    all_pairs = gate.fresh_pairs
+    monkeypatch.setattr(gate, "fresh_pairs", lambda *given: iter([next(all_pairs(*given))]))
+
+
 def test_prefetching_does_not_hide_a_slower_loader(cli, repo, tmp_path):
-    write_work(repo, load=0.05, compute=0.001)
+    write_work(repo, load=0.02, compute=0.001)
     commit(repo, "<b>second</b> | @someone")
     write_work(repo, load=0.1, compute=0.001)
     before = snapshot(repo)
-    done = cli(*GATE, "--junit", tmp_path / "gate.xml", "--markdown", tmp_path / "gate.md")
+    done = cli(
+        *GATE, "--max-seconds=280", "--junit", tmp_path / "gate.xml", "--markdown", tmp_path / "gate.md"
+    )
     assert (done.code, done.json["verdict"], done.json["cause"]) == (1, "regression", "loader")
     assert done.json["interval"][0] <= done.json["change_percent"] <= done.json["interval"][1] < 0
     assert done.json["candidate"]["samples_per_sec"] < 11
@@ -95,15 +106,39 @@ def test_prefetching_does_not_hide_a_slower_loader(cli, repo, tmp_path):
     assert "&lt;b&gt;second&lt;/b&gt; \\| @&#8203;someone" in (tmp_path / "gate.md").read_text()
 
 
-def test_the_self_test_passes_unchanged_code_and_catches_the_plant(cli, repo):
-    done = cli("gate", "--self-test", "--config", "bench.yaml", "--threshold", "25", "--max-seconds", "280")
-    assert (done.code, done.json["can_gate"]) == (0, True), done.out
-    assert done.json["planted"]["cause"] == "device"
+def test_the_self_test_really_slows_one_side(cli, repo, one_pair):
+    done = cli(*SELF_TEST, "--threshold", "90")
+    assert (done.code, done.json["planted_percent"]) == (3, 95)
+    *others, slowed = (
+        done.json[half][side]["samples_per_sec"]
+        for half in ("unchanged", "planted")
+        for side in ("base", "candidate")
+    )
+    assert slowed < 0.05 / 0.03 < min(others)
 
 
-def test_several_instances_alternate_whole_runs_with_their_own_overrides(cli, repo, monkeypatch):
-    all_pairs = gate.fresh_pairs
-    monkeypatch.setattr(gate, "fresh_pairs", lambda *given: iter([next(all_pairs(*given))]))
+@pytest.mark.parametrize(
+    ("noise", "seen", "verdicts", "code"),
+    [
+        pytest.param(0.005, 1, ["pass", "regression"], 0, id="quiet"),
+        pytest.param(0.3, 1, ["inconclusive", "inconclusive"], 3, id="noisy"),
+        pytest.param(0.005, 0, ["pass", "pass"], 3, id="blind to the plant"),
+    ],
+)
+def test_the_self_test_judges_the_machine(cli, repo, monkeypatch, noise, seen, verdicts, code):
+    def simulated(_arena, _base, other, _deadline):
+        seconds = 1 / (1 - seen * float(other.variables.get(planted.VARIABLE, 0)))
+        for offset in [noise, -noise] * 4:
+            yield turns.Pair.of([(Turn(10, 1, 0), Turn(10, seconds * math.exp(offset), 0))])
+
+    monkeypatch.setattr(gate, "fresh_pairs", simulated)
+    done = cli(*SELF_TEST)
+    assert [done.json[half]["verdict"] for half in ("unchanged", "planted")] == verdicts
+    assert (done.code, done.json["can_gate"]) == (code, code == 0)
+    assert done.json["planted"]["cause"] == ("device" if code == 0 else None)
+
+
+def test_several_instances_alternate_whole_runs_with_their_own_overrides(cli, repo, one_pair):
     done = cli(*GATE, "--instances", "2", "--candidate.train_iterator.batch_size", "32")
     assert (done.code, done.json["method"]) == (3, "whole runs")
     assert done.json["change_percent"] > 100

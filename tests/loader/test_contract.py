@@ -192,13 +192,16 @@ def test_how_far_ahead_it_loads(settings, ahead, in_caller):
     assert (threading.get_ident() in loaded) == in_caller
 
 
-def test_a_thread_worker_uses_one_core_and_leaves_the_callers_count():
+@both_kinds
+def test_a_worker_uses_one_core_and_leaves_the_callers_count(worker_mode, request):
     before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(3)
     loader = DataLoader(
-        [0], num_workers=1, worker_mode="thread", collate_fn=lambda _: torch.get_num_threads()
+        [0], num_workers=1, worker_mode=worker_mode, collate_fn=lambda _: torch.get_num_threads()
     )
     assert list(loader) == [1]
-    assert torch.get_num_threads() == before
+    assert torch.get_num_threads() == 3
 
 
 @every_mode
