@@ -53,6 +53,14 @@ class Broken(Numbers):
         return super().__getitem__(index) if index != 5 else {}["label"]
 
 
+class Stalls(Numbers):
+    """Slow to start, and slow once more."""
+
+    def __getitem__(self, index):
+        time.sleep({0: 1, 10: 2}.get(index, 0))
+        return super().__getitem__(index)
+
+
 class Linear(nn.Module):
     """Appends the indices that it is given to the file SEEN, if that is set."""
 

@@ -31,6 +31,8 @@ _USUAL_UTILISATION = 0.6
 _WORTH_ESTIMATING_FLOPS = 1e13
 _PROFILED_STEPS = 2
 _FRAME_SECONDS = 0.01
+_FLATTERED = "Batches loaded in advance flattered the first steps, so all were taken a second time."
+_STALLED = "The loader stalled, but kept up when the steps were taken a second time, so the first ones stand."
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class _Stretch:
     steps: list[Step]
     speech: Tally
     core_wait_seconds: float
+
+    @property
+    def loader_seconds(self) -> float:
+        return sum(step.loader_seconds for step in self.steps)
 
 
 def run(config: Config | Mapping[str, Any] | str | os.PathLike[str] = "train") -> Result | Compilation:
@@ -67,7 +73,7 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         if run_flops > _WORTH_ESTIMATING_FLOPS and job.backend and (best := job.backend.matmul_flops()):
             observer.expects(run_flops / best / _USUAL_UTILISATION)
 
-        *early, measured = _take_stretches(job, observer)
+        (*early, measured), why_twice = _take_stretches(job, observer)
         own = {
             "host": socket.gethostname(),
             "steps": [astuple(step) for step in measured.steps],
@@ -80,18 +86,16 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         warmup_seconds = sum(step.seconds for stretch in early for step in stretch.steps)
         result = _result(job, started, warmup_seconds, reports, sample_flops)
         notes = [*result.notes, *caveats(result, config, max(report["core_wait"] for report in reports))]
-        if len(early) > 1:
-            notes.append(
-                "Batches loaded in advance flattered the first steps, so all were taken a second time."
-            )
+        if why_twice:
+            notes.append(why_twice)
         if trace and job.backend_name != "ipu":
             _profile(job, trace)
             notes.append(f"A trace of {_PROFILED_STEPS} further steps is in {trace}; Perfetto opens it.")
         return result.model_copy(update={"notes": notes})
 
 
-def _take_stretches(job: Job, observer: Observer) -> list[_Stretch]:
-    """The last is the measured one."""
+def _take_stretches(job: Job, observer: Observer) -> tuple[list[_Stretch], str | None]:
+    """The stretches up to the measured one, and a note if the steps were taken twice."""
     plan, workers = job.plan, job.config.train_iterator.num_workers
 
     def stretch(first: int, count: int) -> _Stretch:
@@ -102,10 +106,15 @@ def _take_stretches(job: Job, observer: Observer) -> list[_Stretch]:
     warmup = stretch(1, plan.warmup_steps)
     job.group.gather("the end of the warm-up")
     window = stretch(plan.warmup_steps + 1, plan.steps)
-    is_flattered = had_head_start(window.steps, workers, job.batches_ahead, job.first_batch_seconds)
-    if any(job.group.gather("the end of the steps", is_flattered)):
-        return [warmup, window, stretch(plan.warmup_steps + 1, plan.steps)]
-    return [warmup, window]
+    is_suspect = had_head_start(window.steps, workers, job.batches_ahead, job.first_batch_seconds)
+    if not any(job.group.gather("the end of the steps", is_suspect)):
+        return [warmup, window], None
+    again = stretch(plan.warmup_steps + 1, plan.steps)
+    # One late stall looks the same, and dropping those steps for faster ones would flatter the rate too.
+    was_flattered = is_suspect and again.loader_seconds > window.loader_seconds
+    if any(job.group.gather("the end of the repeated steps", was_flattered)):
+        return [warmup, window, again], _FLATTERED
+    return [warmup, window], _STALLED
 
 
 def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:

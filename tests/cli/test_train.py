@@ -94,6 +94,14 @@ def test_batches_loaded_during_a_slow_start_do_not_flatter_the_rate(cli, tiny, m
     assert result["samples_per_sec"] < 1.2 / 0.05 and len(result["losses"]) == 6
 
 
+def test_a_stall_that_looks_like_a_head_start_stays_in_the_rate(cli, tiny):
+    steady, stalled = (
+        cli("train", "--config", tiny, *workload(dataset, "Linear")) for dataset in ("Numbers", "Stalls")
+    )
+    assert stalled.json["seconds"] >= 2 and stalled.json["losses"] == steady.json["losses"]
+    assert "the first ones stand" in stalled.out
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
 def test_a_run_that_shares_its_core_says_so(cli, tiny):
     allowed = os.sched_getaffinity(0)
