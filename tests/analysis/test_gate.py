@@ -91,16 +91,17 @@ def one_pair(monkeypatch):
 
 
 def test_prefetching_does_not_hide_a_slower_loader(cli, repo, tmp_path):
-    write_work(repo, load=0.02, compute=0.001)
+    write_work(repo, load=0.05, compute=0.001)
     commit(repo, "<b>second</b> | @someone")
-    write_work(repo, load=0.1, compute=0.001)
+    write_work(repo, load=0.2, compute=0.001)
     before = snapshot(repo)
     done = cli(
         *GATE, "--max-seconds=280", "--junit", tmp_path / "gate.xml", "--markdown", tmp_path / "gate.md"
     )
     assert (done.code, done.json["verdict"], done.json["cause"]) == (1, "regression", "loader")
     assert done.json["interval"][0] <= done.json["change_percent"] <= done.json["interval"][1] < 0
-    assert done.json["candidate"]["samples_per_sec"] < 11
+    assert done.json["base"]["samples_per_sec"] < 1.1 / 0.05
+    assert done.json["candidate"]["samples_per_sec"] < 1.1 / 0.2
     assert snapshot(repo) == before
     assert ElementTree.parse(tmp_path / "gate.xml").find("testsuite/testcase/failure") is not None
     assert "&lt;b&gt;second&lt;/b&gt; \\| @&#8203;someone" in (tmp_path / "gate.md").read_text()
