@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from ipubench.analysis.records import TrialRow, Tuning
 from ipubench.measure.records import read_record
+from ipubench.measure.result import Result
 from ipubench.report import ci
-from ipubench.report.figures import number
+from ipubench.report.figures import number, result_rows
 from ipubench.report.findings import Section
 from tests.analysis.stored import store
 from tests.support import ROOT
@@ -42,6 +43,14 @@ def report(cli, tmp_path):
     others = [FIXTURES / f"{name}_v1.json" for name in ("comparison", "diagnosis", "tuning")]
     assert cli("report", new, old, *others).code == 0
     return tmp_path / "report.html"
+
+
+@pytest.mark.parametrize(
+    ("probe", "share"), [(0.2, ", 55% of the matrix-product rate"), (0.1, ""), (None, "")]
+)
+def test_a_share_needs_a_probe_that_the_run_did_not_outrun(tmp_path, probe, share):
+    result = read_record(store(tmp_path / "run.json", tflops=0.11, matmul_tflops=probe), Result)
+    assert dict(result_rows(result))["compute"].startswith(f"0.11 TFLOP/s{share};")
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):

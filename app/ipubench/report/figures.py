@@ -64,8 +64,9 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
             if counts:
                 yield label, ", ".join(f"{count} {reason}" for reason, count in counts.items())
     if result.tflops:
-        best = result.matmul_tflops
-        share = f", {result.tflops / best:.0%} of the matrix-product rate" if best else ""
+        best = result.matmul_tflops or 0
+        # A probe that the run outran was disturbed, and is no yardstick.
+        share = f", {result.tflops / best:.0%} of the matrix-product rate" if best >= result.tflops else ""
         yield "compute", f"{result.tflops:.3g} TFLOP/s{share}; {result.parameters:,} parameters"
 
 
