@@ -17,7 +17,8 @@ from ipubench.assembly import assemble
 from ipubench.cli.train import Display
 from ipubench.runner import take_steps
 
-ROUNDS = 200
+# The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
+ROUNDS = 1200
 
 
 def main() -> int:
