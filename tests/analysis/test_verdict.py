@@ -75,6 +75,16 @@ def test_trimming_does_not_hide_a_rare_stall():
     assert verdicts(0.027, 50, stall_every=10) == {"regression": 50}
 
 
+@pytest.mark.parametrize(("scatter", "verdict"), [(0.0, "regression"), (0.1, "inconclusive")])
+def test_a_few_pairs_that_agree_are_no_surer_than_their_own_rounds(scatter, verdict):
+    def pair(change):
+        ratios = change + np.linspace(-scatter, scatter, ROUNDS)
+        return Pair.of([(Turn(1, 1, 0), Turn(1, math.exp(-ratio), 0)) for ratio in ratios])
+
+    changes = (-0.056, -0.055, -0.048, -0.059, 0.03, 0.01)
+    assert until_clear(map(pair, changes), 5).verdict == verdict
+
+
 def test_the_interval_holds_at_every_look():
     random, missed = np.random.default_rng(1), 0
     for _ in range(1000):

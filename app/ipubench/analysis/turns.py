@@ -87,6 +87,8 @@ class Pair:
     """The trimmed mean over rounds, which a burst of outside load hardly moves."""
     configs: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
     """As the two sides resolved them."""
+    error: float = 0.0
+    """The standard error of `typical`, from the scatter of its rounds; 0 if there is only one."""
 
     @property
     def overall(self) -> float:
@@ -97,8 +99,12 @@ class Pair:
     def of(cls, taken: Sequence[tuple[Turn, Turn]]) -> Pair:
         ratios = sorted(math.log(other.rate / base.rate) for base, other in taken)
         cut = int(len(ratios) * _TRIM)
+        kept = ratios[cut : len(ratios) - cut]
+        # Tukey and McLaughlin's error of a trimmed mean.
+        scatter = float(np.std(np.clip(ratios, kept[0], kept[-1]), ddof=1)) if len(ratios) > 1 else 0.0
+        error = scatter * math.sqrt(len(ratios)) / len(kept)
         bases, others = zip(*taken)
-        return cls(total(bases), total(others), float(np.mean(ratios[cut : len(ratios) - cut])))
+        return cls(total(bases), total(others), float(np.mean(kept)), error=error)
 
 
 def fresh_pairs(arena: Arena, base: Spec, other: Spec, deadline: float) -> Iterator[Pair]:

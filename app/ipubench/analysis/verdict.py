@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Callable, Iterable, Sequence
 
 import numpy as np
@@ -63,7 +63,7 @@ class Evidence:
         return self.estimate.verdict(self.threshold, self.last) if self.estimate else "inconclusive"
 
 
-def look(ratios: Sequence[float], last: bool) -> Estimate:
+def look(ratios: Sequence[float], last: bool, least_deviation: float = 0.0) -> Estimate:
     """Student's interval, with the risk shared out among all looks.
 
     Look n gets 3 / (n (n + 1)) of it, which sums to 1 from the third on. The last look, which the clock
@@ -73,15 +73,17 @@ def look(ratios: Sequence[float], last: bool) -> Estimate:
     if count < (2 if last else _FIRST_LOOK):
         return Estimate(fmean(ratios), math.inf)
     share = min(1.0, _FIRST_LOOK / count) if last else _FIRST_LOOK / (count * (count + 1))
-    error = float(np.std(ratios, ddof=1)) / math.sqrt(count)
+    error = max(float(np.std(ratios, ddof=1)), least_deviation) / math.sqrt(count)
     return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * error)
 
 
 def estimate_of(pairs: Sequence[Pair], threshold: float, last: bool) -> Estimate:
     """Trimming keeps outside bursts out of the estimate, but would also hide a candidate that stalls now and
     then. So the untrimmed rates count instead where they alone are past the threshold, or clearly lower."""
-    typical = look([pair.typical for pair in pairs], last)
-    overall = look([pair.overall for pair in pairs], last)
+    # A few pairs can agree by chance, more closely than the scatter within each of them allows.
+    least_deviation = median(pair.error for pair in pairs)
+    typical = look([pair.typical for pair in pairs], last, least_deviation)
+    overall = look([pair.overall for pair in pairs], last, least_deviation)
     gap = look([pair.overall - pair.typical for pair in pairs], last)
     if gap.mean + gap.margin < 0:
         return overall
