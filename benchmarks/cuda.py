@@ -17,9 +17,9 @@ import torch
 from benchmarks import ROOT
 from benchmarks.stepper import Stepper
 from benchmarks.turns import Targets, ratio, take_turns
-from ipubench import costs
-from ipubench.backends.cuda import CudaBackend, device_for
+from ipubench.backends.eager.cuda import CudaExecutor, device_for
 from ipubench.errors import InputError
+from ipubench.workloads.conformer import costs
 
 LIMIT_SECONDS = 465
 FOUR_BOW_IPUS = 1126
@@ -39,7 +39,7 @@ STAGES = {
 
 def prepare(name, changes):
     device = device_for(0) if changes.get("benchmark.cuda.overlap_copies") else None
-    stepper = Stepper(CudaBackend, {"ipu_options.gradient_accumulation": 72, **changes}, device)
+    stepper = Stepper(CudaExecutor, {"ipu_options.gradient_accumulation": 72, **changes}, device)
     stepper.rate(2)
     facts = stepper.backend.facts()
     print(

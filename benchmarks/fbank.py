@@ -18,7 +18,7 @@ from torchaudio.compliance import kaldi
 from benchmarks import ROOT
 from benchmarks.turns import Targets, ratio, take_turns
 from ipubench.config.data_keys import FbankConf
-from ipubench.data.speech.fbank import Fbank
+from ipubench.workloads.conformer.speech.fbank import Fbank
 
 RATE = 16000
 CONF = FbankConf(num_mel_bins=80, dither=0.1)

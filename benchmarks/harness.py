@@ -13,9 +13,9 @@ import time
 
 from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
-from ipubench.assembly import assemble
 from ipubench.cli.train import Display
-from ipubench.runner import take_steps
+from ipubench.execution.assembly import assemble
+from ipubench.execution.runner import take_steps
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200

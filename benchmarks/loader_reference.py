@@ -33,7 +33,7 @@ from benchmarks.loader_rig import (
     timed_pass,
 )
 from benchmarks.turns import Targets
-from ipubench.cores import usable_cores
+from ipubench.host.cores import usable_cores
 from ipubench.loader import DataLoader
 
 WORKERS = usable_cores()

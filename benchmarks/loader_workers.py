@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from benchmarks.loader_rig import STEP, Reference, Rows, passes_over, race
 from benchmarks.turns import Targets, ratio
-from ipubench.cores import usable_cores
+from ipubench.host.cores import usable_cores
 from ipubench.loader import DataLoader
 
 

@@ -16,11 +16,11 @@ import torch
 
 from benchmarks.stepper import Stepper
 from benchmarks.turns import Targets, ratio, take_turns
-from ipubench import costs
-from ipubench.backends import matmul
-from ipubench.backends.cpu import CpuBackend
+from ipubench.backends.eager import matmul
+from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.config import Config
-from ipubench.cores import usable_cores
+from ipubench.host.cores import usable_cores
+from ipubench.workloads.conformer import costs
 
 SIZES = (512, 1024, 1536, 2048, 3072, 4096)
 TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix products at the best size, GFLOP/s"
@@ -29,7 +29,7 @@ TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix product
 @lru_cache(maxsize=None)
 def stepper(path):
     torch.set_num_threads(usable_cores())
-    made = Stepper(CpuBackend, {"benchmark.path": path, "ipu_options.gradient_accumulation": usable_cores()})
+    made = Stepper(CpuExecutor, {"benchmark.path": path, "ipu_options.gradient_accumulation": usable_cores()})
     made.rate()
     return made
 

@@ -10,8 +10,8 @@ import torch
 from ipubench import DataLoader, GenerateDataset
 from ipubench.backends.protocol import Setup
 from ipubench.config import Config, nest
-from ipubench.model import build_conformer
-from ipubench.plan import samples_per_step
+from ipubench.planning.plan import samples_per_step
+from ipubench.workloads.conformer.model import build_conformer
 
 
 class Stepper:

@@ -42,9 +42,9 @@ TINY = {
 
 
 def workload(dataset=None, model=None):
-    """Flags that name callables in tests/workloads.py."""
+    """Flags that name callables in tests/user_code.py."""
     names = {"dataset": dataset, "model": model}
-    return [f"--workload.{key}=tests.workloads:{name}" for key, name in names.items() if name]
+    return [f"--workload.{key}=tests.user_code:{name}" for key, name in names.items() if name]
 
 
 class Processes:

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "app"))
 
 from ipubench.config.data_keys import FbankConf  # noqa: E402
-from ipubench.data.speech.fbank import Fbank  # noqa: E402
+from ipubench.workloads.conformer.speech.fbank import Fbank  # noqa: E402
 
 RATE = 16000
 VOICES = ("en-us", "en-gb", "en-us+f3", "en-gb-scotland", "en-gb+f2")

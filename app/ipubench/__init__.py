@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ipubench.config import load_config
-    from ipubench.data.synthetic import GenerateDataset
+    from ipubench.execution.runner import run
     from ipubench.loader import DataLoader, DataLoaderBuilder
-    from ipubench.runner import run
+    from ipubench.workloads.conformer.synthetic import GenerateDataset
 
 __all__ = ["DataLoader", "DataLoaderBuilder", "GenerateDataset", "load_config", "run"]
 __version__ = "0.1.0"
@@ -18,9 +18,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "DataLoader": "loader",
     "DataLoaderBuilder": "loader",
-    "GenerateDataset": "data.synthetic",
+    "GenerateDataset": "workloads.conformer.synthetic",
     "load_config": "config",
-    "run": "runner",
+    "run": "execution.runner",
 }
 
 

@@ -15,11 +15,12 @@ import psutil
 import pytest
 
 from ipubench import load_config
-from ipubench.analysis import gate, turns
-from ipubench.analysis.checkout import check_out
-from ipubench.analysis.trials import OutOfTime, Spec, Turn
+from ipubench.analysis.gate import gate
+from ipubench.analysis.gate.checkout import check_out
 from ipubench.errors import RunError
 from ipubench.measure import planted
+from ipubench.trials import pairs as turns
+from ipubench.trials.client import OutOfTime, Spec, Turn
 from tests.support import IPUBENCH, ROOT, Processes
 
 WORK = """\
@@ -80,7 +81,7 @@ def repo(cli, tmp_path, monkeypatch):
     write_work(folder)
     commit(folder, "<b>first</b> | @someone")
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("ipubench.analysis.turns._PAIR_SECONDS", (1.0, 1.0))
+    monkeypatch.setattr("ipubench.trials.pairs._PAIR_SECONDS", (1.0, 1.0))
     return folder
 
 

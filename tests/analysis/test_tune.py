@@ -8,10 +8,10 @@ import pytest
 
 from ipubench import load_config
 from ipubench.analysis.records import TrialRow
-from ipubench.analysis.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
-from ipubench.analysis.tune import judge
+from ipubench.analysis.tune.baseline import Yardstick
+from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
+from ipubench.analysis.tune.tune import judge
 from ipubench.analysis.verdict import Estimate, Evidence
-from ipubench.analysis.yardstick import Yardstick
 from tests.support import IPUBENCH, Processes, read_until, workload
 
 
@@ -67,7 +67,7 @@ def test_a_gain_is_claimed_only_when_confirmed(mean, margin, is_cheaper, outcome
 
 
 def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("ipubench.analysis.turns._PAIR_SECONDS", (0.5, 0.5))
+    monkeypatch.setattr("ipubench.trials.pairs._PAIR_SECONDS", (0.5, 0.5))
     monkeypatch.setenv("SAMPLE_SECONDS", "0.02")
     words = "tune", "--config", tiny, *workload("Numbers"), "--benchmark.mode=loader", f"--vary={WORKERS}=0,4"
     with Processes(tmp_path) as processes, processes.start([*IPUBENCH, *words]) as process:
@@ -107,7 +107,7 @@ def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeyp
 
 
 def test_instance_counts_give_a_scaling_table(cli, tiny, monkeypatch):
-    monkeypatch.setattr("ipubench.analysis.tune.fresh_pairs", lambda *_: iter(()))
+    monkeypatch.setattr("ipubench.analysis.tune.tune.fresh_pairs", lambda *_: iter(()))
     done = cli("tune", "--config", tiny, "--benchmark.mode=loader", "--vary=instances=1,2")
     one, two = done.json["scaling"]
     assert (one["efficiency"], two["instances"]) == (1, 2) and "efficiency" in done.out

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ipubench.analysis.trials import Turn
-from ipubench.analysis.turns import Pair, rounds
 from ipubench.analysis.verdict import RISK, Estimate, look, until_clear
+from ipubench.trials.client import Turn
+from ipubench.trials.pairs import Pair, rounds
 
 PAIRS, ROUNDS = 16, 12  # what fits the default budget on two cores
 

@@ -10,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from ipubench import costs
-from ipubench.backends import passes
 from ipubench.backends.batches import rows
-from ipubench.backends.cpu import CpuBackend
+from ipubench.backends.eager import passes
+from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.protocol import Setup
+from ipubench.backends.schedule import learning_rate
 from ipubench.config import Config, nest
 from ipubench.errors import InputError, RunError
-from ipubench.model.schedule import learning_rate
+from ipubench.workloads.conformer import costs
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
-from tests.model.tiny import relative_error, seeded_model, tiny_config, varied_batch
+from tests.workloads.conformer.model.tiny import relative_error, seeded_model, tiny_config, varied_batch
 
 ACCUMULATION, JOINED = "ipu_options.gradient_accumulation", "benchmark.micro_batches_per_pass"
 both_paths = pytest.mark.parametrize("path", ["plain", "tuned"])
@@ -157,7 +157,7 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
     config = tiny_config({"train_dataset.dtype": "FLOAT32"})
     batch = varied_batch(config, 2)
     expected = train(config, [batch])[0][0]
-    with closing(CpuBackend(Setup(seeded_model(config), config))) as backend:
+    with closing(CpuExecutor(Setup(seeded_model(config), config))) as backend:
         resident = backend.make_resident(batch)
         batch[1].zero_()
         backend.step(resident)

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from ipubench.backends import update
-from ipubench.backends.eager import EagerBackend, Method
+from ipubench.backends.eager import update
+from ipubench.backends.eager.executor import EagerExecutor, Method
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
-from tests.model.tiny import relative_error, tiny_config
+from tests.workloads.conformer.model.tiny import relative_error, tiny_config
 
 CPU = torch.device("cpu")
 needs_float16 = pytest.mark.skipif(
@@ -18,7 +18,7 @@ needs_float16 = pytest.mark.skipif(
 )
 
 
-class AsGpu(EagerBackend):
+class AsGpu(EagerExecutor):
     def __init__(self, setup, **method):
         super().__init__(setup, Method(CPU, "stand-in", 1, **method))
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ipubench.backends import exchange
 from ipubench.backends.batches import rows
+from ipubench.backends.eager import exchange
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
-from tests.model.tiny import relative_error, tiny_config, varied_batch
+from tests.workloads.conformer.model.tiny import relative_error, tiny_config, varied_batch
 
 ACCUMULATION = "ipu_options.gradient_accumulation"
 BATCHES = [varied_batch(tiny_config(), 8, seed) for seed in range(4)]

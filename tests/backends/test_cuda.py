@@ -9,10 +9,16 @@ import torch
 import torch.distributed as dist
 
 from ipubench.backends.batches import map_tensors, rows
-from ipubench.backends.cuda import CudaBackend, device_for
+from ipubench.backends.eager.cuda import CudaExecutor, device_for
 from ipubench.errors import InputError, RunError
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
-from tests.model.tiny import DROPOUT_KEYS, relative_error, seeded_model, tiny_config, varied_batch
+from tests.workloads.conformer.model.tiny import (
+    DROPOUT_KEYS,
+    relative_error,
+    seeded_model,
+    tiny_config,
+    varied_batch,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ACCUMULATION = "ipu_options.gradient_accumulation"
@@ -41,7 +47,7 @@ def assert_trains_like_the_cpu(found_losses, weights):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_the_message_says_what_to_do():
     with pytest.raises(InputError, match=r"sees no GPU.*benchmark\.backend to cpu"):
-        train(tiny_config(), BATCHES, backend=CudaBackend)
+        train(tiny_config(), BATCHES, backend=CudaExecutor)
 
 
 @needs_gpu
@@ -49,7 +55,7 @@ def test_without_a_gpu_the_message_says_what_to_do():
 def test_each_variant_trains_like_the_cpu(name):
     if name == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bfloat16")
-    outcomes, model, facts = train(tiny_config({**SHAPE, **VARIANTS[name]}), BATCHES, backend=CudaBackend)
+    outcomes, model, facts = train(tiny_config({**SHAPE, **VARIANTS[name]}), BATCHES, backend=CudaExecutor)
     assert_trains_like_the_cpu(losses(outcomes), model.state_dict())
     assert facts.compute_dtype == {"float32": "FLOAT32", "bfloat16": "BFLOAT16"}.get(name, "FLOAT16")
     assert facts.peak_memory_bytes > 0
@@ -59,7 +65,7 @@ def test_each_variant_trains_like_the_cpu(name):
 def test_batches_may_be_on_the_gpu_already_and_dropout_trains():
     config = tiny_config({**SHAPE, **dict.fromkeys(DROPOUT_KEYS, 0.1)})
     batch = map_tensors(BATCHES[0], lambda tensor: tensor.to(device_for(0)))
-    outcomes, *_ = train(config, [batch] * 30, backend=CudaBackend)
+    outcomes, *_ = train(config, [batch] * 30, backend=CudaExecutor)
     assert outcomes[-1].loss < 0.7 * outcomes[0].loss
 
 
@@ -67,7 +73,7 @@ def test_batches_may_be_on_the_gpu_already_and_dropout_trains():
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_loss_scale_backs_off(fused):
     config = tiny_config({"optimizer.loss_scaling": 2.0**32, "benchmark.cuda.fused_optimizer": fused})
-    outcomes, model, _ = train(config, [rows(BATCHES[0], 0, 2)] * 30, backend=CudaBackend)
+    outcomes, model, _ = train(config, [rows(BATCHES[0], 0, 2)] * 30, backend=CudaExecutor)
     assert outcomes[0].skipped == 1 and any(outcome.applied for outcome in outcomes)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
@@ -77,7 +83,7 @@ def test_running_out_of_memory_names_the_key_to_lower():
     model = Regression()
     model.register_forward_pre_hook(lambda *_: torch.empty(2**40, device="cuda"))
     with pytest.raises(RunError, match=r"out of memory.*train_iterator\.batch_size"):
-        train(tiny_config(OWN_MODEL), [points(2)], model, CudaBackend)
+        train(tiny_config(OWN_MODEL), [points(2)], model, CudaExecutor)
 
 
 def instance(rank, folder):
@@ -85,7 +91,7 @@ def instance(rank, folder):
     config = tiny_config({**SHAPE, ACCUMULATION: 2, "benchmark.timeout_seconds": 120})
     batches = [rows(batch, 4 * rank, 4 * rank + 4) for batch in BATCHES]
     place = {"instances": 2, "local_index": rank, "local_instances": 2}
-    outcomes, model, facts = train(config, batches, backend=CudaBackend, **place)
+    outcomes, model, facts = train(config, batches, backend=CudaExecutor, **place)
     torch.save((losses(outcomes), model.cpu().state_dict(), facts.notes), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

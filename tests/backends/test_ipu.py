@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ipubench import load_config
-from ipubench.model.schedule import learning_rate
+from ipubench.backends.schedule import learning_rate
 from tests.support import TINY, workload
 
 PIPELINE = (

@@ -7,14 +7,14 @@ from contextlib import closing
 import torch
 from torch import nn
 
-from ipubench.backends.cpu import CpuBackend
+from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.protocol import Setup
-from tests.model.tiny import seeded_model
+from tests.workloads.conformer.model.tiny import seeded_model
 
 OWN_MODEL = {"workload.model": "mine:model"}
 
 
-def train(config, batches, model=None, backend=CpuBackend, **place):
+def train(config, batches, model=None, backend=CpuExecutor, **place):
     """The outcome of each step, the model, and the backend's facts."""
     model = seeded_model(config) if model is None else model
     outcomes = []

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ipubench.analysis.trials import LiveTrial, Spec
+from ipubench.trials.client import LiveTrial, Spec
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it drops.

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ipubench.backends.protocol import Outcome
+from ipubench.backends.protocol import StepOutcome
 from ipubench.measure import planted
 from ipubench.measure.loop import Step, timed_steps
 from ipubench.measure.statistics import rate_interval
@@ -28,7 +28,7 @@ class Bench:
 
     def finish(self):
         self.now = max(self.now, self._idle_at)
-        return Outcome(1.0, 1, 0)
+        return StepOutcome(1.0, 1, 0)
 
     def figures(self):
         steps = timed_steps(self._loaded(), self, len, lambda: self.now)

@@ -15,7 +15,7 @@ from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
 from ipubench.report import ci
 from ipubench.report.figures import number, result_rows
-from ipubench.report.findings import Section
+from ipubench.report.findings import Summary
 from tests.analysis.stored import store
 from tests.support import ROOT
 
@@ -92,7 +92,7 @@ def test_a_report_refuses_what_is_not_a_result(cli, tiny):
 
 @given(st.text())
 def test_any_text_keeps_markdown_and_junit_in_shape(text):
-    section = Section("pass", [("base", text)])
+    section = Summary("pass", [("base", text)])
     (row,) = ci.markdown(section).splitlines()[4:]
     assert "<" not in row and row.replace("\\\\", "").replace("\\|", "").count("|") == 3
     assert ElementTree.fromstring(ci.junit("gate", "pass", section).encode()).tag == "testsuites"

@@ -8,11 +8,11 @@ from typing import Any, Sequence
 
 from ipubench.analysis.comparison import comparison, differences, side
 from ipubench.analysis.records import Comparison
-from ipubench.analysis.trials import Turn
 from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
+from ipubench.trials.client import Turn
 
 _WORKLOAD_KEYS = (
     "workload.",

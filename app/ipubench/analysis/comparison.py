@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal, Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, Side, Verdict
-from ipubench.analysis.trials import Turn, total
 from ipubench.analysis.verdict import Estimate, Evidence, percent
 from ipubench.config import flatten
+from ipubench.trials.client import Turn, total
 
 
 def side(label: str, runs: Sequence[Turn]) -> Side:

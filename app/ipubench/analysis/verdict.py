@@ -10,8 +10,8 @@ from typing import Callable, Iterable, Sequence
 import numpy as np
 
 from ipubench.analysis.records import Verdict
-from ipubench.analysis.turns import Pair
 from ipubench.measure.statistics import t_quantile
+from ipubench.trials.pairs import Pair
 
 RISK = 0.05
 _FIRST_LOOK = 3

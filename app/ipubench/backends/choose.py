@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ipubench.backends.ipu import is_simulated
-from ipubench.backends.ipu_sdk import import_poptorch
+from ipubench.backends.ipu.executor import is_simulated
+from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.config import Config
 from ipubench.errors import InputError
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ipubench.backends.protocol import Outcome
+from ipubench.backends.protocol import StepOutcome
 
 
 class NoDevice:
     def step(self, batch: Any) -> None:
         pass
 
-    def finish(self) -> Outcome:
-        return Outcome(None, 0, 0)
+    def finish(self) -> StepOutcome:
+        return StepOutcome(None, 0, 0)

@@ -25,7 +25,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     """What one step did."""
 
     loss: float | None
@@ -54,7 +54,7 @@ class DeviceFacts:
     """Sentences for the reader, such as that replicas ran in turn."""
 
 
-class Backend(Protocol):
+class Executor(Protocol):
     """Owns the whole host step, because PopTorch compiles forward, backward and update into one call.
 
     A batch is what the loader yields: a tensor, or a sequence or mapping of fields, each with the step's
@@ -70,7 +70,7 @@ class Backend(Protocol):
     def step(self, batch: Any) -> None:
         """Start `device_iterations` updates. The device may still be working when this returns."""
 
-    def finish(self) -> Outcome:
+    def finish(self) -> StepOutcome:
         """Wait until the device has done the last step."""
 
     def matmul_flops(self) -> float | None:

@@ -11,7 +11,7 @@ from ipubench.config import config_files, load_config
 from ipubench.errors import Exit
 from ipubench.measure.records import write_whole
 from ipubench.report.findings import of_diagnosis
-from ipubench.report.terminal import section_lines
+from ipubench.report.terminal import summary_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +25,10 @@ def execute(arguments: argparse.Namespace) -> int:
     config = load_config(spec.config, spec.overrides)
     shared.check_apart(config_files(spec.config), arguments.output)
     with trials.budget(arguments) as (deadline, tell):
-        from ipubench.analysis.diagnose import diagnose
+        from ipubench.analysis.diagnose.diagnose import diagnose
 
         found = diagnose(spec, config, arguments.race, deadline, tell)
-    say(section_lines(of_diagnosis(found)))
+    say(summary_lines(of_diagnosis(found)))
     if arguments.output:
         write_whole(arguments.output, found.to_json())
     return Exit.OK

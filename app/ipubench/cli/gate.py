@@ -6,13 +6,13 @@ import argparse
 import os
 from dataclasses import replace
 
-from ipubench.analysis.gate import gate_revisions, self_test
+from ipubench.analysis.gate.gate import gate_revisions, self_test
 from ipubench.analysis.records import Comparison, SelfTest
-from ipubench.analysis.trials import Spec
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials, verdicts
 from ipubench.config import config_files
 from ipubench.errors import InputError
+from ipubench.trials.client import Spec
 
 _SIDES = ("base", "candidate")
 

@@ -7,17 +7,20 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any, Iterator, List, Optional
 
-from ipubench import capacity, costs, preflight, workload
-from ipubench.backends.ipu_rules import check_rules, ipus_per_replica
+from ipubench.backends.ipu.rules import check_rules, ipus_per_replica
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import say
 from ipubench.config import Config, config_files, load_config
 from ipubench.config.effects import without_effect
 from ipubench.errors import Exit
-from ipubench.launch.place import find_place
+from ipubench.execution import preflight
+from ipubench.host import memory as capacity
+from ipubench.launch.rank import find_rank
 from ipubench.measure.records import Record, write_whole
-from ipubench.plan import Memory, Plan, loader_name, memory
+from ipubench.planning.plan import Memory, Plan, loader_name, memory
 from ipubench.report.terminal import columns, note_lines
+from ipubench.workloads.conformer import costs
+from ipubench.workloads.custom import user_code as workload
 
 
 class _PlanRecord(Record, extra="allow"):
@@ -37,20 +40,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    place = find_place()
+    rank = find_rank()
     if arguments.instances > 1:
-        place = replace(place, launcher="poprun", count=arguments.instances, local_count=arguments.instances)
-    config, notes = preflight.under_launcher(load_config(arguments.config, arguments.overrides), place)
+        rank = replace(
+            rank, launcher="poprun", world_size=arguments.instances, local_world_size=arguments.instances
+        )
+    config, notes = preflight.under_launcher(load_config(arguments.config, arguments.overrides), rank)
     shared.check_apart(config_files(arguments.config), arguments.output)
     backend = _likely_backend(config)
     if backend == "ipu":
-        check_rules(config, place)
+        check_rules(config, rank)
     loader = loader_name(config, backend)
-    plan = preflight.plan_for(config, place.count, preflight.own_dataset(config))
+    plan = preflight.plan_for(config, rank.world_size, preflight.own_dataset(config))
     if config.workload.model:
         workload.find(config, "workload.model")
     need = memory(config, backend, loader)
-    if problem := capacity.shortfall(need, backend, place.local_count):
+    if problem := capacity.shortfall(need, backend, rank.local_world_size):
         notes.append(f"It would not fit on this machine: {problem}.")
     if config.workload.dataset or config.workload.model:
         notes.append("The memory leaves out your own dataset or model, whose size is not known before a run.")
@@ -64,7 +69,7 @@ def execute(arguments: argparse.Namespace) -> int:
         no_effect=without_effect(config, backend, loader),
         config=config.to_dict(),
     )
-    if place.index == 0:
+    if rank.index == 0:
         title = (
             f"plan for the {backend} backend and the {loader} loader"
             if backend

@@ -11,11 +11,11 @@ from ipubench.cli import arguments as shared
 from ipubench.cli.progress import Advance, is_terminal, progress, say
 from ipubench.config import Config, config_files, load_config
 from ipubench.errors import Exit, InputError
-from ipubench.launch.place import find_place
+from ipubench.execution.observer import Observer
+from ipubench.launch.rank import find_rank
 from ipubench.measure.records import write_whole
 from ipubench.measure.result import Compilation
-from ipubench.observer import Observer
-from ipubench.plan import Plan
+from ipubench.planning.plan import Plan
 from ipubench.report.figures import duration, number
 from ipubench.report.terminal import note_lines, result_lines
 
@@ -54,20 +54,20 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.min_throughput and config.ipu_options.compile_only:
         raise InputError("--min-throughput needs a rate, and a compile-only run measures none")
     shared.check_apart(config_files(arguments.config), arguments.output, trace)
-    place = find_place()
-    if place.count > 1 or arguments.instances > 1:
+    rank = find_rank()
+    if rank.world_size > 1 or arguments.instances > 1:
         # torch's C++ side would warn from every instance, about settings that are not the user's.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if arguments.instances > 1:
-        if place.launcher:
-            raise InputError(f"--instances starts its own instances, so it cannot run under {place.launcher}")
+        if rank.launcher:
+            raise InputError(f"--instances starts its own instances, so it cannot run under {rank.launcher}")
         from ipubench.launch.local import launch_instances
 
         return launch_instances(arguments.instances, [*arguments.words, "--instances", "1"])
 
-    from ipubench.runner import measure
+    from ipubench.execution.runner import measure
 
-    if place.index:
+    if rank.index:
         measure(config, Observer(), trace)
         return Exit.OK
     with contextlib.ExitStack() as stack:

@@ -9,13 +9,13 @@ import shlex
 import time
 from typing import Callable, Iterator
 
-from ipubench.analysis.trials import Spec
 from ipubench.cli import arguments as shared
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import termination_as_interrupt
 from ipubench.config import find_config
 from ipubench.errors import InputError
-from ipubench.launch.place import find_place
+from ipubench.launch.rank import find_rank
+from ipubench.trials.client import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
 
 
 def spec_from(arguments: argparse.Namespace) -> Spec:
-    if launcher := find_place().launcher:
+    if launcher := find_rank().launcher:
         raise InputError(
             f"{arguments.command} starts its own runs, so it cannot run under {launcher}; "
             f"give it --launcher '{launcher} ...' or --instances N"

@@ -12,9 +12,8 @@ from typing import Any
 import yaml
 
 from ipubench.analysis.records import Tuning
-from ipubench.analysis.search import INSTANCES
-from ipubench.analysis.trials import Spec
-from ipubench.analysis.tune import Request, tune
+from ipubench.analysis.tune.search import INSTANCES
+from ipubench.analysis.tune.tune import Request, tune
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials
 from ipubench.cli.progress import say
@@ -23,7 +22,8 @@ from ipubench.errors import Exit, InputError
 from ipubench.measure.records import write_whole
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
-from ipubench.report.terminal import section_lines
+from ipubench.report.terminal import summary_lines
+from ipubench.trials.client import Spec
 
 _MOST_COMBINATIONS = 1000
 _HEADER = "# Written by `ipubench tune`.\n"
@@ -75,7 +75,7 @@ def execute(arguments: argparse.Namespace) -> int:
         found = tune(request)
     section = of_tuning(found)
     # The trials were shown as they ended.
-    say([*section_lines(replace(section, tables=section.tables[1:])), f"wrote {tuned}"])
+    say([*summary_lines(replace(section, tables=section.tables[1:])), f"wrote {tuned}"])
     write_whole(tuned, _tuned_config(arguments.config, spec, found, tuned))
     if arguments.output:
         write_whole(arguments.output, found.to_json())

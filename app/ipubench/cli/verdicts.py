@@ -12,7 +12,7 @@ from ipubench.cli.progress import say
 from ipubench.errors import Exit
 from ipubench.measure.records import write_whole
 from ipubench.report import ci, findings
-from ipubench.report.terminal import section_lines
+from ipubench.report.terminal import summary_lines
 
 _EXITS = {
     "pass": Exit.OK,
@@ -35,7 +35,7 @@ def check_outputs(arguments: argparse.Namespace, inputs: Sequence[Path]) -> None
 
 def deliver(arguments: argparse.Namespace, found: Comparison | SelfTest) -> int:
     section = findings.of_self_test(found) if isinstance(found, SelfTest) else findings.of_comparison(found)
-    say(section_lines(section))
+    say(summary_lines(section))
     if arguments.output:
         write_whole(arguments.output, found.to_json())
     if arguments.junit:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ipubench.errors import InputError, RunError
 from ipubench.launch.mailboxes import Mailbox, MpiMailbox, StoreMailbox
-from ipubench.launch.place import Place
+from ipubench.launch.rank import RankInfo
 
 START_SECONDS = 60.0
 """The least time that instances get to start, however short the timeout."""
@@ -23,8 +23,8 @@ _BROKEN_EXCHANGE = re.compile(r"gloo|nccl|ddp_comm_hooks", re.IGNORECASE)
 
 
 class Group:
-    def __init__(self, place: Place, mailbox: Mailbox | None, timeout: float) -> None:
-        self.place = place
+    def __init__(self, rank: RankInfo, mailbox: Mailbox | None, timeout: float) -> None:
+        self.rank = rank
         self._mailbox = mailbox
         self._timeout = timeout
         self._meetings = 0
@@ -37,12 +37,12 @@ class Group:
         timeout = self._timeout if self._meetings else max(self._timeout, START_SECONDS)
         self._meetings += 1
         values = self._collect(self._meetings, value, timeout)
-        if len(values) < self.place.count:
+        if len(values) < self.rank.world_size:
             raise RunError(
                 f"{self._absent(values)} did not reach {occasion} within {timeout:g} s "
                 "(benchmark.timeout_seconds), so it hangs or has died"
             )
-        return [values[index] for index in range(self.place.count)]
+        return [values[index] for index in range(self.rank.world_size)]
 
     def check_same(self, what: str, values: Mapping[str, Any]) -> None:
         """Refuse to go on unless every instance holds the values that instance 0 does."""
@@ -64,8 +64,8 @@ class Group:
             dist.init_process_group(
                 "gloo",
                 store=self._mailbox.store(),
-                rank=self.place.index,
-                world_size=self.place.count,
+                rank=self.rank.index,
+                world_size=self.rank.world_size,
                 timeout=timedelta(seconds=self._timeout),
             )
             self._owns_process_group = True
@@ -83,7 +83,7 @@ class Group:
     def explain(self, error: Exception) -> RunError:
         """After an exchange of gradients broke, find out who is no longer there."""
         present = self._collect(_ROLL_CALL, None, ROLL_CALL_SECONDS)
-        if len(present) == self.place.count:
+        if len(present) == self.rank.world_size:
             return RunError(f"exchanging gradients failed, though every instance answers: {error}")
         return RunError(
             f"{self._absent(present)} has died, or gave no gradients for {self._timeout:g} s "
@@ -92,7 +92,7 @@ class Group:
 
     def _absent(self, present: Mapping[int, Any]) -> str:
         # Without even its own value back, this instance has lost the store, and so its holder.
-        absent = [index for index in range(self.place.count) if index not in present] if present else [0]
+        absent = [index for index in range(self.rank.world_size) if index not in present] if present else [0]
         return ", ".join(f"instance {index}" for index in absent)
 
     def _collect(self, number: int, value: Any, timeout: float) -> dict[int, Any]:
@@ -103,8 +103,8 @@ class Group:
 
         def poll() -> None:
             mailbox.post(number, value)
-            while len(values) < self.place.count and time.monotonic() < start + timeout:
-                for sender in range(self.place.count):
+            while len(values) < self.rank.world_size and time.monotonic() < start + timeout:
+                for sender in range(self.rank.world_size):
                     if sender not in values and mailbox.has(number, sender):
                         values[sender] = mailbox.read(number, sender)
                 time.sleep(min((time.monotonic() - start) / 20, 0.02))
@@ -114,7 +114,7 @@ class Group:
             with contextlib.suppress(RuntimeError):
                 poll()
 
-        if self.place.over_mpi:
+        if self.rank.over_mpi:
             poll()
         else:
             # A call to a store whose holder is frozen never returns.
@@ -125,16 +125,16 @@ class Group:
 
 
 @contextlib.contextmanager
-def joined(place: Place, timeout: float) -> Iterator[Group]:
+def joined(rank: RankInfo, timeout: float) -> Iterator[Group]:
     mailbox: Mailbox | None = None
-    if place.count > 1:
+    if rank.world_size > 1:
         patience = max(timeout, START_SECONDS)
         try:
-            mailbox = MpiMailbox(place, patience) if place.over_mpi else StoreMailbox(patience)
+            mailbox = MpiMailbox(rank, patience) if rank.over_mpi else StoreMailbox(patience)
         except (RuntimeError, OSError) as error:
-            late = "instance 0 did not answer" if place.index else "not every instance came"
-            raise RunError(f"the {place.count} instances could not meet, as {late}: {error}") from None
-    group = Group(place, mailbox, timeout)
+            late = "instance 0 did not answer" if rank.index else "not every instance came"
+            raise RunError(f"the {rank.world_size} instances could not meet, as {late}: {error}") from None
+    group = Group(rank, mailbox, timeout)
     try:
         yield group
     except RuntimeError as error:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from ipubench.errors import InputError
-from ipubench.launch.place import Place
+from ipubench.launch.rank import RankInfo
 
 
 class Mailbox(Protocol):
@@ -70,7 +70,7 @@ class StoreMailbox:
 class MpiMailbox:
     _TAGS = 32_767  # the fewest that the MPI standard promises
 
-    def __init__(self, place: Place, timeout: float) -> None:
+    def __init__(self, rank: RankInfo, timeout: float) -> None:
         try:
             import mpi4py
 
@@ -79,14 +79,14 @@ class MpiMailbox:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise InputError(
-                f"{place.launcher} needs mpi4py, which did not load ({error}); run `pip install mpi4py`"
+                f"{rank.launcher} needs mpi4py, which did not load ({error}); run `pip install mpi4py`"
             ) from None
         self._mpi, self._world = MPI, MPI.COMM_WORLD
-        self._place, self._timeout = place, timeout
+        self._rank, self._timeout = rank, timeout
         self._sends: list[Any] = []
-        if (self._world.rank, self._world.size) != (place.index, place.count):
+        if (self._world.rank, self._world.size) != (rank.index, rank.world_size):
             raise InputError(
-                f"the launcher's variables make this instance {place.index} of {place.count}, but MPI says "
+                f"the launcher's variables make this instance {rank.index} of {rank.world_size}, but MPI says "
                 f"{self._world.rank} of {self._world.size}; start with poprun or mpirun, and build mpi4py "
                 "against the same Open MPI"
             )
@@ -106,13 +106,13 @@ class MpiMailbox:
         self._sends = [send for send in self._sends if send]
 
     def store(self) -> Any:
-        place, timeout = self._place, timedelta(seconds=self._timeout)
-        if place.index:
+        rank, timeout = self._rank, timedelta(seconds=self._timeout)
+        if rank.index:
             host, port = self._world.bcast(None)
-            return dist.TCPStore(host, port, place.count, False, timeout)
-        nearest = "127.0.0.1" if place.local_count == place.count else socket.gethostname()
+            return dist.TCPStore(host, port, rank.world_size, False, timeout)
+        nearest = "127.0.0.1" if rank.local_world_size == rank.world_size else socket.gethostname()
         host = os.environ.get("MASTER_ADDR", nearest)
-        store = dist.TCPStore(host, 0, place.count, True, timeout, wait_for_workers=False)
+        store = dist.TCPStore(host, 0, rank.world_size, True, timeout, wait_for_workers=False)
         self._world.bcast((host, store.port))
         return store
 

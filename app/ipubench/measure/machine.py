@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from ipubench import __version__
-from ipubench.cores import read_setting, usable_cores
+from ipubench.host.cores import read_setting, usable_cores
 from ipubench.measure.result import Commit, Environment
 
 

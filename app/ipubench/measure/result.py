@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Tuple
 from pydantic import Field, PositiveFloat
 
 from ipubench.measure.records import Part, Record
-from ipubench.plan import Plan
+from ipubench.planning.plan import Plan
 
 
 class Commit(Part):

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 from ipubench.analysis.records import Tuning, Verdict
 from ipubench.report.figures import printable
-from ipubench.report.findings import Section
-from ipubench.report.terminal import section_lines
+from ipubench.report.findings import Summary
+from ipubench.report.terminal import summary_lines
 
 _JUNIT_TAGS = {"regression": "failure", "inconclusive": "skipped", "not_comparable": "error"}
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
@@ -20,13 +20,13 @@ _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
 _AUTOMATIC = re.compile(r"@|:(?=//)|(?<=www)\.")
 
 
-def markdown(section: Section) -> str:
+def markdown(section: Summary) -> str:
     lines = [f"### ipubench: {_text(section.headline)}", "", "| | |", "|---|---|"]
     lines += [f"| {_text(label)} | {_text(value)} |" for label, value in section.rows]
     return "\n".join([*lines, *(f"\n{_text(note)}" for note in section.notes), ""])
 
 
-def junit(command: str, verdict: Verdict, section: Section) -> str:
+def junit(command: str, verdict: Verdict, section: Summary) -> str:
     tag = _JUNIT_TAGS.get(verdict)
     counts = {
         "failures": tag == "failure",
@@ -39,7 +39,7 @@ def junit(command: str, verdict: Verdict, section: Section) -> str:
         suites, "testsuite", {name: str(int(count)) for name, count in counts.items()}, name="ipubench"
     )
     case = ElementTree.SubElement(suite, "testcase", classname=f"ipubench.{command}", name="throughput")
-    detail = "\n".join(section_lines(section))
+    detail = "\n".join(summary_lines(section))
     if tag:
         ElementTree.SubElement(case, tag, message=section.headline).text = detail
     ElementTree.SubElement(case, "system-out").text = detail

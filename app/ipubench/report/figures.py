@@ -6,7 +6,7 @@ import math
 from itertools import groupby
 from typing import Iterator, Sequence
 
-from ipubench.capacity import size
+from ipubench.host.memory import size
 from ipubench.measure.result import Result
 
 

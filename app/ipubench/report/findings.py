@@ -14,7 +14,7 @@ Table = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
-class Section:
+class Summary:
     headline: str
     rows: Sequence[tuple[str, str]] = ()
     tables: Sequence[Table] = ()
@@ -37,7 +37,7 @@ def change(found: Comparison) -> str:
     )
 
 
-def of_comparison(found: Comparison) -> Section:
+def of_comparison(found: Comparison) -> Summary:
     unlike = found.verdict == "not_comparable"
     rows = [("base", _side(found.base)), ("candidate", _side(found.candidate))]
     if not unlike:
@@ -54,22 +54,22 @@ def of_comparison(found: Comparison) -> Section:
     headline = (
         "not comparable: the workloads or machines differ" if unlike else f"{found.verdict}: {change(found)}"
     )
-    return Section(headline, rows, notes=found.notes)
+    return Summary(headline, rows, notes=found.notes)
 
 
-def of_self_test(found: SelfTest) -> Section:
+def of_self_test(found: SelfTest) -> Summary:
     rows = [
         ("unchanged code", f"{found.unchanged.verdict}, {change(found.unchanged)}"),
         (f"slowed by {found.planted_percent:g}%", f"{found.planted.verdict}, {change(found.planted)}"),
     ]
     can = "can" if found.can_gate else "cannot"
     notes = list(dict.fromkeys([*found.unchanged.notes, *found.planted.notes]))
-    return Section(
+    return Summary(
         f"this runner {can} gate at a threshold of {found.unchanged.threshold_percent:g}%", rows, notes=notes
     )
 
 
-def of_diagnosis(found: Diagnosis) -> Section:
+def of_diagnosis(found: Diagnosis) -> Summary:
     def rate(name: str) -> str:
         busy = found.busy_cores.get(name)
         cores = "" if busy is None else f", {busy:.1f} of {found.usable_cores} cores busy"
@@ -84,7 +84,7 @@ def of_diagnosis(found: Diagnosis) -> Section:
     race = sorted(found.loaders.items(), key=lambda entry: -entry[1])
     tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
     headline = "balanced: neither side is clearly the bottleneck"
-    return Section(
+    return Summary(
         headline if found.bottleneck == "balanced" else f"bottleneck: the {found.bottleneck}",
         rows,
         tables,
@@ -92,7 +92,7 @@ def of_diagnosis(found: Diagnosis) -> Section:
     )
 
 
-def of_tuning(found: Tuning) -> Section:
+def of_tuning(found: Tuning) -> Summary:
     measured = change(found.confirmation) if found.confirmation else ""
     headline = {
         "faster": f"faster: {measured}",
@@ -110,7 +110,7 @@ def of_tuning(found: Tuning) -> Section:
             for row in found.scaling
         )
         tables.append([["instances", "samples/s", "efficiency"], *scaling])
-    return Section(headline, rows, tables, found.notes)
+    return Summary(headline, rows, tables, found.notes)
 
 
 def trial_cells(row: TrialRow) -> list[str]:

@@ -13,7 +13,7 @@ from ipubench.measure.records import Record
 from ipubench.measure.result import Result
 from ipubench.report import charts, findings
 from ipubench.report.figures import brief_keys, instance_table, number, result_rows
-from ipubench.report.findings import Section, Table
+from ipubench.report.findings import Summary, Table
 
 KINDS = (Result, Comparison, SelfTest, Diagnosis, Tuning)
 _MOST_IN_FULL = 12
@@ -23,7 +23,7 @@ _MOST_IN_FULL = 12
 @dataclass(frozen=True)
 class _Card:
     name: str
-    section: Section
+    section: Summary
     tone: str = ""
     charts: Sequence[charts.Chart] = ()
     folded: Sequence[tuple[str, Table]] = ()
@@ -67,7 +67,7 @@ def _run(name: str, result: Result) -> _Card:
         *result.notes,
         *([f"No effect on this run: {brief_keys(result.no_effect)}"] if result.no_effect else []),
     ]
-    section = Section(
+    section = Summary(
         f"{number(result.samples_per_sec)} samples/s", [*result_rows(result)], [instance_table(result)], notes
     )
     drawn = [charts.step_times(result)] if result.loader_seconds else []
@@ -96,7 +96,7 @@ def _trend(runs: Sequence[tuple[str, Result]]) -> _Card:
     note = (
         "Single runs differ by chance; `ipubench compare` and `ipubench gate` say whether a change is real."
     )
-    return _Card("trend", Section(headline, (), tables, [note]), "", [charts.trend(results, labels)])
+    return _Card("trend", Summary(headline, (), tables, [note]), "", [charts.trend(results, labels)])
 
 
 def _differing(results: Sequence[Result]) -> Iterator[list[str]]:

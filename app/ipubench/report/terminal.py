@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, Sequence
 
 from ipubench.measure.result import Result
 from ipubench.report.figures import brief_keys, instance_table, number, printable, result_rows
-from ipubench.report.findings import Section
+from ipubench.report.findings import Summary
 
 
 def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:
@@ -30,7 +30,7 @@ def result_lines(result: Result) -> Iterator[str]:
         yield from columns(instance_table(result))
 
 
-def section_lines(section: Section) -> Iterator[str]:
+def summary_lines(section: Summary) -> Iterator[str]:
     yield section.headline
     for table in (section.rows, *section.tables):
         yield from columns(table)

@@ -1,0 +1,1 @@
+"""Does the loader or the model hold a job back?"""

@@ -1,0 +1,178 @@
+"""Searches settings, picks one, and confirms it against the starting config."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Callable, Literal, Mapping, Sequence
+
+from ipubench.analysis.comparison import of_evidence
+from ipubench.analysis.gate.gate import told
+from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneState, Tuning
+from ipubench.analysis.tune.baseline import Yardstick, with_settings
+from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Search, Settings
+from ipubench.analysis.verdict import Evidence, percent, until_clear
+from ipubench.config import Config
+from ipubench.errors import RunError
+from ipubench.host.cores import cores_per_rank
+from ipubench.measure.machine import cpu_name
+from ipubench.measure.records import read_record, write_whole
+from ipubench.trials.client import OutOfTime, Spec
+from ipubench.trials.pairs import Arena, fresh_pairs
+
+Outcome = Literal["faster", "cheaper", "unchanged", "unconfirmed"]
+
+_WHOLE_RUN_STEPS = 20
+_CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    config: Config
+    vary: Mapping[str, Sequence[Any]]
+    threshold: float
+    trial_seconds: float
+    deadline: float
+    state: Path
+    """Holds the trials so far, for an interrupted search to resume from."""
+    on_row: Callable[[TrialRow], None]
+    tell: Callable[[str], None]
+
+
+def tune(request: Request) -> Tuning:
+    # A fixed count of steps, because the synthetic dataset's epochs grow with the workers.
+    steps = {"benchmark.steps": request.config.benchmark.steps or _WHOLE_RUN_STEPS}
+    spec = replace(request.spec, overrides={**request.spec.overrides, **steps})
+    counts = request.vary.get(INSTANCES, [spec.instances])
+    arena = Arena([replace(spec, instances=max(counts))])
+    tie = _tie(request.threshold)
+    search = Search(request.config, spec.instances, cores_per_rank(spec.instances), tie)
+    finished = _search(request, spec, arena, search, tie)
+
+    start, pick = search.rows[:1], search.pick()
+    if not (start and pick):
+        request.state.unlink(missing_ok=True)
+        raise RunError(
+            f"every trial failed; the first: {start[0].error}"
+            if start
+            else "time ran out before the first trial ended; raise --max-seconds"
+        )
+    notes = [] if finished else ["Time ran out before the search ended; the same command goes on from here."]
+    outcome: Outcome = "unchanged"
+    confirmation, changes = None, pick.settings
+    if not start[0].samples_per_sec:
+        outcome = "unconfirmed"
+        notes.append("The starting config gave no result, so there is nothing to compare the pick with.")
+    elif changes:
+        outcome, confirmation = _confirm(
+            request, spec, arena, changes, search.cost(changes) < search.cost({})
+        )
+        notes += confirmation.notes
+        changes = changes if outcome in ("faster", "cheaper") else {}
+    if changes.get(MODE) == "thread":
+        notes.append("Thread workers share one dataset object; make sure that yours is thread-safe.")
+    if finished:
+        request.state.unlink(missing_ok=True)
+    return Tuning(
+        outcome=outcome,
+        best={key: search.value(changes, key) for key in [*(request.vary or SEARCHED), *changes]},
+        changes=changes,
+        confirmation=confirmation,
+        trials=search.rows,
+        scaling=_scaling(search) if len(counts) > 1 else [],
+        notes=notes,
+    )
+
+
+def _tie(threshold: float) -> float:
+    """Half the threshold, as a share, so that a tie plus the noise of one trial stays within it."""
+    return threshold / 200
+
+
+def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: float) -> bool:
+    """Returns whether it came to its end in time."""
+    limits = tie, request.trial_seconds
+    described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()
+    saved = _saved(request.state, digest)
+    if saved:
+        request.tell(f"resuming after the {len(saved)} trials in {request.state}")
+    reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
+    yardstick = Yardstick(spec, arena, tie, request.trial_seconds, request.deadline - reserve)
+
+    def measure(settings: Settings) -> TrialRow:
+        row = next((row for row in saved if row.settings == settings), None)
+        if row:
+            yardstick.consider(row)
+        else:
+            # A sweep may vary the very key that makes the starting config invalid.
+            row = yardstick.measure(settings, must_be_valid=not (settings or request.vary))
+            saved.append(row)
+            write_whole(request.state, TuneState(search=digest, trials=saved).to_json())
+        request.on_row(row)
+        return row
+
+    with contextlib.closing(yardstick), contextlib.suppress(OutOfTime):
+        search.attempt({}, measure)
+        if request.vary:
+            search.sweep(request.vary, measure)
+        else:
+            search.climb(measure)
+        return True
+    return False
+
+
+def _saved(path: Path, digest: str) -> list[TrialRow]:
+    state = read_record(path, TuneState) if path.exists() else None
+    return list(state.trials) if state and state.search == digest else []
+
+
+def _confirm(
+    request: Request, spec: Spec, arena: Arena, changes: Settings, is_cheaper: bool
+) -> tuple[Outcome, Comparison]:
+    """On fresh processes: the search's own figure for its winner is the luckiest of many."""
+    request.tell("confirming the pick against the starting config")
+    deadline = request.deadline
+    if not arena.whole_runs:
+        deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
+    pairs = told(fresh_pairs(arena, spec, with_settings(spec, changes), deadline), request.tell)
+    notes = []
+    try:
+        found = until_clear(
+            pairs, request.threshold, lambda so_far: judge(so_far, is_cheaper) != "unconfirmed"
+        )
+    except RunError as error:
+        found, notes = until_clear([], request.threshold), [f"The confirmation failed: {error}"]
+    labels = "the starting config", "the pick"
+    return judge(found, is_cheaper), of_evidence(labels, found, arena.whole_runs, notes)
+
+
+def judge(found: Evidence, is_cheaper: bool) -> Outcome:
+    """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
+    forwards, last = found.verdict, found.last
+    back = (-found.estimate).verdict(found.threshold, last) if found.estimate else "inconclusive"
+    if back == "regression":
+        return "faster"
+    if is_cheaper and found.estimate and forwards == "pass" and (back == "pass" or last):
+        ties = percent(found.estimate.mean) > -100 * _tie(found.threshold)
+        return "cheaper" if ties else "unchanged"
+    if forwards == "regression" or (back == "pass" and (last or not is_cheaper)):
+        return "unchanged"
+    return "unconfirmed"
+
+
+def _scaling(search: Search) -> list[ScalingRow]:
+    best: dict[int, float] = {}
+    for row in search.rows:
+        if row.samples_per_sec:
+            count = search.value(row.settings, INSTANCES)
+            best[count] = max(best.get(count, 0.0), row.samples_per_sec)
+    each = best[min(best)] / min(best)
+    return [
+        ScalingRow(instances=count, samples_per_sec=rate, efficiency=rate / (count * each))
+        for count, rate in sorted(best.items())
+    ]

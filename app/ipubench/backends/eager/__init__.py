@@ -1,0 +1,1 @@
+"""CPUs and CUDA GPUs, through eager PyTorch."""

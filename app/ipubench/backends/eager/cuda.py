@@ -1,0 +1,104 @@
+"""Training on an NVIDIA GPU: FLOAT32 weights, with autocast where `trainer.dtype` is FLOAT16."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ipubench.backends.eager import matmul, passes
+from ipubench.backends.eager.executor import EagerExecutor, Method
+from ipubench.backends.protocol import DeviceFacts, Setup
+from ipubench.config import Config
+from ipubench.errors import InputError
+
+
+def device_for(local_index: int) -> torch.device:
+    """The GPU of the instance with this index on its host."""
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"benchmark.backend is cuda, but torch {torch.__version__} sees no GPU; "
+            "check the driver and CUDA_VISIBLE_DEVICES, or set benchmark.backend to cpu"
+        )
+    return torch.device("cuda", local_index % torch.cuda.device_count())
+
+
+class CudaExecutor(EagerExecutor):
+    def __init__(self, setup: Setup) -> None:
+        config, keys = setup.config, setup.config.benchmark.cuda
+        device = device_for(setup.local_index)
+        torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        dtype = _compute_dtype(config, device)
+        sharers = len(range(device.index, setup.local_instances, torch.cuda.device_count()))
+        group, notes = _gradient_group(setup, shares_gpu=sharers > 1)
+        if keys.bfloat16 and dtype == torch.float32:
+            notes += ("benchmark.cuda.bfloat16 had no effect, because trainer.dtype is FLOAT32.",)
+        # What this process has cached from an earlier run would count as taken.
+        torch.cuda.empty_cache()
+        joined = passes.micro_batches_per_pass(
+            config,
+            free_bytes=torch.cuda.mem_get_info(device)[0] // sharers,
+            # Autocast leaves norms and softmax in FLOAT32.
+            bytes_per_value=4 if dtype == torch.float32 else 3,
+        )
+        method = Method(
+            device,
+            torch.cuda.get_device_name(device),
+            joined,
+            compute_dtype=dtype,
+            fused_optimizer=keys.fused_optimizer,
+            compile_mode="reduce-overhead" if keys.graphs else "default" if keys.compile else None,
+            group=group,
+            notes=notes,
+        )
+        super().__init__(setup, method)
+        self._peak_bytes = 0
+
+    def matmul_flops(self) -> float:
+        device = self._method.device
+        # The matrices are no part of the training's memory.
+        self._peak_bytes = self._peak()
+        with self._memory_errors():
+            rate = matmul.best_rate(device, self._method.compute_dtype, (4096, 8192), seconds=0.2)
+        torch.cuda.reset_peak_memory_stats(device)
+        return rate
+
+    def facts(self) -> DeviceFacts:
+        return replace(super().facts(), peak_memory_bytes=self._peak())
+
+    def close(self) -> None:
+        if self._method.group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._method.group)
+
+    def _peak(self) -> int:
+        return max(self._peak_bytes, torch.cuda.max_memory_allocated(self._method.device))
+
+
+def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.trainer.dtype == "FLOAT32":
+        return torch.float32
+    if not config.benchmark.cuda.bfloat16:
+        return torch.float16
+    # Before compute capability 8, torch at best emulates bfloat16.
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise InputError(f"benchmark.cuda.bfloat16 is true, but the {name} has no bfloat16; set it to false")
+    return torch.bfloat16
+
+
+def _gradient_group(setup: Setup, *, shares_gpu: bool) -> tuple[Any, tuple[str, ...]]:
+    """An NCCL group; or None, for the default group on gloo, and a note that says why."""
+    if setup.instances == 1:
+        return None, ()
+    # Hosts may differ, and all instances must choose alike.
+    obstacles = torch.tensor([shares_gpu, not dist.is_nccl_available()], dtype=torch.int32)
+    dist.all_reduce(obstacles)
+    if obstacles.any():
+        reason = "instances share a GPU" if obstacles[0] else "this build of torch has no NCCL"
+        return None, (f"Gradients went over gloo rather than NCCL, because {reason}.",)
+    timeout = timedelta(seconds=setup.config.benchmark.timeout_seconds)
+    return dist.new_group(backend="nccl", timeout=timeout), ()

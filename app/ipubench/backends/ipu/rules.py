@@ -1,0 +1,56 @@
+"""The SDK's rules, checked without the SDK, because it reports most of them only after a long compilation."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ipubench.config import Config
+from ipubench.errors import InputError
+from ipubench.launch.rank import RankInfo
+
+_MOST_IPUS = 64
+
+
+def ipus_per_replica(config: Config) -> int:
+    return 1 + max((ipu for _, ipu in config.ipu_options.pipeline), default=0)
+
+
+def check_rules(config: Config, rank: RankInfo) -> None:
+    problems = list(_problems(config, rank))
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
+    options, ipus = config.ipu_options, ipus_per_replica(config)
+    route = [0, *(ipu for _, ipu in options.pipeline)]
+    stages = 1 + sum(here != there for here, there in zip(route, route[1:]))
+    if options.gradient_accumulation < 2 * stages - 1:
+        yield (
+            f"ipu_options.gradient_accumulation is {options.gradient_accumulation}, but a pipeline of {stages} "
+            f"stages needs at least {2 * stages - 1}"
+        )
+    if len(set(route)) < ipus:
+        yield f"ipu_options.pipeline uses IPUs {sorted(set(route))}; number them from 0 without gaps"
+    if options.num_io_tiles and options.num_io_tiles not in range(32, 193, 2):
+        yield f"ipu_options.num_io_tiles is {options.num_io_tiles}, but should be 0, or even and from 32 to 192"
+    if 1 < len(options.available_memory_proportion) < ipus:
+        yield (
+            f"ipu_options.available_memory_proportion has {len(options.available_memory_proportion)} values, "
+            f"but the pipeline has {ipus} IPUs; give one value, or one for each"
+        )
+    if options.compile_only and options.use_ipu_model:
+        yield "ipu_options.compile_only and ipu_options.use_ipu_model cannot both be true"
+    if ipus * options.num_replicas > _MOST_IPUS:
+        yield (
+            f"ipu_options.num_replicas is {options.num_replicas}, which takes {ipus * options.num_replicas} "
+            f"IPUs, but one instance holds {_MOST_IPUS} at most; start more instances with poprun"
+        )
+    if rank.world_size > 1 and rank.launcher != "poprun":
+        yield f"instances on IPUs must be started by poprun, which joins their gradients, not by {rank.launcher}"
+    # The SDK rounds a replica's IPUs up to a power of two.
+    if rank.ipus_per_replica not in (None, ipus, 1 << (ipus - 1).bit_length()):
+        yield (
+            f"poprun was given --ipus-per-replica {rank.ipus_per_replica}, but ipu_options.pipeline "
+            f"needs {ipus}"
+        )

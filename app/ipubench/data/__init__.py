@@ -1,1 +1,0 @@
-"""The synthetic dataset, the speech pipeline and users' own datasets."""

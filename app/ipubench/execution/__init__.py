@@ -1,0 +1,1 @@
+"""Assembles one job from its config, and measures it."""

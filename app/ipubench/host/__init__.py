@@ -1,0 +1,1 @@
+"""The cores, the memory and the description of this machine."""

@@ -1,0 +1,1 @@
+"""Batch arithmetic and memory estimates, without torch."""

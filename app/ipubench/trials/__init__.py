@@ -1,0 +1,1 @@
+"""A job in a child process that takes steps on request."""

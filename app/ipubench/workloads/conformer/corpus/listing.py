@@ -1,0 +1,169 @@
+"""A corpus's list: JSON lines, or the paths of tar files."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from array import array
+from itertools import accumulate, compress
+from pathlib import Path
+from typing import Any, Iterable
+
+from ipubench.config import Config
+from ipubench.errors import InputError
+from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
+
+_SYNTHETIC = "To run on synthetic data instead, pass --train_dataset.use_generated_data true"
+_URL_OR_COMMAND = re.compile(r"\s*([A-Za-z][\w+.-]*://|pipe:|\||.*\|\s*$)")
+# Lists that were joined with `cat` have byte-order marks in the middle too.
+_BLANK = "\ufeff \t\r\n".encode()
+_LONGEST_LINE = 2**20
+_PARSED_UP_FRONT = 10_000
+
+
+class Listing:
+    """The lines of a corpus's list, by number. It holds their offsets only, as every worker gets a copy."""
+
+    def __init__(self, config: Config) -> None:
+        dataset = config.train_dataset
+        if dataset.data_list is None or not os.path.isfile(dataset.data_list):
+            fault = (
+                "is not set" if dataset.data_list is None else f"is {dataset.data_list}, which is not a file"
+            )
+            raise InputError(f"No corpus: train_dataset.data_list {fault}. {_SYNTHETIC}")
+        self.path = os.path.abspath(dataset.data_list)
+        self.sharded = dataset.data_mode == "shard"
+        self._folders = list(dict.fromkeys([os.getcwd(), os.path.dirname(self.path)]))
+        self._offsets, self._line_numbers = array("q"), array("I")
+        try:
+            self._index(skip_bad_lines=dataset.skip_unreadable)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read the list {self.path} as UTF-8 text: {error}") from None
+        if not self._line_numbers:
+            raise InputError(f"No corpus: the list {self.path} is empty. {_SYNTHETIC}")
+
+    def __len__(self) -> int:
+        return len(self._line_numbers)
+
+    def utterance(self, index: int) -> Utterance:
+        """What a line of a raw list describes."""
+        where = self._where(index)
+        name, text, start, end = _parse_raw(self._line(index), where)
+        path = self._find(name, where)
+        return Utterance(f"{where}: {path}", text, path, start, end)
+
+    def shard(self, index: int) -> tuple[str, str]:
+        """The tar file that a line of a shard list names, and how an error should name it."""
+        where = self._where(index)
+        path = self._find(_parse_shard(self._line(index), where), where)
+        return path, f"{where}: {path}"
+
+    def _index(self, skip_bad_lines: bool) -> None:
+        """A megabyte at a time, as a loop over a million lines would take seconds."""
+        offset, number = 0, 1
+        with open(self.path, "rb") as file:
+            while chunk := file.read(_LONGEST_LINE) + file.readline(_LONGEST_LINE):
+                lines = chunk.splitlines(keepends=True)
+                numbers, sizes = range(number, number + len(lines)), list(map(len, lines))
+                if max(sizes) >= _LONGEST_LINE:
+                    longest = numbers[sizes.index(max(sizes))]
+                    raise InputError(f"{self.path}, line {longest}: longer than the limit of 1 MiB")
+                filled = [line.strip(_BLANK) for line in lines]
+                self._offsets.extend(compress(accumulate(sizes, initial=offset), filled))
+                self._line_numbers.extend(compress(numbers, filled))
+                if _suspect(chunk.decode()) or number <= _PARSED_UP_FRONT:
+                    self._check(compress(zip(numbers, lines), filled), skip_bad_lines)
+                offset, number = offset + len(chunk), numbers.stop
+        self._offsets.append(offset)
+
+    def _check(self, lines: Iterable[tuple[int, bytes]], skip_bad_lines: bool) -> None:
+        """Parse the first lines and those that may hold a URL or a command; the rest wait to be read."""
+        parse = _parse_shard if self.sharded else _parse_raw
+        for number, encoded in lines:
+            if _suspect(line := encoded.decode()) or number <= _PARSED_UP_FRONT:
+                try:
+                    parse(_trimmed(line), f"{self.path}, line {number}")
+                except Unreadable:
+                    if not skip_bad_lines:
+                        raise
+
+    def _where(self, index: int) -> str:
+        return f"{self.path}, line {self._line_numbers[index]}"
+
+    def _line(self, index: int) -> str:
+        start, end = self._offsets[index : index + 2]
+        try:
+            return _trimmed(read_span(self.path, start, end - start).decode())
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"The list {self.path} changed during the run: {error}") from None
+
+    def _find(self, name: str, where: str) -> str:
+        for folder in self._folders:
+            if os.path.isfile(path := os.path.join(folder, name)):
+                return path
+        message = f"{where}: {name} is missing"
+        if not os.path.isabs(name):
+            message += f"; looked in {' and in '.join(self._folders)}"
+            for above in Path(self.path).parents:
+                if os.path.isfile(above / name):
+                    message += f". It is in {above}: run from there"
+                    break
+        raise Unreadable(message, "missing")
+
+
+def read_span(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, offset)
+
+
+def _trimmed(line: str) -> str:
+    return line.strip(_BLANK.decode())
+
+
+def _suspect(text: str) -> bool:
+    return "|" in text or ":/" in text or "pipe:" in text
+
+
+def _local(name: str, where: str) -> str:
+    if _URL_OR_COMMAND.match(name):
+        raise InputError(f"{where}: {name} is a URL or a command; a list may name only local files")
+    return name
+
+
+def _parse_shard(line: str, where: str) -> str:
+    if line.startswith('{"'):
+        raise InputError(f"{where}: JSON, not the path of a tar file; set train_dataset.data_mode to raw")
+    return _local(line, where)
+
+
+def _parse_raw(line: str, where: str) -> tuple[str, str, float, float | None]:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        _local(line, where)
+        fix = "; for a list of tar files, set train_dataset.data_mode to shard" if ".tar" in line else ""
+        raise Unreadable(
+            f"{where}: not a JSON object with key, wav and txt ({error}){fix}", "bad_line"
+        ) from None
+    for name in ("wav", "txt"):
+        if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
+            raise Unreadable(f'{where}: should be a JSON object with text under "{name}"', "bad_line")
+    path = _local(fields["wav"], where)
+    start, end = _seconds(fields, "start", where) or 0.0, _seconds(fields, "end", where)
+    if end is not None and end < start:
+        raise Unreadable(f"{where}: end is {end}, which is before start, {start}", "bad_line")
+    return path, fields["txt"], start, end
+
+
+def _seconds(fields: dict[str, Any], name: str, where: str) -> float | None:
+    if (value := fields.get(name)) is None:
+        return None
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise Unreadable(f"{where}: {name} is {value!r}; it should be seconds, 0 or more", "bad_line")
+    return seconds

@@ -1,0 +1,95 @@
+"""One utterance's way to the model: whether it passes the filters, and the tensors that it becomes."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ipubench.config import Config
+from ipubench.errors import InputError
+from ipubench.workloads.conformer.corpus import Utterance
+from ipubench.workloads.conformer.speech.audio import Extent, decode
+from ipubench.workloads.conformer.speech.fbank import Fbank
+
+_MOST_MASKS = 1_000
+
+
+class Features:
+    def __init__(self, config: Config) -> None:
+        self._conf = conf = config.train_conf
+        self._rate = conf.resample_conf.resample_rate
+        self._fbank = Fbank(conf.fbank_conf, self._rate)
+        self._max_frames, self._max_targets = config.encoder.max_len, config.decoder.max_len
+        self._max_tokens = min(conf.filter_conf.token_max_length, self._max_targets - 1)
+        self._sos_eos = config.decoder.vocab_size - 1
+        self._dtype = torch.float16 if config.train_dataset.dtype == "FLOAT16" else torch.float32
+        for key in ("num_t_mask", "num_f_mask"):
+            if (masks := getattr(conf.spec_aug_conf, key)) > _MOST_MASKS:
+                raise InputError(f"train_conf.spec_aug_conf.{key} is {masks}; the most is {_MOST_MASKS}")
+
+    def objection(self, extent: Extent, speed: float, labels: list[int]) -> str | None:
+        """The reason to filter an utterance out, if there is one."""
+        limits = self._conf.filter_conf
+        frames = self._fbank.frames(extent.samples_at(self._rate, speed))
+        # WeNet's filter counts shifts, which are about two more than the frames that fit.
+        shifts = 1000 * extent.samples / (extent.rate * speed * self._conf.fbank_conf.frame_shift)
+        if shifts > limits.max_length or frames > self._max_frames:
+            return "filtered.too_long"
+        if shifts < limits.min_length or frames == 0:
+            return "filtered.too_short"
+        if len(labels) > self._max_tokens:
+            return "filtered.too_many_tokens"
+        if len(labels) < limits.token_min_length:
+            return "filtered.too_few_tokens"
+        subsampled = min((frames + 3) // 4, ((self._max_frames - 1) // 2 - 1) // 2)
+        blanks_between_repeats = sum(map(operator.eq, labels, labels[1:]))
+        if len(labels) + blanks_between_repeats > subsampled:
+            return "filtered.too_short_for_ctc"
+        return None
+
+    def limits(self) -> str:
+        """The filters and the keys behind them, for a message."""
+        limits = self._conf.filter_conf
+        return (
+            f"An utterance needs {limits.min_length} to {min(limits.max_length, self._max_frames)} frames "
+            f"and {limits.token_min_length} to {self._max_tokens} tokens, with 4 frames a token for CTC; "
+            "the limits come from encoder.max_len, decoder.max_len and train_conf.filter_conf"
+        )
+
+    def tensors(
+        self,
+        utterance: Utterance,
+        extent: Extent,
+        speed: float,
+        labels: list[int],
+        random: np.random.Generator,
+    ) -> tuple[torch.Tensor, ...]:
+        """Features, their length, the decoder's input, its target and their length."""
+        energies = self._fbank(decode(utterance, extent, self._rate, speed), random)
+        if self._conf.spec_aug:
+            masks = self._conf.spec_aug_conf
+            _mask_rows(energies, masks.num_t_mask, masks.max_t, random)
+            _mask_rows(energies.T, masks.num_f_mask, masks.max_f, random)
+        features = torch.zeros(self._max_frames, energies.shape[1], dtype=self._dtype)
+        features[: len(energies)] = torch.from_numpy(energies)
+        return (
+            features,
+            torch.tensor(len(energies)),
+            self._padded([self._sos_eos, *labels]),
+            self._padded([*labels, self._sos_eos]),
+            torch.tensor(len(labels) + 1),
+        )
+
+    def _padded(self, labels: list[int]) -> torch.Tensor:
+        row = np.zeros(self._max_targets, np.int64)
+        row[: len(labels)] = labels
+        return torch.from_numpy(row)
+
+
+def _mask_rows(rows: NDArray[np.float32], masks: int, widest: int, random: np.random.Generator) -> None:
+    for _ in range(masks if widest else 0):
+        start = random.integers(len(rows))
+        rows[start : start + random.integers(1, widest + 1)] = 0
