@@ -24,15 +24,16 @@ class Feed:
     def batches(self) -> Generator[Any, None, None]:
         """Epoch after epoch, so that every instance can take the same number of steps."""
         while True:
-            epoch = iter(self.loader)
-            try:
-                yield next(epoch)
-            except StopIteration:
+            empty = True
+            # One iter() call per epoch: a second call restarts the worker of PopTorch's Async loader.
+            for batch in self.loader:
+                empty = False
+                yield batch
+            if empty:
                 raise InputError(
                     "the dataset ran out before it filled one step; lower train_iterator.batch_size, "
                     "train_iterator.num_workers or ipu_options.gradient_accumulation"
-                ) from None
-            yield from epoch
+                )
 
 
 class StreamShare(IterableDataset[Any]):
