@@ -21,6 +21,8 @@ class Normalizer(Section):
 class Vocab(Section):
     vocab_path: Optional[str] = None
     """The dictionary, as `token id` lines. Real speech only."""
+    bpe_model: Optional[str] = None
+    """A SentencePiece model that splits transcripts into word pieces; null splits them into characters."""
     blank: str = "<blank>"
     """No effect."""
     pad: str = "<blank>"
@@ -70,6 +72,10 @@ class FilterConf(Section):
     """Most tokens in a transcript; follows `decoder.max_len`, which also caps it, less one for eos."""
     token_min_length: Natural = 1
     """Fewest tokens in a transcript."""
+    min_output_input_ratio: NonNegative = 0.0
+    """Fewest tokens for each 10 ms of audio. WeNet's default is 0.0005."""
+    max_output_input_ratio: Optional[Positive] = None
+    """Most tokens for each 10 ms of audio; null for no limit. WeNet's default is 1."""
 
 
 class ResampleConf(Section):

@@ -15,7 +15,7 @@ from ipubench.config.schema import KEYS, SECTIONS, Config, flatten
 from ipubench.errors import InputError
 
 MAX_FILES = 32
-_DATA_FILES = ("train_dataset.data_list", "vocab.vocab_path", "normalizer.cmvn")
+_DATA_FILES = ("train_dataset.data_list", "vocab.vocab_path", "vocab.bpe_model", "normalizer.cmvn")
 
 
 def load_config(
