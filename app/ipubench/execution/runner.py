@@ -19,8 +19,9 @@ from ipubench.execution.caveats import caveats
 from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
 from ipubench.execution.preflight import data_kind
-from ipubench.measure import machine
+from ipubench.host import machine
 from ipubench.measure.loop import Step
+from ipubench.measure.machine import environment
 from ipubench.measure.records import write_whole
 from ipubench.measure.result import Compilation, Environment, Result
 from ipubench.measure.window import Window, check_updates, figures, had_head_start, speech_figures
@@ -178,7 +179,7 @@ def _result(
 
 def _environment(job: Job) -> Environment:
     device = job.backend.facts().name if job.backend else None
-    return machine.environment(device, torch.get_num_threads(), job.group.rank.launcher)
+    return environment(device, torch.get_num_threads(), job.group.rank.launcher)
 
 
 def _profile(job: Job, path: Path) -> None:

@@ -18,7 +18,7 @@ from ipubench.analysis.verdict import Evidence, percent, until_clear
 from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
-from ipubench.measure.machine import cpu_name
+from ipubench.host.machine import cpu_name
 from ipubench.measure.records import read_record, write_whole
 from ipubench.trials.client import OutOfTime, Spec
 from ipubench.trials.pairs import Arena, fresh_pairs

@@ -8,7 +8,7 @@ from ipubench.backends.eager import allocator, matmul, passes
 from ipubench.backends.eager.executor import EagerExecutor, Method
 from ipubench.backends.protocol import Setup
 from ipubench.host import memory as capacity
-from ipubench.measure.machine import cpu_name
+from ipubench.host.machine import cpu_name
 from ipubench.workloads.conformer import costs
 
 # Rows of the encoder's matrix products at which a longer pass stops being faster.
