@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, TypeVar
+from typing import Any, Callable, Mapping, TypeVar
 
 import torch
 
 from ipubench.errors import InputError
+from ipubench.loader.tree import leaves, map_leaves
 
 T = TypeVar("T")
 
 
 def sample_count(batch: Any) -> int:
     """The length that all the batch's fields share."""
-    lengths = sorted({len(column) for column in _columns(batch)})
+    lengths = sorted({len(column) for column in leaves(batch, _is_column)})
     if len(lengths) != 1:
         found = f"its fields have the lengths {lengths}" if lengths else "it holds no tensor"
         raise InputError(
@@ -46,20 +47,5 @@ def _is_column(node: Any) -> bool:
     return isinstance(node, torch.Tensor) and node.dim() > 0
 
 
-def _columns(node: Any) -> Iterator[Any]:
-    if _is_column(node):
-        yield node
-    elif isinstance(node, (Mapping, list, tuple)):
-        for field in node.values() if isinstance(node, Mapping) else node:
-            yield from _columns(field)
-
-
-def _map_columns(node: Any, change: Callable[[Any], Any]) -> Any:
-    if _is_column(node):
-        return change(node)
-    if isinstance(node, Mapping):
-        return {name: _map_columns(field, change) for name, field in node.items()}
-    if isinstance(node, (list, tuple)):
-        fields = (_map_columns(field, change) for field in node)
-        return getattr(node, "_make", type(node))(fields)
-    return node
+def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
+    return map_leaves(batch, _is_column, change, plain_dicts=True)

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from ipubench.loader.buffers import Allocate, tensor_over
+from ipubench.loader.tree import map_leaves
 
 
 def choose_collation(
@@ -81,9 +82,6 @@ def _collate_with_tensorflow(tf: Any, samples: Any, handlers: dict[Any, Any], in
         found = True
         return tf.stack(tensors)
 
-    def convert(field: Any) -> Any:
-        return tf.convert_to_tensor(field.numpy()) if isinstance(field, torch.Tensor) else field
-
     batch = collate(samples, collate_fn_map={**handlers, tf.Tensor: stack})
     # Labels given as numbers or arrays beside TensorFlow tensors belong in TensorFlow too.
-    return tf.nest.map_structure(convert, batch) if found else batch
+    return map_leaves(batch, torch.is_tensor, lambda t: tf.convert_to_tensor(t.numpy())) if found else batch

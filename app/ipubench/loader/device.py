@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, MutableMapping, Protocol
+from typing import Any, Callable, Iterator, Protocol
 
 import torch
 
@@ -14,6 +13,7 @@ from ipubench.loader.buffers import SMALL_BYTES, Allocate, Bytes
 from ipubench.loader.config import LoaderConfig
 from ipubench.loader.failures import WorkerError
 from ipubench.loader.fetch import Batch
+from ipubench.loader.tree import map_leaves
 
 
 class Event(Protocol):
@@ -150,19 +150,7 @@ class _CudaCopier:
 
 def _map_fields(data: Any, method: str, convert: Callable[[Any], Any]) -> Any:
     """Convert whatever has `method`: tensors, and custom batch types that define it."""
-    if hasattr(data, method):
-        return convert(data)
-    if isinstance(data, Mapping):
-        fields = {key: _map_fields(value, method, convert) for key, value in data.items()}
-        if not isinstance(data, MutableMapping):
-            return fields
-        clone = copy.copy(data)
-        clone.update(fields)
-        return clone
-    if isinstance(data, (list, tuple)):
-        items = [_map_fields(item, method, convert) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
-    return data
+    return map_leaves(data, lambda node: hasattr(node, method), convert)
 
 
 def _usable(target: str | int | torch.device | None) -> torch.device | None:
