@@ -87,6 +87,7 @@ def raising(error):
 )
 def test_a_samples_error_keeps_its_type_traceback_and_index(mode, make):
     error = make()
+    message = str(error)
     iterator = iter(DataLoader(Numbered(15, trouble={7: raising(error)}), 5, **mode))
     assert indices(next(iterator)) == [0, 1, 2, 3, 4]
     with pytest.raises(type(error)) as caught:
@@ -95,6 +96,14 @@ def test_a_samples_error_keeps_its_type_traceback_and_index(mode, make):
     assert caught.type is type(error)
     assert "sample 7" in (text if caught.type in (OwnText, UnicodeDecodeError) else str(caught.value))
     assert "in corrupt_file" in text
+    assert caught.value.worker_message == message
+    outer, inner = caught.value.worker_frames[-2:]
+    assert (outer.name, inner.name, inner.filename, inner.line) == (
+        "__getitem__",
+        "corrupt_file",
+        __file__,
+        "raise error",
+    )
     for attribute in ("errno", "filename", "line"):
         assert getattr(caught.value, attribute, None) == getattr(error, attribute, None)
     assert order(iterator) == [10, 11, 12, 13, 14]

@@ -1,8 +1,16 @@
-"""Errors of user code reach the caller with their own type, their traceback and the place they arose."""
+"""Report errors from user code with their original type, the failing sample and the worker's stack.
+
+Every error that a dataset, a `collate_fn` or a `worker_init_fn` raises reaches the caller with two more
+attributes, whichever thread or process it came from:
+
+- `worker_message`: the original `str(error)`, before the sample's index was added.
+- `worker_frames`: its stack as a list of `traceback.FrameSummary`, outermost first.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
 import traceback
 from typing import Any, Iterator, NamedTuple
@@ -23,7 +31,10 @@ def locate(error: Exception, place: str) -> Exception:
         # Passed on as it is, it would end the epoch in silence.
         replacement = RuntimeError(f"StopIteration was raised {note}")
         replacement.__cause__ = error
+        vars(replacement).update(worker_message="StopIteration was raised", worker_frames=_frames(error))
         return replacement
+    vars(error).setdefault("worker_message", str(error))
+    vars(error)["worker_frames"] = _frames(error)
     if isinstance(error, OSError) and error.strerror:
         error.strerror += f" ({note})"
         error.args = (error.errno, error.strerror)
@@ -46,64 +57,82 @@ def name_samples(indices: Any) -> str:
 
 
 class RemoteError(NamedTuple):
-    """An exception in a form that can always cross between processes."""
+    """A worker process's exception as plain data, which can always be sent to the main process."""
 
-    pickled: bytes | None
-    lineage: list[tuple[str, str]]
+    classes: list[tuple[str, str]]  # module and qualified name of its class, then of each base class
     message: str
-    trace: str
+    worker_message: str
+    worker_frames: list[traceback.FrameSummary]
+    formatted: str  # the traceback as Python prints it, with any chained exceptions
+    pickled: bytes | None  # the exception itself, if it survives pickling
+    attributes: dict[str, bytes | None]  # otherwise its `args` and attributes, pickled one by one
 
     @classmethod
     def of(cls, error: BaseException, worker: int) -> RemoteError:
-        pickled = None
-        # Many exceptions do not survive pickling: those with their own __init__, for a start.
-        for form in (error, _WithoutInit(error)):
-            with contextlib.suppress(Exception):
-                attempt = pickle.dumps(form)
-                if str(pickle.loads(attempt)) == str(error):
-                    pickled = attempt
-                    break
-        lineage = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
-        trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        return cls(pickled, lineage, str(error), f"in DataLoader worker {worker}\n{trace.rstrip()}")
+        pickled = _pickle(error)
+        if pickled and str(pickle.loads(pickled)) != str(error):
+            pickled = None  # its __init__ built another message from the pickled arguments
+        attributes = {} if pickled else {"args": error.args, **vars(error)}
+        formatted = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        return cls(
+            classes=[(kind.__module__, kind.__qualname__) for kind in type(error).__mro__],
+            message=str(error),
+            worker_message=vars(error).get("worker_message", str(error)),
+            worker_frames=vars(error).get("worker_frames") or _frames(error),
+            formatted=f"in DataLoader worker {worker}\n{formatted.rstrip()}",
+            pickled=pickled,
+            attributes={name: _pickle(value) for name, value in attributes.items()},
+        )
 
     def rebuild(self) -> BaseException:
-        error: BaseException = RuntimeError(self.message)
-        for attempt in (self._unpickle, self._look_up):
-            with contextlib.suppress(Exception):
-                candidate = attempt()
-                str(candidate)  # its __str__ may need attributes that did not arrive
-                error = candidate
-                break
-        error.__cause__ = Origin(self.trace)
+        try:
+            error: BaseException = pickle.loads(self.pickled) if self.pickled else self._from_fields()
+            str(error)  # its __str__ may need an attribute that could not be sent
+        except Exception:
+            error = RuntimeError(self.message)
+        vars(error).update(worker_message=self.worker_message, worker_frames=self.worker_frames)
+        error.__cause__ = Origin(self.formatted)
         return error
 
-    def _unpickle(self) -> BaseException:
-        error: BaseException = pickle.loads(self.pickled or b"")
+    def _from_fields(self) -> BaseException:
+        """Create the exception without calling its `__init__`, whose arguments are unknown."""
+        kind = next(filter(None, (_find_class(*name) for name in self.classes)))
+        error = kind.__new__(kind)
+        error.args = (self.message,)
+        for name, value in self.attributes.items():
+            if value is not None:
+                object.__setattr__(error, name, pickle.loads(value))
         return error
 
-    def _look_up(self) -> BaseException:
-        """Finds even a class defined inside a function, or else its nearest base."""
-        known = {(kind.__module__, kind.__qualname__): kind for kind in _family(BaseException)}
-        return _assemble(next(known[name] for name in self.lineage if name in known), (self.message,), {})
+
+def _frames(error: BaseException) -> list[traceback.FrameSummary]:
+    # New summaries, because from Python 3.13 the extracted ones hold code objects, which cannot be pickled.
+    return [
+        traceback.FrameSummary(frame.filename, frame.lineno, frame.name, line=frame.line)
+        for frame in traceback.extract_tb(error.__traceback__)
+    ]
 
 
-class _WithoutInit:
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, (type(self._error), self._error.args, vars(self._error))
-
-
-def _assemble(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(attributes)
-    return error
+def _pickle(value: object) -> bytes | None:
+    """Return None if `value` cannot be pickled and loaded again."""
+    try:
+        pickled = pickle.dumps(value)
+        str(pickle.loads(pickled))
+    except Exception:
+        return None
+    return pickled
 
 
-def _family(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+def _find_class(module: str, name: str) -> type[BaseException] | None:
+    """Search all exception classes, because one defined inside a function cannot be imported by name."""
+    with contextlib.suppress(ImportError):
+        module = importlib.import_module(module).__name__  # perhaps only the worker has imported it
+    return next(
+        (c for c in _subclasses(BaseException) if (c.__module__, c.__qualname__) == (module, name)), None
+    )
+
+
+def _subclasses(kind: type[BaseException]) -> Iterator[type[BaseException]]:
     yield kind
     for child in kind.__subclasses__():
-        yield from _family(child)
+        yield from _subclasses(child)
