@@ -30,7 +30,6 @@ from ipubench.execution.feed import Feed, StreamShare, native_feed, torch_feed
 from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
 from ipubench.host import memory as capacity
-from ipubench.host.cores import cores_per_rank
 from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import RankInfo, find_rank
 from ipubench.measure import planted
@@ -80,7 +79,7 @@ def _settle(config: Config, group: Group, profile: bool) -> _Choice:
 def _build(choice: _Choice, group: Group, observer: Observer, stack: contextlib.ExitStack) -> Job:
     (config, name, loader, notes), rank = choice, group.rank
     stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(_threads(config, rank))
+    torch.set_num_threads(_threads(config, group))
     dataset, plan = _data(config, rank)
     group.check_same("set-up", {"the backend": name, "the dataset's length": plan.dataset_length})
     options = device_options(config, rank) if name == "ipu" else None
@@ -133,8 +132,8 @@ def _build(choice: _Choice, group: Group, observer: Observer, stack: contextlib.
     )
 
 
-def _threads(config: Config, rank: RankInfo) -> int:
-    share = cores_per_rank(rank.local_world_size)
+def _threads(config: Config, group: Group) -> int:
+    share, rank = group.core_share(), group.rank
     # On its own, torch's default already honours OMP_NUM_THREADS; launchers set that to 1 unasked.
     return config.benchmark.threads or (share if rank.launcher else min(share, torch.get_num_threads()))
 

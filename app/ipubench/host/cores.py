@@ -7,30 +7,66 @@ workers counted from the visible cores then spend their time throttled.
 from __future__ import annotations
 
 import os
+import socket
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path, PurePosixPath
-from typing import Iterator
+from typing import Iterator, Mapping, Sequence
 
 _PROC = Path("/proc/self")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(frozen=True)
+class CoreLimits:
+    """What limits one process's use of cores. It is plain data, so that ranks can exchange it."""
+
+    host: str
+    affinity: Sequence[int]
+    quotas: Mapping[str, int]
+    """Each cgroup CPU quota in whole cores, by an id that is the same for every process in that cgroup."""
+
+
+def core_limits() -> CoreLimits:
+    """This process's limits."""
+    visible = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Containers on one machine share its cores and its boot id, but not its host name.
+    host = read_setting(_BOOT_ID).strip() or socket.gethostname()
+    return CoreLimits(host, sorted(visible), dict(_quotas()))
 
 
 def usable_cores() -> int:
     """The cores in the affinity mask, or the tightest cgroup CPU quota (rounded down) if that is lower."""
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([visible, *_quotas()]))
+    return cores_per_rank(1)
 
 
 def cores_per_rank(local_ranks: int) -> int:
-    """One rank's share when `local_ranks` ranks run on this machine; at least 1."""
-    return max(1, usable_cores() // local_ranks)
+    """One rank's share when this process starts `local_ranks` ranks, which inherit its limits; at least 1."""
+    own = core_limits()
+    return core_share(own, [own] * local_ranks)
 
 
-def _quotas() -> Iterator[int]:
+def core_share(own: CoreLimits, ranks: Sequence[CoreLimits]) -> int:
+    """The cores of the rank with the limits `own`, given those of all `ranks`, itself included; at least 1.
+
+    Each core, and each quota, is divided equally among the ranks that can use it.
+    """
+    local = [rank for rank in ranks if rank.host == own.host]
+    users = Counter(core for rank in local for core in rank.affinity)
+    by_affinity = int(sum(Fraction(1, users[core]) for core in own.affinity))
+    by_quota = [cores // sum(group in rank.quotas for rank in local) for group, cores in own.quotas.items()]
+    return max(1, min([by_affinity, *by_quota]))
+
+
+def _quotas() -> Iterator[tuple[str, int]]:
     for group in cgroups("cpu"):
         words = (read_setting(group / "cpu.max") or read_setting(group / "cpu.cfs_quota_us")).split()
         words += read_setting(group / "cpu.cfs_period_us").split()
         # No limit reads "max" in version 2 and "-1" in version 1.
         if len(words) >= 2 and words[0].isdigit():
-            yield int(words[0]) // int(words[1])
+            # Containers see different cgroups at the same path, so the inode identifies one.
+            yield str(group.stat().st_ino), int(words[0]) // int(words[1])
 
 
 def cgroups(controller: str) -> Iterator[Path]:
@@ -55,6 +91,7 @@ def cgroups(controller: str) -> Iterator[Path]:
 
 
 def read_setting(path: Path) -> str:
+    """The text of a file under /proc or /sys; empty where this system has none."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

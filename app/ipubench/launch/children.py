@@ -37,9 +37,3 @@ def follow_parent() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def how_it_ended(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed (SIGKILL), as happens when memory runs out"
-    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -6,12 +6,14 @@ import contextlib
 import re
 import threading
 import time
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, Iterator, Mapping
 
 import torch.distributed as dist
 
 from ipubench.errors import InputError, RunError
+from ipubench.host.cores import CoreLimits, core_limits, core_share
 from ipubench.launch.mailboxes import Mailbox, MpiMailbox, StoreMailbox
 from ipubench.launch.rank import RankInfo
 
@@ -56,6 +58,13 @@ class Group:
         if differences:
             self.leave()
             raise InputError("\n".join(differences[:8]))
+
+    def core_share(self) -> int:
+        """How many cores this instance has to itself, going by the affinity masks and CPU quotas of the
+        instances on its host. Every instance must call this."""
+        own = core_limits()
+        ranks = self.gather("the division of the cores", asdict(own))
+        return core_share(own, [CoreLimits(**limits) for limits in ranks])
 
     def start_process_group(self) -> None:
         """Bring up torch.distributed's default group, for DistributedDataParallel."""

@@ -14,7 +14,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ipubench.errors import Exit, RunError
-from ipubench.launch.children import child_variables, how_it_ended
+from ipubench.host.signals import how_it_ended, signal_name
+from ipubench.launch.children import child_variables
 
 
 def launch_instances(count: int, arguments: Sequence[str]) -> int:
@@ -44,6 +45,6 @@ def launch_instances(count: int, arguments: Sequence[str]) -> int:
         if codes[index] in (Exit.BAD_INPUT, Exit.FAILED) or (index, codes[index]) == (0, Exit.REGRESSION):
             return int(codes[index])
         if codes[index] < 0 and Exit.FAILED in codes.values():  # a frozen one, killed by the launcher
-            raise RunError(f"instance {index} was ended by {signal.Signals(-codes[index]).name}") from None
+            raise RunError(f"instance {index} was ended by {signal_name(-codes[index])}") from None
         raise RunError(f"instance {index} {how_it_ended(codes[index])}") from None
     return Exit.OK

@@ -19,7 +19,8 @@ import psutil
 
 from ipubench.config import as_text
 from ipubench.errors import Exit, InputError, RunError
-from ipubench.launch.children import child_variables, how_it_ended
+from ipubench.host.signals import how_it_ended
+from ipubench.launch.children import child_variables
 from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
 from ipubench.trials.protocol import PROTOCOL, send

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ipubench.backends.eager import matmul, passes
 from ipubench.backends.eager.executor import EagerExecutor, Method
+from ipubench.backends.eager.gpu_sharing import gpu_sharing
 from ipubench.backends.protocol import DeviceFacts, Setup
 from ipubench.config import Config
 from ipubench.errors import InputError
@@ -33,15 +32,15 @@ class CudaExecutor(EagerExecutor):
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         dtype = _compute_dtype(config, device)
-        sharers = len(range(device.index, setup.local_instances, torch.cuda.device_count()))
-        group, notes = _gradient_group(setup, shares_gpu=sharers > 1)
+        sharing = gpu_sharing(device, setup.instances)
+        group, notes = sharing.gradient_group(config.benchmark.timeout_seconds), sharing.notes
         if keys.bfloat16 and dtype == torch.float32:
             notes += ("benchmark.cuda.bfloat16 had no effect, because trainer.dtype is FLOAT32.",)
         # What this process has cached from an earlier run would count as taken.
         torch.cuda.empty_cache()
         joined = passes.micro_batches_per_pass(
             config,
-            free_bytes=torch.cuda.mem_get_info(device)[0] // sharers,
+            free_bytes=torch.cuda.mem_get_info(device)[0] // sharing.instances_on_gpu,
             # Autocast leaves norms and softmax in FLOAT32.
             bytes_per_value=4 if dtype == torch.float32 else 3,
         )
@@ -88,17 +87,3 @@ def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:
         name = torch.cuda.get_device_name(device)
         raise InputError(f"benchmark.cuda.bfloat16 is true, but the {name} has no bfloat16; set it to false")
     return torch.bfloat16
-
-
-def _gradient_group(setup: Setup, *, shares_gpu: bool) -> tuple[Any, tuple[str, ...]]:
-    """An NCCL group; or None, for the default group on gloo, and a note that says why."""
-    if setup.instances == 1:
-        return None, ()
-    # Hosts may differ, and all instances must choose alike.
-    obstacles = torch.tensor([shares_gpu, not dist.is_nccl_available()], dtype=torch.int32)
-    dist.all_reduce(obstacles)
-    if obstacles.any():
-        reason = "instances share a GPU" if obstacles[0] else "this build of torch has no NCCL"
-        return None, (f"Gradients went over gloo rather than NCCL, because {reason}.",)
-    timeout = timedelta(seconds=setup.config.benchmark.timeout_seconds)
-    return dist.new_group(backend="nccl", timeout=timeout), ()

@@ -1,0 +1,20 @@
+"""One wording for how a child process ended."""
+
+from __future__ import annotations
+
+import signal
+
+
+def how_it_ended(returncode: int) -> str:
+    """The end of a sentence that begins with the process. A negative code is a signal, as in `subprocess`."""
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    ending = f"was killed by {signal_name(-returncode)}"
+    return f"{ending}, as happens when memory runs out" if returncode == -signal.SIGKILL else ending
+
+
+def signal_name(number: int) -> str:
+    try:
+        return f"signal {number} ({signal.Signals(number).name})"
+    except ValueError:  # most real-time signals have no name
+        return f"signal {number}"
