@@ -118,4 +118,4 @@ def test_bad_requests_are_refused_before_any_trial(cli, tiny, tmp_path):
     for vary in ("workers", f"{WORKERS}=1,many", "train_iterator.workers=1", "instances=0"):
         assert cli("tune", "--config", tiny, "--vary", vary).code == 2
     (tmp_path / "tiny.tuned.yaml").write_text("# mine")
-    assert "was not written by tune" in cli("tune", "--config", tiny).err
+    assert "will not be replaced" in cli("tune", "--config", tiny).err

@@ -125,20 +125,10 @@ def test_letters_that_the_locale_lacks_are_escaped(tmp_path):
         assert processes.run(command, PYTHONIOENCODING="ascii") == (0, "wrote zo\\xeb.html\n")
 
 
-def test_the_floor(cli, tiny):
+def test_a_rate_below_min_throughput_exits_with_1(cli, tiny):
     assert cli("train", "--config", tiny, "--min-throughput", "0.001").code == 0
     done = cli("train", "--config", tiny, "--min-throughput", "1e9")
     assert done.code == 1 and "regression" in done.out and done.json
-
-
-def test_an_output_that_would_lose_something_is_refused_first(cli, tiny, tmp_path):
-    for output in (tiny, tmp_path, tiny / "result.json"):
-        done = cli("train", "--config", tiny, "--output", output)
-        assert done.code == 2 and not done.out
-    (tmp_path / "child.yaml").write_text("extends: tiny.yaml")
-    assert cli("tune", "--config", "child.yaml", "--write-config", tiny).code == 2
-    assert "is a folder" in cli("train", "--config", tiny, "--profile", tmp_path).err
-    assert yaml.safe_load(tiny.read_text()) == TINY
 
 
 def test_a_profile_is_a_trace(cli, tiny, tmp_path):
@@ -147,6 +137,10 @@ def test_a_profile_is_a_trace(cli, tiny, tmp_path):
     # The format allows a bare list, which is what a torch built without Kineto writes.
     names = {event.get("name") for event in (trace if isinstance(trace, list) else trace["traceEvents"])}
     assert {"step", "wait for loader", "aten::linear"} <= names
+    assert cli("train", "--config", tiny, "--profile", "profiles").code == 0, (
+        "a second trace replaces the first"
+    )
+    assert os.listdir(tmp_path / "profiles") == ["trace.json"]
 
 
 def test_the_python_interface():
@@ -165,7 +159,8 @@ def test_graphcores_file_trains(cli, graphcore):
 
 
 def test_a_long_run_says_so_early_and_ctrl_c_leaves_nothing(tmp_path, tiny):
-    (tmp_path / "result.json").write_text("earlier")
+    earlier = (ROOT / "tests/fixtures/result_v1.json").read_text()
+    (tmp_path / "result.json").write_text(earlier)
     flags = (
         "--benchmark.steps=100000000",
         "--train_iterator.num_workers=2",
@@ -179,7 +174,7 @@ def test_a_long_run_says_so_early_and_ctrl_c_leaves_nothing(tmp_path, tiny):
         os.killpg(process.pid, signal.SIGINT)
         output = process.communicate()[0]
     assert process.returncode == 130 and "Traceback" not in output
-    assert (tmp_path / "result.json").read_text() == "earlier"
+    assert (tmp_path / "result.json").read_text() == earlier
 
 
 def test_a_terminal_gets_a_bar(tmp_path, tiny):

@@ -7,8 +7,10 @@ import pytest
 
 from ipubench.analysis.records import TuneState
 from ipubench.errors import InputError
-from ipubench.measure.records import Record, read_record, write_whole
+from ipubench.measure.files import write_whole
+from ipubench.measure.records import Record, read_record
 from ipubench.report.page import KINDS
+from tests.analysis.stored import store
 from tests.support import ROOT, Processes
 
 
@@ -31,7 +33,7 @@ def test_an_earlier_file_survives_a_signal_during_the_write(tmp_path, number):
     (tmp_path / "result.json").write_text("earlier")
     script = f"""
 import os, pathlib, signal
-from ipubench.measure.records import write_whole
+from ipubench.measure.files import write_whole
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.fsync = lambda _: signal.raise_signal({int(number)})
 write_whole(pathlib.Path("result.json"), "later")
@@ -50,3 +52,32 @@ def test_links_and_pipes_are_written_through(tmp_path):
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_whole(tmp_path / "pipe", "text")
         assert reader.read() == "text"
+
+
+@pytest.mark.parametrize("command", ["report", "compare"])
+@pytest.mark.parametrize(
+    "text", ['\n{\n "schemaVersion": 1, "traceEvents": [', '[{"ph": "X"}]', '{"name": "a"}']
+)
+def test_a_trace_or_other_json_among_results_is_skipped_with_a_note(cli, tmp_path, command, text):
+    store(tmp_path / "runs/run.json", 120)
+    (tmp_path / "runs/trace.json").write_text(text)
+    baseline = store(tmp_path / "old.json")
+    done = cli(command, baseline, "runs")
+    assert done.code == 0 and "note: Skipped a file: runs/trace.json" in done.out
+    assert cli(command, baseline, "runs/trace.json").code == 2
+
+
+def test_a_cut_off_result_in_a_folder_is_not_skipped(cli, tmp_path):
+    whole = store(tmp_path / "runs/run.json").read_text()
+    (tmp_path / "runs/cut.json").write_text(whole[:300])
+    done = cli("report", "runs")
+    assert done.code == 2 and "cut.json is cut off" in done.err
+
+
+@pytest.mark.parametrize("digits", [400, 5000])
+@pytest.mark.parametrize("field", ["samples", "schema_version", "config__train_iterator__batch_size"])
+def test_an_enormous_integer_is_refused(cli, tmp_path, field, digits):
+    path = store(tmp_path / "run.json", **{field: "enormous"})
+    path.write_text(path.read_text().replace('"enormous"', "9" * digits))
+    for done in (cli("report", path), cli("compare", path, path)):
+        assert done.code == 2 and f"run.json is damaged: it holds an integer of {digits:,} digits" in done.err

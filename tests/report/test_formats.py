@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -91,14 +92,31 @@ def test_a_report_refuses_what_is_not_a_result(cli, tiny):
 
 
 @given(st.text())
-def test_any_text_keeps_markdown_and_junit_in_shape(text):
+def test_markdown_and_junit_stay_well_formed_for_any_text(text):
     section = Summary("pass", [("base", text)])
     (row,) = ci.markdown(section).splitlines()[4:]
     assert "<" not in row and row.replace("\\\\", "").replace("\\|", "").count("|") == 3
-    assert ElementTree.fromstring(ci.junit("gate", "pass", section).encode()).tag == "testsuites"
+    assert ElementTree.fromstring(ci.junit("gate", "pass", section, 1).encode()).tag == "testsuites"
 
 
-def test_a_spreadsheet_runs_no_cell():
+@pytest.mark.parametrize(
+    ("verdict", "tags"),
+    [("pass", []), ("regression", ["failure"]), ("inconclusive", ["skipped"]), ("not_comparable", ["error"])],
+)
+def test_junit_has_all_that_ants_and_jenkinss_schemas_require(verdict, tags):
+    suites = ElementTree.fromstring(ci.junit("gate", verdict, Summary("headline"), 1234.56789).encode())
+    (suite,) = suites
+    case = suite.find("testcase")
+    assert not suites.attrib
+    assert [child.tag for child in suite] == ["properties", "testcase", "system-out", "system-err"]
+    assert all(map(suite.get, ("name", "package", "id", "hostname", "tests", "failures", "errors")))
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", suite.get("timestamp"))
+    assert suite.get("time") == "1234.568"
+    assert case.attrib == {"classname": "ipubench.gate", "name": "throughput", "time": "1234.568"}
+    assert [(child.tag, child.get("type")) for child in case] == [(tag, verdict) for tag in tags]
+
+
+def test_csv_cells_are_not_evaluated_as_formulas():
     row = TrialRow(settings={"workload.model": "=1+1"}, status="failed", seconds=1, error="@SUM(A1)")
     tuning = read_record(FIXTURES / "tuning_v1.json", Tuning).model_copy(update={"trials": [row]})
     (found,) = csv.DictReader(io.StringIO(ci.trials_csv(tuning)))
@@ -106,5 +124,5 @@ def test_a_spreadsheet_runs_no_cell():
 
 
 @given(st.floats(1e-4, 1e9))
-def test_a_rate_reads_back(rate):
+def test_a_printed_rate_parses_back_to_its_value(rate):
     assert float(number(rate)) == pytest.approx(rate, rel=1e-3) and set(number(rate)) <= set("0123456789.")

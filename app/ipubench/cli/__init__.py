@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import io
+import contextlib
 import os
 import sys
+import time
 import traceback
 from typing import Sequence
 
 from ipubench import __version__
 from ipubench.cli import compare, diagnose, gate, plan, report, train, tune
 from ipubench.cli.arguments import split_overrides
-from ipubench.cli.signals import interrupts_kept, signal_of
+from ipubench.cli.outputs import Output
+from ipubench.cli.signals import defer_ignored_interrupts, signal_of
+from ipubench.cli.streams import GuardedStream, guarded_streams
 from ipubench.config.schema import KEYS
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
+from ipubench.measure.files import descriptor_of
 
 _COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
 _EXIT_CODES = (
@@ -24,35 +28,51 @@ _EXIT_CODES = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A path or a commit message may hold letters that the locale lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        follow_parent()
-        parser = _parser()
-        rest, overrides = split_overrides(words)
-        arguments, unknown = parser.parse_known_args(
-            rest, argparse.Namespace(overrides=overrides, words=words)
-        )
-        if unknown:
-            parser.error(f"unrecognized arguments: {' '.join(unknown)}{_as_key(unknown[0])}")
-        if overrides and "config" not in arguments:
-            parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
-        with interrupts_kept():
-            return int(arguments.execute(arguments))
-    except (InputError, RunError) as error:
-        if os.environ.get("IPUBENCH_TRACEBACK"):
+    with guarded_streams() as stdout:
+        try:
+            follow_parent()
+            return _execute(_parse(list(sys.argv[1:] if argv is None else argv)), stdout)
+        except (InputError, RunError) as error:
+            if os.environ.get("IPUBENCH_TRACEBACK"):
+                traceback.print_exc()
+            print(f"ipubench: {_instance_prefix()}{error}", file=sys.stderr, flush=True)
+            return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
+        except KeyboardInterrupt as interrupt:
+            print("ipubench: interrupted", file=sys.stderr)
+            return 128 + signal_of(interrupt)
+        except Exception:
+            # Python would exit with 1, which means a throughput regression here.
             traceback.print_exc()
-        print(f"ipubench: {_speaker()}{error}", file=sys.stderr, flush=True)
-        return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
-    except KeyboardInterrupt as interrupt:
-        print("ipubench: interrupted", file=sys.stderr)
-        return 128 + signal_of(interrupt)
-    except Exception:
-        # Python's own exit code for this would read as a throughput regression.
-        traceback.print_exc()
-        return Exit.FAILED
+            return Exit.FAILED
+
+
+def _execute(arguments: argparse.Namespace, stdout: GuardedStream) -> int:
+    outputs = [value for value in vars(arguments).values() if isinstance(value, Output)]
+    # With `--output /dev/stdout`, progress and the summary move to standard error so that the JSON can be piped.
+    stdout_is_taken = any(descriptor_of(output.path) == 1 for output in outputs)
+    with defer_ignored_interrupts(), contextlib.redirect_stdout(
+        sys.stderr if stdout_is_taken else sys.stdout
+    ):
+        code = int(arguments.execute(arguments))
+    # A reader that stops early, such as `head`, is not a failure.
+    if stdout.error and not isinstance(stdout.error, BrokenPipeError):
+        problem = f"cannot write to standard output: {stdout.error.strerror}"
+        if code == Exit.OK and not outputs:
+            raise RunError(problem)
+        print(f"warning: {problem}", file=sys.stderr)
+    return code
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    rest, overrides = split_overrides(words)
+    known = argparse.Namespace(overrides=overrides, words=words, started=time.monotonic())
+    arguments, unknown = parser.parse_known_args(rest, known)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{_key_hint(unknown[0])}")
+    if overrides and "config" not in arguments:
+        parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,14 +96,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _as_key(word: str) -> str:
+def _key_hint(word: str) -> str:
     """A hint for a config key that was given without its section."""
     name = word.partition("=")[0].lstrip("-").replace("-", "_")
     keys = [f"--{key}" for key in KEYS if key.endswith(f".{name}")]
     return f"; did you mean {' or '.join(keys)}?" if keys else ""
 
 
-def _speaker() -> str:
-    """Any instance may be the only one to see an error, so each reports its own, and says which it is."""
+def _instance_prefix() -> str:
+    """An error may occur in only one instance, so each instance prints its own errors, with its index."""
     index = os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
     return f"[instance {index}] " if index else ""

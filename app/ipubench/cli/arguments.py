@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
-from pathlib import Path
 from typing import Callable, Sequence
 
 from ipubench.errors import InputError
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Take `--a.b value` and `--a.b=value` out of the command line; no flag has a dot in its name."""
+    """Separate config overrides (`--a.b value`, `--a.b=value`) from flags, which never contain a dot."""
     rest: list[str] = []
     overrides: dict[str, str] = {}
     remaining = iter(words)
@@ -39,13 +37,6 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         help="a YAML file, or the name of a bundled one (default: train). "
         "Override any of its keys with --section.key VALUE",
     )
-
-
-def add_output(
-    parser: argparse.ArgumentParser, flag: str = "--output", what: str = "JSON", default: str = ""
-) -> None:
-    otherwise = f" (default: {default})" if default else ""
-    parser.add_argument(flag, type=_output_path, metavar="FILE", help=f"write {what} here{otherwise}")
 
 
 def add_instances(parser: argparse.ArgumentParser, what: str) -> None:
@@ -77,33 +68,3 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
         return value
 
     return number
-
-
-def _output_path(text: str) -> Path:
-    try:
-        return writable(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def writable(text: str) -> Path:
-    """Refused now rather than after the run, whose result would be lost."""
-    path = Path(text).expanduser()
-    if os.path.isdir(path):
-        raise InputError(f"{text} is a folder; name a file")
-    if not os.path.exists(path) or path.is_file():
-        folder = next(parent for parent in path.resolve().parents if os.path.exists(parent))
-        if not (folder.is_dir() and os.access(folder, os.W_OK)) or folder.parts[1:2] in (("proc",), ("sys",)):
-            raise InputError(f"cannot write {text}: {folder} is not a writable folder")
-    return path
-
-
-def check_apart(inputs: Sequence[Path], *outputs: Path | None) -> None:
-    """Refuse to write over something that this command reads, or twice to one file."""
-    taken = {path.resolve() for path in inputs}
-    for path in filter(None, outputs):
-        if path.resolve() in taken and (path.is_file() or not path.exists()):
-            raise InputError(
-                f"{path} would be overwritten, but this command also uses it; choose another name"
-            )
-        taken.add(path.resolve())

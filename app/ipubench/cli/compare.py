@@ -1,4 +1,4 @@
-"""Judge stored results against a baseline, on a dedicated machine."""
+"""Compare stored results with a baseline that was measured on the same dedicated machine."""
 
 from __future__ import annotations
 
@@ -21,16 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=shared.number_between(0, 100),
         default=1.5,
         metavar="PERCENT",
-        help="the deviation between runs to assume when there are under four in all (default: %(default)s)",
+        help="the run-to-run standard deviation to assume with fewer than four runs (default: %(default)s)",
     )
     verdicts.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     labels = arguments.baseline, arguments.current
-    sides = [read_records(label, Result) for label in labels]
-    verdicts.check_outputs(arguments, [*sides[0], *sides[1]])
-    baseline, current = (list(side.values()) for side in sides)
-    return verdicts.deliver(
-        arguments, compare(labels, baseline, current, arguments.threshold, arguments.noise)
-    )
+    (baseline, baseline_notes), (current, current_notes) = (read_records(label, Result) for label in labels)
+    verdicts.check_outputs(arguments, [*baseline, *current])
+    found = compare(labels, [*baseline.values()], [*current.values()], arguments.threshold, arguments.noise)
+    notes = [*found.notes, *dict.fromkeys([*baseline_notes, *current_notes])]
+    return verdicts.deliver(arguments, found.model_copy(update={"notes": notes}))

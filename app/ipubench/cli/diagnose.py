@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from ipubench.cli import arguments as shared
-from ipubench.cli import trials
-from ipubench.cli.progress import say
+from ipubench.cli import outputs, trials
 from ipubench.config import config_files, load_config
 from ipubench.errors import Exit
-from ipubench.measure.records import write_whole
 from ipubench.report.findings import of_diagnosis
 from ipubench.report.terminal import summary_lines
 
@@ -17,18 +14,16 @@ from ipubench.report.terminal import summary_lines
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trials.add_arguments(parser, 80)
     parser.add_argument("--race", action="store_true", help="also time the other loaders on this dataset")
-    shared.add_output(parser)
+    outputs.add_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
     config = load_config(spec.config, spec.overrides)
-    shared.check_apart(config_files(spec.config), arguments.output)
+    outputs.check(config_files(spec.config), arguments.output)
     with trials.budget(arguments) as (deadline, tell):
         from ipubench.analysis.diagnose.diagnose import diagnose
 
         found = diagnose(spec, config, arguments.race, deadline, tell)
-    say(summary_lines(of_diagnosis(found)))
-    if arguments.output:
-        write_whole(arguments.output, found.to_json())
+    outputs.publish(summary_lines(of_diagnosis(found)), (arguments.output, found.to_json))
     return Exit.OK

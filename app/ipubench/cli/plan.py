@@ -9,14 +9,14 @@ from typing import Any, Iterator, List, Optional
 
 from ipubench.backends.ipu.rules import check_rules, ipus_per_replica
 from ipubench.cli import arguments as shared
-from ipubench.cli.progress import say
+from ipubench.cli import outputs
 from ipubench.config import Config, config_files, load_config
 from ipubench.config.effects import without_effect
 from ipubench.errors import Exit
 from ipubench.execution import preflight
 from ipubench.host import memory as capacity
 from ipubench.launch.rank import find_rank
-from ipubench.measure.records import Record, write_whole
+from ipubench.measure.records import Record
 from ipubench.planning.plan import Memory, Plan, loader_name, memory
 from ipubench.report.terminal import columns, note_lines
 from ipubench.workloads.conformer import costs
@@ -35,7 +35,7 @@ class _PlanRecord(Record, extra="allow"):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config(parser)
-    shared.add_output(parser)
+    outputs.add_flag(parser)
     shared.add_instances(parser, "plan for N instances on this host")
 
 
@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
             rank, launcher="poprun", world_size=arguments.instances, local_world_size=arguments.instances
         )
     config, notes = preflight.under_launcher(load_config(arguments.config, arguments.overrides), rank)
-    shared.check_apart(config_files(arguments.config), arguments.output)
+    outputs.check(config_files(arguments.config), arguments.output)
     backend = _likely_backend(config)
     if backend == "ipu":
         check_rules(config, rank)
@@ -75,9 +75,12 @@ def execute(arguments: argparse.Namespace) -> int:
             if backend
             else f"plan for the {loader} loader"
         )
-        say([title, *columns(_rows(config, plan, record, backend)), *note_lines(notes, record.no_effect)])
-        if arguments.output:
-            write_whole(arguments.output, record.to_json())
+        summary = [
+            title,
+            *columns(_rows(config, plan, record, backend)),
+            *note_lines(notes, record.no_effect),
+        ]
+        outputs.publish(summary, (arguments.output, record.to_json))
     return Exit.OK
 
 

@@ -10,20 +10,18 @@ from typing import Callable, Iterable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from ipubench.cli.signals import raise_deferred_interrupt
+
 Advance = Callable[[float, str], None]
-"""Takes the share done, and a line about the latest piece of work."""
+"""Reports progress: the fraction completed, and a line that describes the latest work."""
 
 
 def say(lines: Iterable[str]) -> None:
-    try:
-        print("\n".join(lines), flush=True)
-    except BrokenPipeError:
-        # The reader, such as `head`, has gone. The result files and the exit code are still wanted.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print("\n".join(lines), flush=True)
 
 
 def is_terminal() -> bool:
-    """mpirun and poprun give each instance a terminal of their own, but pass its output on line by line."""
+    """Whether a bar can be drawn. Under mpirun and poprun, stdout is a terminal but is forwarded line by line."""
     return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
 
 
@@ -31,7 +29,7 @@ def is_terminal() -> bool:
 def progress(keep_lines: bool = False) -> Iterator[Advance]:
     """With `keep_lines`, a terminal shows every line too, above the bar."""
     if not is_terminal():
-        yield lambda _done, line: say([line])
+        yield _print_line
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     parts = (
@@ -40,13 +38,19 @@ def progress(keep_lines: bool = False) -> Iterator[Advance]:
         TimeRemainingColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    # Drawing takes the GIL from the training step, so it happens seldom.
+    # Redrawing competes with the training step for the GIL, so the refresh rate is low.
     with Progress(*parts, console=console, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task("starting", total=1)
 
         def advance(done: float, line: str) -> None:
+            raise_deferred_interrupt()
             bar.update(task, completed=done, description="" if keep_lines else line)
             if keep_lines:
                 console.print(line)
 
         yield advance
+
+
+def _print_line(_done: float, line: str) -> None:
+    raise_deferred_interrupt()
+    say([line])

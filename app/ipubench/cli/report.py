@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
-from ipubench.cli import arguments as shared
-from ipubench.cli.progress import say
+from ipubench.cli import outputs
 from ipubench.errors import Exit
-from ipubench.measure.records import read_records, write_whole
+from ipubench.measure.records import Record, read_records
+from ipubench.report.terminal import note_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RESULT",
         help="JSON from train, gate, compare, diagnose or tune; or a folder",
     )
-    shared.add_output(parser, what="the page", default="report.html")
-    parser.set_defaults(output="report.html")
+    outputs.add_flag(parser, format=outputs.HTML, default="report.html")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from ipubench.report.page import KINDS, page
 
-    records = {path: one for name in arguments.results for path, one in read_records(name, *KINDS).items()}
-    shared.check_apart(list(records), arguments.output)
-    write_whole(arguments.output, page([(str(path), record) for path, record in records.items()]))
-    say([f"wrote {arguments.output}"])
+    records: dict[Path, Record] = {}
+    notes = []
+    for name in arguments.results:
+        found, skipped = read_records(name, *KINDS)
+        records.update(found)
+        notes += skipped
+    outputs.check(records, arguments.output)
+    named = [(str(path), record) for path, record in records.items()]
+    outputs.publish(note_lines(notes), (arguments.output, lambda: page(named)))
     return Exit.OK

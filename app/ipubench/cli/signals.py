@@ -1,15 +1,13 @@
-"""Stopping when asked to, by way of an exception, so that processes and temporary files are cleared up."""
+"""Turn stop signals into exceptions, so that child processes and temporary files are cleaned up."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import sys
-import threading
 from typing import Any, Iterator
 
-_RETRY_SECONDS = 0.05
+_deferred: list[KeyboardInterrupt] = []
 
 
 class _Terminated(KeyboardInterrupt):
@@ -22,26 +20,8 @@ def signal_of(interrupt: KeyboardInterrupt) -> int:
 
 
 @contextlib.contextmanager
-def interrupts_kept() -> Iterator[None]:
-    """Python drops what a finaliser or a fork hook raises, so a signal that lands in one is sent again."""
-    usual = sys.unraisablehook
-
-    def send_again(dropped: Any) -> None:
-        if isinstance(dropped.exc_value, KeyboardInterrupt):
-            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), signal_of(dropped.exc_value))).start()
-        else:
-            usual(dropped)
-
-    sys.unraisablehook = send_again
-    try:
-        yield
-    finally:
-        sys.unraisablehook = usual
-
-
-@contextlib.contextmanager
 def termination_as_interrupt() -> Iterator[None]:
-    """A cancelled CI job or a closed terminal then clears up as Ctrl-C does."""
+    """Handle SIGTERM (a cancelled CI job) and SIGHUP (a closed terminal) like Ctrl-C."""
 
     def interrupt(number: int, _frame: object) -> None:
         raise _Terminated(number)
@@ -51,3 +31,29 @@ def termination_as_interrupt() -> Iterator[None]:
             if signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.signal(number, interrupt))
         yield
+
+
+@contextlib.contextmanager
+def defer_ignored_interrupts() -> Iterator[None]:
+    """Python ignores an exception raised in `__del__` or a fork hook. Save such an interrupt for later."""
+
+    def defer(ignored: Any) -> None:
+        if isinstance(ignored.exc_value, KeyboardInterrupt):
+            _deferred.append(ignored.exc_value)
+        else:
+            previous(ignored)
+
+    previous, sys.unraisablehook = sys.unraisablehook, defer
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
+        raise_deferred_interrupt()
+
+
+def raise_deferred_interrupt() -> None:
+    """Called at every training step and every progress report."""
+    if _deferred:
+        interrupt = _deferred[0]
+        _deferred.clear()
+        raise interrupt

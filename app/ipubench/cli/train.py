@@ -8,12 +8,13 @@ import math
 import os
 
 from ipubench.cli import arguments as shared
+from ipubench.cli import outputs
 from ipubench.cli.progress import Advance, is_terminal, progress, say
+from ipubench.cli.signals import raise_deferred_interrupt
 from ipubench.config import Config, config_files, load_config
 from ipubench.errors import Exit, InputError
 from ipubench.execution.observer import Observer
 from ipubench.launch.rank import find_rank
-from ipubench.measure.records import write_whole
 from ipubench.measure.result import Compilation
 from ipubench.planning.plan import Plan
 from ipubench.report.figures import duration, number
@@ -24,7 +25,7 @@ _LONG_SECONDS = 600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config(parser)
-    shared.add_output(parser)
+    outputs.add_flag(parser)
     shared.add_instances(parser, "start N instances on this host, with torch's launcher")
     parser.add_argument(
         "--min-throughput",
@@ -36,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--profile",
         nargs="?",
         const="",
-        metavar="FILE",
-        help="write a trace for Perfetto to this file (default: trace.json in ipu_options.profile_path); "
+        metavar="PATH",
+        help="write a trace for Perfetto to this file or folder (default: trace.json in ipu_options.profile_path); "
         "on an IPU, write PopVision reports to ipu_options.profile_path",
     )
     parser.add_argument(
@@ -50,10 +51,11 @@ def execute(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, {**arguments.overrides, **flags})
     trace = None
     if arguments.profile is not None:
-        trace = shared.writable(arguments.profile or f"{config.ipu_options.profile_path}/trace.json")
+        name = arguments.profile or f"{config.ipu_options.profile_path}/"
+        trace = outputs.Output.named(name, outputs.TRACE, "--profile", "trace")
     if arguments.min_throughput and config.ipu_options.compile_only:
         raise InputError("--min-throughput needs a rate, and a compile-only run measures none")
-    shared.check_apart(config_files(arguments.config), arguments.output, trace)
+    outputs.check(config_files(arguments.config), arguments.output, trace)
     rank = find_rank()
     if rank.world_size > 1 or arguments.instances > 1:
         # torch's C++ side would warn from every instance, about settings that are not the user's.
@@ -67,38 +69,41 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from ipubench.execution.runner import measure
 
+    trace_path = trace.path if trace else None
     if rank.index:
-        measure(config, Observer(), trace)
+        measure(config, Observer(), trace_path)
         return Exit.OK
     with contextlib.ExitStack() as stack:
         display = Display(config, stack)
-        result = measure(config, display, trace)
+        result = measure(config, display, trace_path)
     if isinstance(result, Compilation):
-        say([f"compiled in {duration(result.compile_seconds)}; nothing was measured"])
+        summary = [f"compiled in {duration(result.compile_seconds)}; nothing was measured"]
     else:
-        say([*result_lines(result), *note_lines([note for note in result.notes if note not in display.said])])
-    if arguments.output:
-        write_whole(arguments.output, result.to_json())
-    floor = arguments.min_throughput
-    if floor and not isinstance(result, Compilation) and result.samples_per_sec < floor:
-        say([f"regression: {number(result.samples_per_sec)} samples/s is below --min-throughput {floor:g}"])
+        new_notes = [note for note in result.notes if note not in display.printed_notes]
+        summary = [*result_lines(result), *note_lines(new_notes)]
+    outputs.publish(summary, (arguments.output, result.to_json))
+    minimum = arguments.min_throughput
+    if minimum and not isinstance(result, Compilation) and result.samples_per_sec < minimum:
+        say([f"regression: {number(result.samples_per_sec)} samples/s is below --min-throughput {minimum:g}"])
         return Exit.REGRESSION
     return Exit.OK
 
 
 class Display(Observer):
+    """Prints the plan and the progress of a run."""
+
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
         self._every = 1 if is_terminal() else config.trainer.log_every_n_step
         self._stack = stack
         self._advance: Advance | None = None
         self._warned = False
-        self.said: list[str] = []
+        self.printed_notes: list[str] = []
         self._warmup = self._total = 0
 
     def planned(
         self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]
     ) -> None:
-        self.said = notes
+        self.printed_notes = notes
         self._warmup, self._total = plan.warmup_steps, plan.warmup_steps + plan.steps
         where = f"{plan.instances} instances, " if plan.instances > 1 else ""
         size = f"{plan.samples_per_step * plan.instances:,} samples a step"
@@ -117,12 +122,13 @@ class Display(Observer):
             say([f"warning: this is a long run: it will take about {duration(seconds)}. {advice}"])
 
     def stepped(self, number: int, seconds: float, loss: float | None) -> None:
+        raise_deferred_interrupt()
         if number % self._every:
             return
         # The bar draws on a thread of its own, so it starts only after the loader has forked its workers.
         self._advance = self._advance or self._stack.enter_context(progress())
         phase = " (warm-up)" if number <= self._warmup else ""
-        learning = "" if loss is None else f"  loss {loss:.4f}"
+        loss_text = "" if loss is None else f"  loss {loss:.4f}"
         self._advance(
-            number / self._total, f"step {number}/{self._total}{phase}  {duration(seconds)}{learning}"
+            number / self._total, f"step {number}/{self._total}{phase}  {duration(seconds)}{loss_text}"
         )

@@ -15,11 +15,10 @@ from ipubench.analysis.records import Tuning
 from ipubench.analysis.tune.search import INSTANCES
 from ipubench.analysis.tune.tune import Request, tune
 from ipubench.cli import arguments as shared
-from ipubench.cli import trials
-from ipubench.cli.progress import say
+from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, load_config, nest
 from ipubench.errors import Exit, InputError
-from ipubench.measure.records import write_whole
+from ipubench.measure.files import is_stream
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
@@ -46,10 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give up on a trial after this long (default: %(default)s)",
     )
     shared.add_threshold(parser)
-    shared.add_output(parser, "--write-config", "the tuned config", "NAME.tuned.yaml, beside --output")
-    shared.add_output(parser)
-    shared.add_output(parser, "--csv", "the trials as CSV")
-    shared.add_output(parser, "--html", "a report")
+    parser.add_argument(
+        "--write-config",
+        metavar="PATH",
+        help="write the tuned config to this file or folder (default: NAME.tuned.yaml, beside --output)",
+    )
+    outputs.add_flag(parser)
+    outputs.add_flag(parser, "--csv", outputs.CSV)
+    outputs.add_flag(parser, "--html", outputs.HTML)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -58,8 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
     vary = dict(_choices(spec, text) for text in arguments.vary)
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
-    tuned = arguments.write_config or _default_path(spec, arguments.output)
-    shared.check_apart(config_files(spec.config), tuned, arguments.output, arguments.csv, arguments.html)
+    tuned, state = _config_and_state(arguments, spec.config.stem)
+    outputs.check(config_files(spec.config), tuned, state, arguments.output, arguments.csv, arguments.html)
     with trials.budget(arguments) as (deadline, tell):
         request = Request(
             spec=spec,
@@ -68,23 +71,20 @@ def execute(arguments: argparse.Namespace) -> int:
             threshold=arguments.threshold,
             trial_seconds=arguments.trial_seconds,
             deadline=deadline,
-            state=tuned.with_suffix(".state"),
+            state=state.path,
             on_row=lambda row: tell("{:>10} samples/s  {:<8} {}".format(*trial_cells(row))),
             tell=tell,
         )
         found = tune(request)
     section = of_tuning(found)
     # The trials were shown as they ended.
-    say([*summary_lines(replace(section, tables=section.tables[1:])), f"wrote {tuned}"])
-    write_whole(tuned, _tuned_config(arguments.config, spec, found, tuned))
-    if arguments.output:
-        write_whole(arguments.output, found.to_json())
-    if arguments.csv:
-        write_whole(arguments.csv, trials_csv(found))
-    if arguments.html:
-        from ipubench.report.page import page
-
-        write_whole(arguments.html, page([(arguments.config, found)]))
+    outputs.publish(
+        summary_lines(replace(section, tables=section.tables[1:])),
+        (arguments.output, found.to_json),
+        (tuned, lambda: _tuned_config(arguments.config, spec, found, tuned.path)),
+        (arguments.csv, lambda: trials_csv(found)),
+        (arguments.html, lambda: _page(arguments.config, found)),
+    )
     return Exit.OK
 
 
@@ -106,14 +106,21 @@ def _choices(spec: Spec, text: str) -> tuple[str, list[Any]]:
     return key, [config[key] for config in configs]
 
 
-def _default_path(spec: Spec, output: Path | None) -> Path:
-    folder = output.parent if output and (output.is_file() or not output.exists()) else Path()
-    path = folder / f"{spec.config.stem}.tuned.yaml"
-    if path.is_file() and not path.read_bytes().startswith(_HEADER.strip().encode()):
-        raise InputError(
-            f"{path} exists and was not written by tune; move it, or name a file with --write-config"
-        )
-    return path
+def _config_and_state(arguments: argparse.Namespace, stem: str) -> tuple[outputs.Output, outputs.Output]:
+    """Where the tuned config goes, and beside it the state from which an interrupted search resumes."""
+    result = arguments.output
+    folder = result.path.parent if result and not is_stream(result.path) else Path()
+    tuned = outputs.Output.named(
+        arguments.write_config or f"{folder}/", outputs.TUNED_CONFIG, "--write-config", stem
+    )
+    state = folder / f"{stem}.tuned.state" if is_stream(tuned.path) else tuned.path.with_suffix(".state")
+    return tuned, outputs.Output(state, outputs.TUNE_STATE, "--write-config")
+
+
+def _page(name: str, found: Tuning) -> str:
+    from ipubench.report.page import page  # matplotlib is slow to import
+
+    return page([(name, found)])
 
 
 def _tuned_config(name: str, spec: Spec, found: Tuning, path: Path) -> str:

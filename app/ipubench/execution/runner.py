@@ -20,9 +20,9 @@ from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
 from ipubench.execution.preflight import data_kind
 from ipubench.host import machine
+from ipubench.measure.files import write_whole
 from ipubench.measure.loop import Step
 from ipubench.measure.machine import environment
-from ipubench.measure.records import write_whole
 from ipubench.measure.result import Compilation, Environment, Result
 from ipubench.measure.window import Window, check_updates, figures, had_head_start, speech_figures
 from ipubench.workloads.conformer import costs

@@ -1,25 +1,27 @@
-"""What every stored record shares: a kind, a version, and being written whole or not at all."""
+"""The base class of stored JSON records, and how they are read."""
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import os
-import uuid
+import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Iterator, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ipubench.errors import InputError, RunError
+from ipubench.errors import InputError
 
 SCHEMA_VERSION = 1
 MAX_BYTES = 256 * 2**20
+# Far more than any real count or seed needs, and few enough for the number to fit in a float.
+_MAX_DIGITS = 100
+_TRACE_START = re.compile(rb'\s*\{\s*"(schemaVersion|traceEvents)"')
 
 
 class Part(BaseModel):
-    """Unknown fields are let through, so that a release can add some without a new version."""
+    """A record or a part of one. Unknown fields are ignored, so a release can add some to a version."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -36,34 +38,32 @@ R = TypeVar("R", bound=Record)
 
 
 class OtherKind(InputError):
-    """A sound record, but not of a kind that was asked for."""
+    """An intact JSON file that is not a record of the wanted kinds, such as a trace."""
 
 
-def read_records(name: str, *kinds: type[R]) -> dict[Path, R]:
-    """From a file; or those of the right kinds among a folder's JSON files, or what a pattern matches."""
-    path = Path(name)
-    if path.exists() and not path.is_dir():
-        return {path: read_record(path, *kinds)}
-    records = {}
-    for file in sorted(path.glob("*.json") if path.is_dir() else map(Path, glob.glob(name))):
-        with contextlib.suppress(OtherKind):
-            records[file] = read_record(file, *kinds)
+def read_records(name: str, *kinds: type[R]) -> tuple[dict[Path, R], list[str]]:
+    """Read a file, a folder's JSON files, or the files that match a pattern.
+
+    Returns the records, and a note for each file of another kind that was skipped. A damaged file is an error.
+    """
+    path, is_folder = Path(name), os.path.isdir(name)
+    if os.path.exists(path) and not is_folder:
+        return {path: read_record(path, *kinds)}, []
+    records, skipped = {}, []
+    for file in sorted(path.glob("*.json") if is_folder else map(Path, glob.glob(name))):
+        try:
+            if not os.path.isdir(file):
+                records[file] = read_record(file, *kinds)
+        except OtherKind as error:
+            skipped.append(f"Skipped a file: {error}.")
     if not records:
-        raise InputError(f"{name} holds no results" if path.is_dir() else f"{name} does not exist")
-    return records
+        problem = f"{name} holds no results" if is_folder or skipped else f"{name} does not exist"
+        raise InputError(". ".join([problem, *skipped[:1]]))
+    return records, skipped
 
 
 def read_record(path: Path, *kinds: type[R]) -> R:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, the size limit for a result")
-        data = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"{path} is cut off or is not JSON: {error}") from None
-    if not isinstance(data, dict) or "schema_version" not in data:
-        raise InputError(f"{path} is not an ipubench result: it has no schema_version")
+    data = _read_fields(path)
     if str(data["schema_version"]) != str(SCHEMA_VERSION):
         raise InputError(
             f"{path} has schema_version {data['schema_version']!r}, and this release reads {SCHEMA_VERSION}; "
@@ -71,7 +71,7 @@ def read_record(path: Path, *kinds: type[R]) -> R:
         )
     known = {kind.model_fields["kind"].default: kind for kind in kinds}
     if str(data.get("kind")) not in known:
-        raise OtherKind(f"{path} is of kind {data.get('kind')!r}, but should be {' or '.join(known)}")
+        raise OtherKind(f"{path} is of kind {data.get('kind')!r}, not {' or '.join(known)}")
     try:
         return known[data["kind"]].model_validate(data)
     except ValidationError as error:
@@ -79,23 +79,42 @@ def read_record(path: Path, *kinds: type[R]) -> R:
         raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one move, so that an interruption leaves the earlier one."""
-    content = text.encode(errors="backslashreplace")
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+def is_record(path: Path) -> bool:
+    """Whether a file holds a record of any kind that ipubench writes."""
     try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)  # a pipe or a device must not be replaced
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        return _read_fields(path).get("kind") in list(_kinds_below(Record))
+    except InputError:
+        return False
+
+
+def _kinds_below(base: type[Record]) -> Iterator[str]:
+    for subclass in base.__subclasses__():
+        yield subclass.model_fields["kind"].default
+        yield from _kinds_below(subclass)
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            # A trace is recognised by its start, as it is slow to parse and may be over the size limit.
+            if _TRACE_START.match(file.peek()):
+                raise OtherKind(f"{path} is a trace, not an ipubench result")
+            too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
+            if too_large or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, the size limit for a result")
+        data = json.loads(content, parse_int=_bounded_int)
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except OverflowError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{path} is cut off or is not JSON: {error}") from None
+    if not isinstance(data, dict) or "schema_version" not in data:
+        raise OtherKind(f"{path} is not an ipubench result: it has no schema_version")
+    return data
+
+
+def _bounded_int(digits: str) -> int:
+    if len(digits) > _MAX_DIGITS:
+        raise OverflowError(f"it holds an integer of {len(digits):,} digits, and the limit is {_MAX_DIGITS}")
+    return int(digits)

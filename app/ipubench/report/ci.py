@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import html
 import io
+import platform
 import re
+from datetime import datetime, timedelta, timezone
 from typing import Any
 from xml.etree import ElementTree
 
@@ -16,57 +18,70 @@ from ipubench.report.terminal import summary_lines
 
 _JUNIT_TAGS = {"regression": "failure", "inconclusive": "skipped", "not_comparable": "error"}
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
-# What GitHub turns into a mention or a link even after a backslash; a zero-width space breaks it.
-_AUTOMATIC = re.compile(r"@|:(?=//)|(?<=www)\.")
+# GitHub turns these into mentions or links even after a backslash. A zero-width space prevents that.
+_AUTOLINK = re.compile(r"@|:(?=//)|(?<=www)\.")
 
 
-def markdown(section: Summary) -> str:
-    lines = [f"### ipubench: {_text(section.headline)}", "", "| | |", "|---|---|"]
-    lines += [f"| {_text(label)} | {_text(value)} |" for label, value in section.rows]
-    return "\n".join([*lines, *(f"\n{_text(note)}" for note in section.notes), ""])
+def markdown(summary: Summary) -> str:
+    lines = [f"### ipubench: {_escape_markdown(summary.headline)}", "", "| | |", "|---|---|"]
+    lines += [f"| {_escape_markdown(label)} | {_escape_markdown(value)} |" for label, value in summary.rows]
+    return "\n".join([*lines, *(f"\n{_escape_markdown(note)}" for note in summary.notes), ""])
 
 
-def junit(command: str, verdict: Verdict, section: Summary) -> str:
+def junit(command: str, verdict: Verdict, summary: Summary, seconds: float) -> str:
+    """One test case. The XML is valid against both common schemas, Apache Ant's and Jenkins's."""
     tag = _JUNIT_TAGS.get(verdict)
-    counts = {
-        "failures": tag == "failure",
-        "errors": tag == "error",
-        "skipped": tag == "skipped",
-        "tests": True,
-    }
+    started = datetime.now(timezone.utc) - timedelta(seconds=seconds)
+    time = f"{seconds:.3f}"
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
-        suites, "testsuite", {name: str(int(count)) for name, count in counts.items()}, name="ipubench"
+        suites,
+        "testsuite",
+        name="ipubench",
+        package="ipubench",
+        id="0",
+        hostname=printable(platform.node()) or "localhost",
+        timestamp=started.strftime("%Y-%m-%dT%H:%M:%S"),
+        time=time,
+        tests="1",
+        failures=str(int(tag == "failure")),
+        errors=str(int(tag == "error")),
+        skipped=str(int(tag == "skipped")),
     )
-    case = ElementTree.SubElement(suite, "testcase", classname=f"ipubench.{command}", name="throughput")
-    detail = "\n".join(summary_lines(section))
+    ElementTree.SubElement(suite, "properties")
+    case = ElementTree.SubElement(
+        suite, "testcase", classname=f"ipubench.{command}", name="throughput", time=time
+    )
+    detail = "\n".join(map(printable, summary_lines(summary)))
     if tag:
-        ElementTree.SubElement(case, tag, message=section.headline).text = detail
-    ElementTree.SubElement(case, "system-out").text = detail
+        ElementTree.SubElement(case, tag, type=verdict, message=printable(summary.headline)).text = detail
+    ElementTree.SubElement(suite, "system-out").text = detail
+    ElementTree.SubElement(suite, "system-err")
     return (
         '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(suites, encoding="unicode") + "\n"
     )
 
 
 def trials_csv(tuning: Tuning) -> str:
-    """One row a trial. A setting's cell is empty where it is the starting config's."""
+    """One row for each trial. A setting's cell is empty if the trial kept the starting config's value."""
     keys = list(dict.fromkeys(key for row in tuning.trials for key in row.settings))
     figures = ["status", "samples_per_sec", "loader_wait_fraction", "seconds", "error"]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*keys, *figures])
     for row in tuning.trials:
-        writer.writerow(map(_cell, [*map(row.settings.get, keys), *(getattr(row, name) for name in figures)]))
+        cells = [*map(row.settings.get, keys), *(getattr(row, name) for name in figures)]
+        writer.writerow(map(_escape_formula, cells))
     return text.getvalue()
 
 
-def _text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     escaped = _MARKUP.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
-    return _AUTOMATIC.sub(r"\g<0>&#8203;", escaped)
+    return _AUTOLINK.sub(r"\g<0>&#8203;", escaped)
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Prefix text that a spreadsheet would otherwise evaluate as a formula."""
     return (
         f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
     )

@@ -19,7 +19,8 @@ from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
-from ipubench.measure.records import read_record, write_whole
+from ipubench.measure.files import write_whole
+from ipubench.measure.records import read_record
 from ipubench.trials.client import OutOfTime, Spec
 from ipubench.trials.pairs import Arena, fresh_pairs
 
