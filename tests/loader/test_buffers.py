@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from ipubench.loader import DataLoader, wire
+from ipubench.loader import DataLoader, serialization
 from tests.loader.samples import WIDE, Numbered, arena_files, every_mode, indices, linux_only, order
 
 BATCH_BYTES = 4 * WIDE * 4
@@ -126,7 +126,7 @@ def test_kept_labels_do_not_keep_the_features(shared_batches):
 
 @linux_only
 def test_past_the_limit_on_mappings_batches_are_copied_out(monkeypatch, shared_batches):
-    monkeypatch.setattr(wire, "MAX_MAPPINGS", 10)
+    monkeypatch.setattr(serialization, "MAX_MAPPINGS", 10)
     loader = DataLoader(Numbered(200), 4, num_workers=1)
     kept = list(loader)
     assert order(kept) == list(range(200))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ipubench.loader import DataLoader, DataLoaderBuilder
-from ipubench.loader.device import Delivery, Transfer
+from ipubench.loader.device import DevicePlacement, Transfer
 from tests.loader.samples import Numbered, every_mode, indices, order
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -35,11 +35,11 @@ def copies(monkeypatch):
             started.append(LateCopy(data[1]))
             return [data[0], started[-1].result], started[-1]
 
-        def hand_over(self, data, done):
+        def wait_for_copy(self, data, done):
             pass
 
     monkeypatch.setattr(
-        Delivery, "attach", lambda self, batches: Transfer(batches, Copier(), self.look_ahead)
+        DevicePlacement, "attach", lambda self, batches: Transfer(batches, Copier(), self.look_ahead)
     )
     return started
 

@@ -170,11 +170,11 @@ def test_half_a_message_blocks_nobody():
     reader, writer = Channel(here), Channel(there)
     writer.send(bytes(10_000_000))
     assert not any(reader.wait(0.001) for _ in range(20))
-    writer.hang_up()
+    writer.close()
     with pytest.raises(EOFError):
         while not reader.wait(1):
             pass
-    reader.hang_up()
+    reader.close()
 
 
 STUCK = """
@@ -221,7 +221,7 @@ thread.start(), thread.join()
 for _ in range(4):
     next(passes[0])
 workers = [child.pid for child in multiprocessing.active_children()]
-# A bystander that inherits the consumer's descriptors.
+# A bystander that inherits the main process's descriptors.
 multiprocessing.Process(target=time.sleep, args=(60,), daemon=True).start()
 sys.stdin.readline()
 print(*workers, flush=True)
@@ -231,7 +231,7 @@ next(passes[0])
 
 @linux_only
 @pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
-def test_nothing_outlives_the_consumer(ending):
+def test_nothing_outlives_the_main_process(ending):
     script = start_script(TREE, stdin=subprocess.PIPE, start_new_session=True)
     try:
         assert script.stdout.readline() == "stuck\n"

@@ -1,4 +1,4 @@
-"""A drop-in for torch's DataLoader that collates into recycled memory."""
+"""A drop-in replacement for torch's DataLoader that collates into reusable buffers."""
 
 from __future__ import annotations
 

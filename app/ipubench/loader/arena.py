@@ -1,8 +1,8 @@
-"""Shared memory for process workers: one nameless file, of which each buffer is a region.
+"""The shared-memory arena of process workers: one anonymous file, of which each buffer is a region.
 
-Having no name, it vanishes with its last user however that ends, and the size of /dev/shm does not
-limit it. Workers append regions; the consumer owns them from then on, and punches a hole where it has
-no more use for one. An offset is never used twice, so a worker's stale mapping harms nothing.
+The file has no name, so the kernel frees it when its last user exits, even after a crash, and the size of
+/dev/shm does not limit it. Workers append regions. The main process then claims them, and frees a region
+by punching a hole in the file. Offsets are never reused, so a worker's stale mapping is harmless.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import weakref
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from ipubench.loader.buffers import Span, when_dropped
+from ipubench.loader.buffers import RawMemory, on_garbage_collection
 
 # Python's own mmap holds a file descriptor per mapping, and kept batches would use them all up.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,26 +33,26 @@ class Region(NamedTuple):
 
 
 class Arena:
-    """The consumer's side."""
+    """The main process's handle on the arena."""
 
     def __init__(self) -> None:
-        # A Connection is the wrapper that every start method can hand to a child.
+        # Wrapped in a Connection because every start method can pass one to a child process.
         self.file = Connection(_nameless_file())
-        self._owned: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()
+        self._owned: weakref.WeakValueDictionary[int, RawMemory] = weakref.WeakValueDictionary()
 
     def __len__(self) -> int:
         return len(self._owned)
 
-    def adopt(self, region: Region) -> Span:
-        span = self._owned[region.offset] = _map(self.file.fileno(), region, 0)
-        when_dropped(span, _unmap, span.address, span.size, os.getpid())
-        return span
+    def claim(self, region: Region) -> RawMemory:
+        raw = self._owned[region.offset] = _map(self.file.fileno(), region, 0)
+        on_garbage_collection(raw, _unmap, raw.address, raw.size, os.getpid())
+        return raw
 
-    def sweep(self) -> None:
-        """Free the regions that were never adopted. No worker may be running."""
+    def free_unclaimed(self) -> None:
+        """Free the regions that workers appended but never delivered. No worker may be running."""
         if sys.platform == "linux":
             fd, start = self.file.fileno(), 0
-            kept = sorted((offset, span.size) for offset, span in self._owned.items())
+            kept = sorted((offset, raw.size) for offset, raw in self._owned.items())
             for offset, size in [*kept, (os.fstat(fd).st_size, 0)]:
                 if offset > start:
                     gap = ctypes.c_int64(start), ctypes.c_int64(offset - start)
@@ -85,24 +85,24 @@ def append_region(fd: int, size: int) -> Region:
     return Region(offset, size)
 
 
-def map_for_writing(fd: int, region: Region) -> Span:
-    span = _map(fd, region, _MAP_POPULATE)
-    when_dropped(span, _unmap, span.address, span.size, None)
-    return span
+def map_for_writing(fd: int, region: Region) -> RawMemory:
+    raw = _map(fd, region, _MAP_POPULATE)
+    on_garbage_collection(raw, _unmap, raw.address, raw.size, None)
+    return raw
 
 
-def _map(fd: int, region: Region, flags: int) -> Span:
+def _map(fd: int, region: Region, flags: int) -> RawMemory:
     access = mmap.PROT_READ | mmap.PROT_WRITE
     address = _libc.mmap(None, region.size, access, mmap.MAP_SHARED | flags, fd, region.offset)
     if address == -1:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {region.size:,} bytes of shared memory: {os.strerror(code)}")
-    return Span(address, region.size)
+    return RawMemory(address, region.size)
 
 
 def _unmap(address: int, size: int, owner_pid: int | None) -> None:
     memory = ctypes.c_void_p(address), ctypes.c_size_t(size)
-    # A forked child also drops its copies of the consumer's objects, and must leave the pages alone.
+    # A forked child also finalizes its copies of the main process's objects, and must not free the pages.
     if sys.platform == "linux" and owner_pid == os.getpid():
         _libc.madvise(*memory, mmap.MADV_REMOVE)
     _libc.munmap(*memory)

@@ -1,12 +1,12 @@
-"""Recycled batch memory.
+"""A pool of reusable buffers for batches.
 
-Fresh memory costs a page fault every 4 KiB, several times the price of filling it, so buffers are
-reused. The protocol: a buffer is lent through a lease object, which every array, tensor, view and
-storage over that memory keeps alive. Only the death of the lease returns the buffer to its pool.
+Fresh memory costs a page fault every 4 KiB, several times the cost of filling it, so buffers are reused.
+A buffer is lent through a lease object, which every array, tensor, view and storage over that memory keeps
+alive. The buffer returns to the pool when its lease is garbage-collected.
 
-Each large field of a batch has a numbered slot with its own buffers, so keeping the labels of a batch
-does not keep its features. A lease can die in any thread, even inside the garbage collector, so the
-pool takes no lock and relies on single list and dict operations being atomic.
+Each large field of a batch has a numbered slot with its own buffers, so keeping the labels of a batch does
+not keep its features. A lease can be collected in any thread at any moment, so the pool takes no lock and
+relies on single list and dict operations being atomic.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ Bytes = NDArray[np.uint8]
 Allocate = Callable[[int], Optional[Bytes]]
 
 
-class Span:
-    """Raw memory as NumPy sees it. As it is no array itself, views of views never bypass it."""
+class RawMemory:
+    """Exposes a block of memory to NumPy. It is not an array, so every view keeps it alive as its base."""
 
     def __init__(self, address: int, size: int, owner: object = None) -> None:
         self.address = address
@@ -46,53 +46,53 @@ class Buffer:
     """Its memory is freed when the last reference to it goes."""
 
     slot: int
-    span: Span
+    raw: RawMemory
     offset: int = 0  # in the arena, for a shared buffer
 
 
 @dataclass(frozen=True)
-class _Shelf:
+class _Slot:
     free: list[Buffer] = field(default_factory=list)
     existing: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
 
 
-class Pool:
-    """Grows while the consumer keeps batches, and shrinks back to `limit` buffers a slot."""
+class BufferPool:
+    """Grows while the caller keeps batches, and shrinks back to `limit` buffers for each slot."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._shelves: dict[int, _Shelf] = {}
+        self._slots: dict[int, _Slot] = {}
 
     def add(self, buffer: Buffer) -> Buffer:
-        self._shelves.setdefault(buffer.slot, _Shelf()).existing.add(buffer)
+        self._slots.setdefault(buffer.slot, _Slot()).existing.add(buffer)
         return buffer
 
     def take(self, slot: int) -> Buffer | None:
         try:
-            return self._shelves[slot].free.pop()
+            return self._slots[slot].free.pop()
         except LookupError:
             return None
 
     def take_one_of_each(self) -> dict[int, Buffer]:
-        return {slot: buffer for slot in list(self._shelves) if (buffer := self.take(slot))}
+        return {slot: buffer for slot in list(self._slots) if (buffer := self.take(slot))}
 
-    def give_back(self, buffer: Buffer) -> None:
-        shelf = self._shelves.get(buffer.slot)
-        # One spare is kept even over the limit: a consumer with a sliding window needs it next.
-        if shelf and buffer in shelf.existing and (len(shelf.existing) <= self._limit or not shelf.free):
-            shelf.free.append(buffer)
+    def release(self, buffer: Buffer) -> None:
+        slot = self._slots.get(buffer.slot)
+        # Keep one spare even above the limit: a caller that holds the last N batches needs it next.
+        if slot and buffer in slot.existing and (len(slot.existing) <= self._limit or not slot.free):
+            slot.free.append(buffer)
 
     def lend(self, buffer: Buffer, size: int) -> Bytes:
-        lease = Span(buffer.span.address, size, buffer)
-        when_dropped(lease, self.give_back, buffer)
+        lease = RawMemory(buffer.raw.address, size, buffer)
+        on_garbage_collection(lease, self.release, buffer)
         return np.asarray(lease)
 
     def clear(self) -> None:
         """Free the idle buffers now, and the lent ones as they come back."""
-        self._shelves = {}
+        self._slots = {}
 
     def private_allocator(self) -> Allocate:
-        """Memory of this process for one batch."""
+        """Return an allocator of process-private memory for the fields of one batch."""
         slots = itertools.count()
 
         def allocate(size: int) -> Bytes | None:
@@ -100,26 +100,26 @@ class Pool:
             if size < SMALL_BYTES:
                 return None
             buffer = self.take(slot)
-            if buffer is None or buffer.span.size < size:
-                buffer = self.add(Buffer(slot, _private_span(size)))
+            if buffer is None or buffer.raw.size < size:
+                buffer = self.add(Buffer(slot, _private_memory(size)))
             return self.lend(buffer, size)
 
         return allocate
 
 
-def when_dropped(owner: object, action: Callable[..., None], *args: Any) -> None:
-    """Unlike a plain finalizer this does not run at exit, when other exit handlers may still read a batch."""
+def on_garbage_collection(owner: object, action: Callable[..., None], *args: Any) -> None:
+    """Like `weakref.finalize`, but not run at exit, when other exit handlers may still read a batch."""
     finalizer: Any = weakref.finalize(owner, action, *args)
     finalizer.atexit = False
 
 
 def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    # set_ rather than view: the result is a tensor in its own right, as torch.stack's is.
+    # set_ gives a tensor that is not a view, like the result of torch.stack.
     storage = torch.from_numpy(memory).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
 
 
-def _private_span(size: int) -> Span:
+def _private_memory(size: int) -> RawMemory:
     # NumPy asks the kernel for huge pages, but does not align to a cache line as torch does.
     memory = np.empty(size + 63, np.uint8)
-    return Span(memory.ctypes.data + -memory.ctypes.data % 64, size, memory)
+    return RawMemory(memory.ctypes.data + -memory.ctypes.data % 64, size, memory)

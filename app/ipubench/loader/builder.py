@@ -1,4 +1,4 @@
-"""A chainable way to describe a loader."""
+"""A builder that configures a DataLoader through chained calls."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Iterable
 import torch
 
 from ipubench.loader.config import DEFAULT_PREFETCH
-from ipubench.loader.device import Delivery
+from ipubench.loader.device import DevicePlacement
 from ipubench.loader.loader import DataLoader
 
 
@@ -53,7 +53,7 @@ class DataLoaderBuilder:
         loader: DataLoader[Any] = DataLoader(self._dataset, sampler=sampler, **self._settings)
         if self._gpu_direct:
             loader._config = dataclasses.replace(loader.config, gpu_direct=True)
-            loader._delivery = Delivery.of(loader.config)
+            loader._placement = DevicePlacement.of(loader.config)
         return loader
 
     def _set(self, **settings: Any) -> DataLoaderBuilder:

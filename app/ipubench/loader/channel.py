@@ -1,4 +1,4 @@
-"""Length-prefixed pickles over a socket. Each worker has its own, so its death can block no other."""
+"""Length-prefixed pickles over a socket. Each worker has its own, so a dead worker blocks no other."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
-    """Never blocks beyond the time it is given, not even in the middle of a message."""
+    """A message channel that never blocks past its timeout, even in the middle of a message."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -24,13 +24,13 @@ class Channel:
         self._unsent = bytearray()
 
     def send(self, message: object) -> None:
-        """What the socket has no room for goes out during later waits."""
+        """Queue a message. Bytes that do not fit in the socket now are sent by later calls to `wait`."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._unsent += _LENGTH.pack(len(data)) + data
         self._flush()
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether a whole message is here; may return early. EOFError once the other end has gone."""
+        """Return whether a whole message has arrived; may return early. Raises EOFError if the peer closed."""
         if self._has_message():
             return True
         self._poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
@@ -53,7 +53,7 @@ class Channel:
         del self._received[:end]
         return pickle.loads(data)
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
@@ -69,7 +69,7 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError:
-            # The other end has gone. Reading reports that, and nothing it sent is worth acting on.
+            # The peer has closed. Discard its unread messages, so that the next `wait` raises EOFError.
             self._unsent.clear()
             self._received.clear()
             with contextlib.suppress(OSError):

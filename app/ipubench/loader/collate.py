@@ -1,4 +1,4 @@
-"""torch's default collation, with large tensors stacked straight into the memory they will stay in."""
+"""torch's default collation, except that large tensors are stacked directly into pooled buffers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def choose_collation(
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bytes, type and shape are all there is to it."""
+    """Return whether this is a dense CPU tensor that its bytes, dtype and shape describe completely."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -61,14 +61,14 @@ def collate_into(samples: Any, allocate: Allocate, in_worker_process: bool = Fal
 
 
 def keep_torch_out_of_shared_memory() -> None:
-    """For worker processes, where a `collate_fn` that calls `default_collate` would fill /dev/shm."""
+    """In a worker process, stop a `collate_fn` that calls `default_collate` from filling /dev/shm."""
     if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
         default_collate_fn_map[torch.Tensor] = _stack
 
 
 def _stack(tensors: Any, **_: Any) -> Any:
     if tensors[0].is_nested or tensors[0].layout is not torch.strided:
-        return collate_tensor_fn(tensors)  # for torch's own verdict on these
+        return collate_tensor_fn(tensors)  # raises torch's own error for these
     return torch.stack(tensors)
 
 

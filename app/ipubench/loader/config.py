@@ -1,4 +1,4 @@
-"""A loader's settings, checked once."""
+"""A loader's settings and their validation."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class LoaderConfig:
 
     @property
     def producers(self) -> int:
-        """The threads or processes that load for one pass; 0 when the caller's thread does."""
+        """The number of threads or processes that load batches; 0 if the caller's own thread does."""
         return self.num_workers or int(self.use_background_prefetcher and bool(self.prefetch_factor))
 
     @property
@@ -61,7 +61,7 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def rank_among(dp_rank: Any, dp_world_size: Any) -> tuple[int, int]:
+def validate_rank(dp_rank: Any, dp_world_size: Any) -> tuple[int, int]:
     world_size = integer("dp_world_size", dp_world_size, 1)
     rank = integer("dp_rank", dp_rank, 0)
     if rank >= world_size:

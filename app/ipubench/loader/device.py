@@ -11,7 +11,7 @@ import torch
 
 from ipubench.loader.buffers import SMALL_BYTES, Allocate, Bytes
 from ipubench.loader.config import LoaderConfig
-from ipubench.loader.failures import WorkerError
+from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import Batch
 from ipubench.loader.tree import map_leaves
 
@@ -22,23 +22,23 @@ class Event(Protocol):
 
 class Copier(Protocol):
     def start(self, data: Any) -> tuple[Any, Event]:
-        """Begin a copy; the event says when it no longer reads `data`."""
+        """Start an asynchronous copy. The event completes when the copy no longer reads `data`."""
 
-    def hand_over(self, data: Any, done: Any) -> None:
-        """Make the consumer's later work on `data` wait for the copy."""
+    def wait_for_copy(self, data: Any, done: Any) -> None:
+        """Make the caller's later operations on `data` wait for the copy."""
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """Where batches go after collation, when that is anywhere but ordinary host memory."""
+class DevicePlacement:
+    """Pins collated batches or moves them to a device. A loader that does neither has none."""
 
     device: torch.device | None
     pin: bool
     look_ahead: bool
 
     @classmethod
-    def of(cls, config: LoaderConfig) -> Delivery | None:
-        device = _usable(config.target_device)
+    def of(cls, config: LoaderConfig) -> DevicePlacement | None:
+        device = _resolve_device(config.target_device)
         on_cuda = device is not None and device.type == "cuda"
         if config.pin_memory and not torch.cuda.is_available():
             warnings.warn("pin_memory has no effect, as no CUDA device is available", stacklevel=3)
@@ -48,8 +48,11 @@ class Delivery:
         return cls(device, pin, config.prefetch_factor != 0) if device is not None or pin else None
 
     def pinned_allocator(self) -> Allocate | None:
-        """For batches that stay on the host, torch's pinned allocator has to see the user's own
-        asynchronous copies, so those are pinned by torch afterwards."""
+        """Return an allocator of pinned memory if batches go to a CUDA device.
+
+        Batches that stay on the host are pinned by torch after collation instead, because torch's allocator
+        must track the asynchronous copies that the user starts.
+        """
         if not self.pin or self.device is None or self.device.type != "cuda":
             return None
 
@@ -74,7 +77,7 @@ class Delivery:
 
 
 class Transfer(Iterator[Batch]):
-    """Copies the next batch while the consumer computes on this one.
+    """Copies the next batch while the caller computes on this one.
 
     A host batch is held until its copy has finished, and that keeps its buffers from being reused.
     """
@@ -94,14 +97,14 @@ class Transfer(Iterator[Batch]):
         if isinstance(self._started[0], Exception):
             raise self._started.popleft()  # type: ignore[misc]
         batch, done = self._started.popleft()  # type: ignore[misc]
-        self._copier.hand_over(batch.data, done)
+        self._copier.wait_for_copy(batch.data, done)
         return batch
 
     def __del__(self) -> None:
-        self._let_go()
+        self._release_host_batch()
 
     def _start_next(self) -> bool:
-        self._let_go()
+        self._release_host_batch()
         try:
             host = next(self._batches)
         except StopIteration:
@@ -116,7 +119,7 @@ class Transfer(Iterator[Batch]):
         self._started.append((Batch(data, host.items), done))
         return True
 
-    def _let_go(self) -> None:
+    def _release_host_batch(self) -> None:
         if self._being_read is not None:
             self._being_read[1].synchronize()
             self._being_read = None
@@ -132,15 +135,17 @@ class _CudaCopier:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return _map_fields(data, "to", self._copy), self._stream.record_event()
 
-    def hand_over(self, data: Any, done: Any) -> None:
-        consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_event(done)
-        # Memory allocated on the side stream must not be reused there while the consumer's work is queued.
-        _map_fields(data, "record_stream", lambda tensor: tensor.is_cuda and tensor.record_stream(consumer))
+    def wait_for_copy(self, data: Any, done: Any) -> None:
+        compute_stream = torch.cuda.current_stream(self._device)
+        compute_stream.wait_event(done)
+        # Memory allocated on the side stream must not be reused there while the caller's work is queued.
+        _map_fields(
+            data, "record_stream", lambda tensor: tensor.is_cuda and tensor.record_stream(compute_stream)
+        )
 
     def _copy(self, field: Any) -> Any:
         if not isinstance(field, torch.Tensor):
-            # Its tensors are out of record_stream's reach, so they must belong to the consumer's stream.
+            # record_stream cannot reach tensors inside a custom type, so copy it on the default stream.
             with torch.cuda.stream(torch.cuda.default_stream(self._device)):
                 return field.to(self._device)
         if self._pin and field.is_cpu:
@@ -149,12 +154,12 @@ class _CudaCopier:
 
 
 def _map_fields(data: Any, method: str, convert: Callable[[Any], Any]) -> Any:
-    """Convert whatever has `method`: tensors, and custom batch types that define it."""
+    """Apply `convert` to each field that has `method`: tensors, and custom batch types that define it."""
     return map_leaves(data, lambda node: hasattr(node, method), convert)
 
 
-def _usable(target: str | int | torch.device | None) -> torch.device | None:
-    """None for the host, where batches already are."""
+def _resolve_device(target: str | int | torch.device | None) -> torch.device | None:
+    """Check that the device exists. Returns None for the CPU, where batches already are."""
     if target is None:
         return None
     try:

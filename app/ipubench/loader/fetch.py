@@ -1,4 +1,4 @@
-"""Loading one batch: the same code in the caller's thread, a worker thread and a worker process."""
+"""Fetch and collate one batch. The same code runs in-process, in worker threads and in worker processes."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any, Callable, Iterator, NamedTuple
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.collate import collate_into
 from ipubench.loader.config import LoaderConfig
-from ipubench.loader.failures import locate, name_samples
-from ipubench.loader.order import share
-from ipubench.loader.seeding import Streams
-from ipubench.loader.worker_info import call_unannounced
+from ipubench.loader.errors import add_location, describe_samples
+from ipubench.loader.sampling import shard
+from ipubench.loader.seeding import SeededGenerators
+from ipubench.loader.worker_info import call_without_worker_info
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a worker is given once."""
+class WorkerSpec:
+    """Everything that a worker needs to load batches. It is passed once, when the worker starts."""
 
     dataset: Any
     config: LoaderConfig
@@ -29,7 +29,7 @@ class Job:
     worker_init_fn: Callable[[int], None] | None
 
 
-class PassStart(NamedTuple):
+class EpochStart(NamedTuple):
     epoch: int
     dataset_epoch: int | None  # for the `set_epoch` of a worker's own copy of the dataset
     worker_seed: int
@@ -46,91 +46,95 @@ class Batch(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, job: Job, worker: int = 0) -> None:
-        self._job = job
+    def __init__(self, spec: WorkerSpec, worker: int = 0) -> None:
+        self._spec = spec
         self._worker = worker
-        self._streams: Streams | None = None
+        self._generators: SeededGenerators | None = None
         self._samples: Iterator[Any] = iter(())
         self._drawn = 0
         self._setup_error: Exception | None = None
 
     def initialise_worker(self) -> None:
-        if self._job.worker_init_fn is not None:
-            self._set_up("worker_init_fn", self._job.worker_init_fn, self._worker)
+        if self._spec.worker_init_fn is not None:
+            self._set_up("worker_init_fn", self._spec.worker_init_fn, self._worker)
 
-    def set_dataset_epoch(self, start: PassStart) -> None:
+    def set_dataset_epoch(self, start: EpochStart) -> None:
         if start.dataset_epoch is not None:
-            self._set_up("set_epoch", self._job.dataset.set_epoch, start.dataset_epoch)
+            self._set_up("set_epoch", self._spec.dataset.set_epoch, start.dataset_epoch)
 
-    def begin(self, start: PassStart) -> None:
-        config = self._job.config
-        # Threads share the generators with the caller, who would be disturbed by any seeding.
+    def begin(self, start: EpochStart) -> None:
+        config = self._spec.config
+        # Threads share the global generators with the caller, so seeding them would disturb the caller.
         if config.seed is not None and (config.uses_processes or not config.producers):
-            # The ranks take turns at one iterable stream, so they must all see the same one.
-            self._streams = Streams(config.seed, start.epoch, 0 if self._job.iterable else config.dp_rank)
-        if self._job.iterable:
-            self._samples = share(self._job.dataset, config.dp_rank, config.dp_world_size)
+            # Each rank takes every Nth sample of an iterable dataset, so all must draw the same stream.
+            self._generators = SeededGenerators(
+                config.seed, start.epoch, 0 if self._spec.iterable else config.dp_rank
+            )
+        if self._spec.iterable:
+            self._samples = shard(self._spec.dataset, config.dp_rank, config.dp_world_size)
             self._drawn = 0
 
     def fetch(self, task: Task, allocate: Allocate) -> Batch | None:
-        """None when an iterable dataset has run out."""
+        """Load one batch. Returns None when an iterable dataset is exhausted."""
         if self._setup_error is not None:
             raise self._setup_error
-        if self._streams is None:
+        if self._generators is None:
             return self._load(task, allocate)
-        if self._job.config.uses_processes:
-            self._streams.enter(task.number)
+        if self._spec.config.uses_processes:
+            self._generators.seed(task.number)
             return self._load(task, allocate)
-        return self._streams.call(task.number, self._load, task, allocate)
+        return self._generators.call(task.number, self._load, task, allocate)
 
     def _set_up(self, name: str, function: Callable[[int], None], argument: int) -> None:
         try:
             function(argument)
         except Exception as error:
-            self._setup_error = locate(error, f"in worker {self._worker}, in {name}")
+            self._setup_error = add_location(error, f"in worker {self._worker}, in {name}")
 
     def _load(self, task: Task, allocate: Allocate) -> Batch | None:
-        job = self._job
-        if job.iterable:
-            samples = self._draw()
+        spec = self._spec
+        if spec.iterable:
+            samples = self._read_stream()
             items = len(samples)
-            if not items or (job.drop_short and items < job.group_size):
+            if not items or (spec.drop_short and items < spec.group_size):
                 return None
-        elif job.batched:
-            samples, items = self._look_up(task.indices), len(task.indices)
+        elif spec.batched:
+            samples, items = self._get_samples(task.indices), len(task.indices)
         else:
-            samples, items = self._look_up_each([task.indices]), 1
+            samples, items = self._get_each_sample([task.indices]), 1
         try:
-            if job.collate_fn is None:
-                return Batch(collate_into(samples, allocate, job.config.uses_processes), items)
-            return Batch(call_unannounced(job.collate_fn, samples if job.batched else samples[0]), items)
+            if spec.collate_fn is None:
+                return Batch(collate_into(samples, allocate, spec.config.uses_processes), items)
+            return Batch(
+                call_without_worker_info(spec.collate_fn, samples if spec.batched else samples[0]), items
+            )
         except Exception as error:
-            what = "a batch" if job.iterable else name_samples(task.indices)
-            raise locate(error, f"{what}, in collation")  # noqa: B904 (mostly the same error)
+            what = "a batch" if spec.iterable else describe_samples(task.indices)
+            raise add_location(error, f"{what}, in collation")  # noqa: B904 (usually the same exception object)
 
-    def _look_up(self, indices: list[Any]) -> Any:
-        look_up_all = getattr(self._job.dataset, "__getitems__", None)
-        if not look_up_all:
-            return self._look_up_each(indices)
+    def _get_samples(self, indices: list[Any]) -> Any:
+        getitems = getattr(self._spec.dataset, "__getitems__", None)
+        if not getitems:
+            return self._get_each_sample(indices)
         try:
-            return look_up_all(indices)
+            return getitems(indices)
         except Exception as error:
-            raise locate(error, name_samples(indices))  # noqa: B904
+            raise add_location(error, describe_samples(indices))  # noqa: B904
 
-    def _look_up_each(self, indices: list[Any]) -> list[Any]:
-        dataset, samples = self._job.dataset, []
+    def _get_each_sample(self, indices: list[Any]) -> list[Any]:
+        dataset, samples = self._spec.dataset, []
         try:
             for index in indices:
                 samples.append(dataset[index])
         except Exception as error:
-            raise locate(error, name_samples(index))  # noqa: B904
+            raise add_location(error, describe_samples(index))  # noqa: B904
         return samples
 
-    def _draw(self) -> list[Any]:
+    def _read_stream(self) -> list[Any]:
         samples: list[Any] = []
         try:
-            samples.extend(itertools.islice(self._samples, self._job.group_size))
+            samples.extend(itertools.islice(self._samples, self._spec.group_size))
         except Exception as error:
-            raise locate(error, f"sample {self._drawn + len(samples)} of the stream")  # noqa: B904
+            raise add_location(error, f"sample {self._drawn + len(samples)} of the stream")  # noqa: B904
         self._drawn += len(samples)
         return samples

@@ -1,12 +1,12 @@
-"""One pass over a loader."""
+"""The iterator that `iter(loader)` returns."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Iterator, NamedTuple, Sized
 
-from ipubench.loader.failures import WorkerError
+from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import Batch
-from ipubench.loader.state import Cursor
+from ipubench.loader.state import Position
 
 
 class Progress(NamedTuple):
@@ -19,14 +19,14 @@ class LoaderIterator(Iterator[Any]):
         self,
         loader: Sized,
         batches: Iterator[Batch],
-        cursor: Cursor,
+        position: Position,
         items_total: int | None,
         release: Callable[[bool], None],
         seekable: bool,
     ) -> None:
-        self._loader = loader  # dropping the loader would close it
+        self._loader = loader  # keeps the loader, and so its workers, alive
         self._batches: Iterator[Batch] | None = batches
-        self._cursor = cursor
+        self._position = position
         self._items_total = items_total
         self._release = release
         self._seekable = seekable
@@ -36,12 +36,14 @@ class LoaderIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._batches is None:
             if self._ended_by is not None:
-                raise RuntimeError(f"this pass was ended by {self._ended_by}; iterate over the loader again")
+                raise RuntimeError(
+                    f"this iteration was ended by {self._ended_by}; iterate over the loader again"
+                )
             raise StopIteration
         try:
             data, items = next(self._batches)
         except StopIteration:
-            self._cursor.finished = True
+            self._position.finished = True
             self.end(None)
             raise
         except WorkerError as error:
@@ -54,9 +56,9 @@ class LoaderIterator(Iterator[Any]):
             # An interrupt can strike in the middle of a message, so these workers cannot be used again.
             self.end(type(error).__name__, healthy=False)
             raise
-        # A failed batch counts only once the consumer has gone past it; until then a resume retries it.
-        self._cursor.batches += 1 + self._failed
-        self._cursor.items += items
+        # A failed batch counts as consumed only after the next good one, so that a resume retries it.
+        self._position.batches += 1 + self._failed
+        self._position.items += items
         self._failed = 0
         return data
 
@@ -67,8 +69,8 @@ class LoaderIterator(Iterator[Any]):
         self.end(None)
 
     def progress(self) -> Progress:
-        """Samples delivered so far, and samples in this rank's whole pass (None if that is unknown)."""
-        return Progress(self._cursor.items, self._items_total)
+        """Return the samples delivered so far, and this rank's total for the epoch (None if unknown)."""
+        return Progress(self._position.items, self._items_total)
 
     def end(self, reason: str | None, healthy: bool = True) -> None:
         if self._batches is not None:

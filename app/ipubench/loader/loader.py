@@ -1,4 +1,4 @@
-"""The DataLoader: torch's arguments, epochs and resuming, and the assembly of a pass from its stages."""
+"""The DataLoader class: its arguments, epochs and saved state, and how an iterator is assembled."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ from ipubench.loader.config import (
     DEFAULT_PREFETCH,
     LoaderConfig,
     integer,
-    rank_among,
     resolve_worker_mode,
     seconds,
+    validate_rank,
 )
-from ipubench.loader.device import Delivery
-from ipubench.loader.fetch import Batch, Fetcher, Job, PassStart, Task
+from ipubench.loader.device import DevicePlacement
+from ipubench.loader.fetch import Batch, EpochStart, Fetcher, Task, WorkerSpec
 from ipubench.loader.iterator import LoaderIterator
-from ipubench.loader.order import EpochRelay, Order, length_of
-from ipubench.loader.processes import resolve_context
+from ipubench.loader.process_pool import resolve_context
 from ipubench.loader.resources import Resources
-from ipubench.loader.seeding import COLLATION, Streams
-from ipubench.loader.stages import InProcess, Prefetch, Regroup, Replay
-from ipubench.loader.state import Cursor
+from ipubench.loader.sampling import EpochForwarder, Sampling, length_of
+from ipubench.loader.seeding import COLLATION, SeededGenerators
+from ipubench.loader.stages import InProcess, Prefetcher, Rebatcher, SkipBatches
+from ipubench.loader.state import Position
 from ipubench.loader.strategies import BatchStrategy, describe, resolve_batching
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
@@ -83,7 +83,7 @@ class DataLoader(Generic[T_co]):
             )
         batch_size, batch_strategy = resolve_batching(batch_size, batch_sampler, batch_strategy, drop_last)
         num_workers = integer("num_workers", num_workers, 0)
-        dp_rank, dp_world_size = rank_among(dp_rank, dp_world_size)
+        dp_rank, dp_world_size = validate_rank(dp_rank, dp_world_size)
         if prefetch_factor is None and (num_workers or use_background_prefetcher):
             prefetch_factor = DEFAULT_PREFETCH
         if seed is None and dp_world_size > 1:
@@ -113,21 +113,23 @@ class DataLoader(Generic[T_co]):
             warnings.warn("under a batch_strategy, ranks may get different numbers of batches", stacklevel=2)
         self._strategy = batch_strategy
         grouping = (config.batch_size, config.drop_last) if batch_strategy is None else (_CHUNK, False)
-        self._order = Order(dataset, config, sampler, batch_sampler, generator, *grouping)
+        self._sampling = Sampling(dataset, config, sampler, batch_sampler, generator, *grouping)
         self.dataset = dataset
-        self.sampler = self._order.sampler
-        self.batch_sampler = self._order.batch_sampler if batch_strategy is None else None
-        self.collate_fn = choose_collation(collate_fn, dataset, self._order.batched, config.collate_batches)
+        self.sampler = self._sampling.sampler
+        self.batch_sampler = self._sampling.batch_sampler if batch_strategy is None else None
+        self.collate_fn = choose_collation(
+            collate_fn, dataset, self._sampling.batched, config.collate_batches
+        )
         self.worker_init_fn = worker_init_fn
         self.multiprocessing_context = resolve_context(multiprocessing_context)
         self.generator = generator
-        self._delivery = Delivery.of(config)
-        self._dataset_epoch = EpochRelay(dataset)
-        self._upcoming = Cursor(epoch=0)
-        self._latest: Cursor | None = None
-        self._pinned = False
+        self._placement = DevicePlacement.of(config)
+        self._dataset_epoch = EpochForwarder(dataset)
+        self._next_position = Position(epoch=0)
+        self._current_position: Position | None = None
+        self._epoch_is_fixed = False
         self._resources: Resources | None = None
-        self._passes: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
 
     @property
     def config(self) -> LoaderConfig:
@@ -141,77 +143,83 @@ class DataLoader(Generic[T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         fixed = name in _SETTINGS or name in ("dataset", "sampler", "batch_sampler")
-        if fixed and "_passes" in vars(self):
+        if fixed and "_iterators" in vars(self):
             raise ValueError(f"{name} cannot be set after the DataLoader is made; make another one")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resources": None, "_passes": None}
+        return {**vars(self), "_resources": None, "_iterators": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _passes=weakref.WeakSet())
+        vars(self).update(state, _iterators=weakref.WeakSet())
 
     def __len__(self) -> int:
         if self._strategy is not None:
             raise TypeError("under this batch_strategy the number of batches depends on the samples")
-        return self._order.tasks_in_pass()
+        return self._sampling.tasks_in_epoch()
 
     def __iter__(self) -> LoaderIterator:
-        cursor = self._latest = self._upcoming
-        self._upcoming = Cursor(cursor.epoch + (not self._pinned))
-        self._order.set_epoch(cursor.epoch, self._pinned)
-        dataset_epoch = self._dataset_epoch.send(cursor.epoch, self._pinned)
-        worker_seed, indices = self._order.start(cursor, self.generator)
+        position = self._current_position = self._next_position
+        self._next_position = Position(position.epoch + (not self._epoch_is_fixed))
+        self._sampling.set_epoch(position.epoch, self._epoch_is_fixed)
+        dataset_epoch = self._dataset_epoch.send(position.epoch, self._epoch_is_fixed)
+        worker_seed, indices = self._sampling.start(position, self.generator)
         tasks: Iterator[Task] = itertools.starmap(Task, enumerate(indices))
-        seekable = not self._order.iterable and self._strategy is None
-        if seekable and cursor.batches:
-            tasks = itertools.islice(tasks, cursor.batches, None)
-        items_total = self._order.items_in_pass()
+        seekable = not self._sampling.iterable and self._strategy is None
+        if seekable and position.batches:
+            tasks = itertools.islice(tasks, position.batches, None)
+        items_total = self._sampling.items_in_epoch()
         resources = self._open()
-        batches, release = self._load(resources, PassStart(cursor.epoch, dataset_epoch, worker_seed), tasks)
+        batches, release = self._load(
+            resources, EpochStart(position.epoch, dataset_epoch, worker_seed), tasks
+        )
         if self._strategy is not None:
-            collate = self._regrouped_collation(resources, cursor.epoch)
-            batches = Regroup(batches, copy.deepcopy(self._strategy), collate, self._config.drop_last)
-        if not seekable and cursor.batches:
-            batches = Replay(batches, cursor.batches)
-        if self._delivery is not None:
-            batches = self._delivery.attach(batches)
-        iterator = LoaderIterator(self, batches, cursor, items_total, release, seekable)
-        self._passes.add(iterator)
+            collate = self._strategy_collate_fn(resources, position.epoch)
+            batches = Rebatcher(batches, copy.deepcopy(self._strategy), collate, self._config.drop_last)
+        if not seekable and position.batches:
+            batches = SkipBatches(batches, position.batches)
+        if self._placement is not None:
+            batches = self._placement.attach(batches)
+        iterator = LoaderIterator(self, batches, position, items_total, release, seekable)
+        self._iterators.add(iterator)
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
-        """Make every pass from now on this epoch. A loaded position in the same epoch is kept."""
+        """Use this epoch for every iteration until the next call. A loaded position in it is kept."""
         epoch = integer("epoch", epoch, 0)
-        if epoch != self._upcoming.epoch:
-            self._upcoming = Cursor(epoch)
-        if self._latest is not None and self._latest.epoch != epoch:
-            self._latest = None
-        self._pinned = True
-        self._order.set_epoch(epoch, pinned=True)
-        self._dataset_epoch.send(epoch, pinned=True)
+        if epoch != self._next_position.epoch:
+            self._next_position = Position(epoch)
+        if self._current_position is not None and self._current_position.epoch != epoch:
+            self._current_position = None
+        self._epoch_is_fixed = True
+        self._sampling.set_epoch(epoch, fixed=True)
+        self._dataset_epoch.send(epoch, fixed=True)
 
     def reset(self) -> None:
-        """Abandon the pass under way, or a loaded position: the next loop is a whole new pass."""
-        self._end_passes("reset()")
-        self._latest, self._upcoming = None, Cursor(self._upcoming.epoch)
+        """Abandon the current iteration or a loaded position, so that the next loop covers a whole epoch."""
+        self._end_iterators("reset()")
+        self._current_position, self._next_position = None, Position(self._next_position.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch consumed; prefetched batches do not count."""
-        cursor = self._upcoming if self._latest is None or self._latest.finished else self._latest
-        if cursor.generator is None and self._order.generator is not None:
-            cursor = dataclasses.replace(cursor, generator=self._order.generator.get_state())
-        return saved_state.save(cursor, self._pinned, self._resume_settings())
+        position = (
+            self._next_position
+            if self._current_position is None or self._current_position.finished
+            else self._current_position
+        )
+        if position.generator is None and self._sampling.generator is not None:
+            position = dataclasses.replace(position, generator=self._sampling.generator.get_state())
+        return saved_state.save(position, self._epoch_is_fixed, self._resume_settings())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position."""
-        self._upcoming, self._pinned = saved_state.load(state_dict, self._resume_settings())
-        self._end_passes("load_state_dict()")
-        self._latest = None
+        """Make the next iteration continue from a saved position."""
+        self._next_position, self._epoch_is_fixed = saved_state.load(state_dict, self._resume_settings())
+        self._end_iterators("load_state_dict()")
+        self._current_position = None
 
     def close(self) -> None:
-        """Stop the workers and free the buffers. Batches stay valid, and a later pass starts afresh."""
-        self._end_passes("close()")
+        """Stop the workers and free the buffers. Batches stay valid, and the loader can be iterated again."""
+        self._end_iterators("close()")
         if self._resources is not None and self._resources.pid == os.getpid():
             self._resources.close()
 
@@ -221,59 +229,59 @@ class DataLoader(Generic[T_co]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _end_passes(self, reason: str) -> None:
-        for iterator in list(self._passes):
+    def _end_iterators(self, reason: str) -> None:
+        for iterator in list(self._iterators):
             iterator.end(reason)
 
     def _open(self) -> Resources:
-        # After a fork, the workers and buffers that came along are still the parent's.
+        # Workers and buffers inherited through a fork belong to the parent process.
         if self._resources is None or self._resources.pid != os.getpid():
-            self._resources = Resources(self._config, self._delivery)
+            self._resources = Resources(self._config, self._placement)
             # Runs when the loader is dropped, or at exit before multiprocessing waits for its children.
             Finalize(self, self._resources.close, exitpriority=10)
         return self._resources
 
     def _load(
-        self, resources: Resources, start: PassStart, tasks: Iterator[Task]
+        self, resources: Resources, start: EpochStart, tasks: Iterator[Task]
     ) -> tuple[Iterator[Batch], Callable[[bool], None]]:
-        """The first stage of a pass, and the function that ends it."""
-        config, regrouped = self._config, self._strategy is not None
-        collate_fn = list if regrouped else self.collate_fn
-        job = Job(
+        """Return the stage that loads batches, and the function that releases its workers."""
+        config, rebatched = self._config, self._strategy is not None
+        collate_fn = list if rebatched else self.collate_fn
+        spec = WorkerSpec(
             dataset=self.dataset,
             config=config,
-            iterable=self._order.iterable,
-            batched=self._order.batched,
-            group_size=_CHUNK if regrouped else config.batch_size or 1,
-            drop_short=config.drop_last and not regrouped,
-            collate_fn=None if collate_fn is default_collate and self._order.batched else collate_fn,
+            iterable=self._sampling.iterable,
+            batched=self._sampling.batched,
+            group_size=_CHUNK if rebatched else config.batch_size or 1,
+            drop_short=config.drop_last and not rebatched,
+            collate_fn=None if collate_fn is default_collate and self._sampling.batched else collate_fn,
             worker_init_fn=self.worker_init_fn,
         )
         if not config.producers:
-            fetcher = Fetcher(job)
+            fetcher = Fetcher(spec)
             fetcher.begin(start)
             return InProcess(fetcher, tasks, resources.allocator), lambda healthy: None
-        crew = resources.hire(job, start.worker_seed, self.multiprocessing_context)
+        workers = resources.acquire_workers(spec, start.worker_seed, self.multiprocessing_context)
         try:
-            crew.begin(start)
-            return Prefetch(crew, tasks, config.prefetch_factor or 0), functools.partial(
-                resources.release, crew
+            workers.begin(start)
+            return Prefetcher(workers, tasks, config.prefetch_factor or 0), functools.partial(
+                resources.release_workers, workers
             )
         except BaseException:
-            resources.release(crew, healthy=False)
+            resources.release_workers(workers, healthy=False)
             raise
 
-    def _regrouped_collation(self, resources: Resources, epoch: int) -> Callable[[int, list[Any]], Any]:
+    def _strategy_collate_fn(self, resources: Resources, epoch: int) -> Callable[[int, list[Any]], Any]:
         config, collate_fn = self._config, self.collate_fn
         if collate_fn is default_collate:
             return lambda number, samples: collate_into(samples, resources.allocator())
         if config.seed is None or (config.producers and not config.uses_processes):
             return lambda number, samples: collate_fn(samples)
-        streams = Streams(config.seed, epoch, COLLATION, config.dp_rank)
-        return lambda number, samples: streams.call(number, collate_fn, samples)
+        generators = SeededGenerators(config.seed, epoch, COLLATION, config.dp_rank)
+        return lambda number, samples: generators.call(number, collate_fn, samples)
 
     def _resume_settings(self) -> dict[str, Any]:
-        """All that a position depends on. Not the rank: one rank's state serves them all."""
+        """The settings that saved state must match. The rank is not one, so any rank can load the state."""
         config = self._config
         return {
             "dataset_length": length_of(self.dataset),
@@ -284,5 +292,5 @@ class DataLoader(Generic[T_co]):
             "seed": config.seed,
             "dp_world_size": config.dp_world_size,
             # The order of an iterable dataset depends on how many workers share it out.
-            "iterable_workers": max(1, config.num_workers) if self._order.iterable else None,
+            "iterable_workers": max(1, config.num_workers) if self._sampling.iterable else None,
         }

@@ -1,4 +1,4 @@
-"""The workers and the memory of one loader, which outlive a single pass."""
+"""A loader's worker pools and buffers, which are kept from one epoch to the next."""
 
 from __future__ import annotations
 
@@ -6,60 +6,60 @@ import os
 from typing import Any
 
 from ipubench.loader.arena import Arena
-from ipubench.loader.buffers import Allocate, Pool
+from ipubench.loader.buffers import Allocate, BufferPool
 from ipubench.loader.config import LoaderConfig
-from ipubench.loader.crew import Crew
-from ipubench.loader.device import Delivery
-from ipubench.loader.fetch import Job
-from ipubench.loader.processes import ProcessCrew
-from ipubench.loader.threads import ThreadCrew
+from ipubench.loader.device import DevicePlacement
+from ipubench.loader.fetch import WorkerSpec
+from ipubench.loader.process_pool import ProcessPool
+from ipubench.loader.thread_pool import ThreadPool
+from ipubench.loader.worker_pool import WorkerPool
 
 
 class Resources:
-    def __init__(self, config: LoaderConfig, delivery: Delivery | None) -> None:
+    def __init__(self, config: LoaderConfig, placement: DevicePlacement | None) -> None:
         self.pid = os.getpid()
         self._config = config
-        self._pinned = delivery.pinned_allocator() if delivery else None
-        # Besides the prefetched batches: the one being handed over, and the one the loop still holds.
+        self._pinned = placement.pinned_allocator() if placement else None
+        # The prefetched batches, plus the one being returned and the one that the caller still holds.
         limit = config.producers * (config.prefetch_factor or 0) + 2
-        self._private, self._shared = Pool(limit), Pool(limit)
+        self._private, self._shared = BufferPool(limit), BufferPool(limit)
         self._arena: Arena | None = None
-        self._crews: list[Crew] = []
-        self._idle: list[Crew] = []
+        self._active: list[WorkerPool] = []
+        self._idle: list[WorkerPool] = []
 
     def allocator(self) -> Allocate:
-        """Memory for one batch that is collated in this process."""
+        """Return the allocator for one batch that is collated in this process."""
         return self._pinned or self._private.private_allocator()
 
-    def hire(self, job: Job, seed: int, context: Any) -> Crew:
-        """Workers for one pass alone, so that two loops at once are each whole."""
+    def acquire_workers(self, spec: WorkerSpec, seed: int, context: Any) -> WorkerPool:
+        """Return a pool for one iterator's exclusive use, so that concurrent loops do not interfere."""
         if self._idle:
             return self._idle.pop()
-        crew: Crew
+        workers: WorkerPool
         if self._config.uses_processes:
             if self._arena is None:
                 self._arena = Arena()
-            crew = ProcessCrew(job, seed, context, self._arena, self._shared)
+            workers = ProcessPool(spec, seed, context, self._arena, self._shared)
         else:
-            crew = ThreadCrew(job, seed, self.allocator)
-        self._crews.append(crew)
-        return crew
+            workers = ThreadPool(spec, seed, self.allocator)
+        self._active.append(workers)
+        return workers
 
-    def release(self, crew: Crew, healthy: bool = True) -> None:
-        if self.pid != os.getpid() or crew not in self._crews:
+    def release_workers(self, workers: WorkerPool, healthy: bool = True) -> None:
+        if self.pid != os.getpid() or workers not in self._active:
             return
         if healthy and self._config.persistent_workers and not self._idle:
-            self._idle.append(crew)
+            self._idle.append(workers)
             return
-        self._crews.remove(crew)
-        crew.stop()
-        if self._arena is not None and not self._crews:
-            self._arena.sweep()
+        self._active.remove(workers)
+        workers.stop()
+        if self._arena is not None and not self._active:
+            self._arena.free_unclaimed()
 
     def close(self) -> None:
         self._idle.clear()
-        for crew in list(self._crews):
-            self.release(crew, healthy=False)
+        for workers in list(self._active):
+            self.release_workers(workers, healthy=False)
         self._private.clear()
         self._shared.clear()
         if self._arena is not None:

@@ -1,4 +1,4 @@
-"""Random streams that depend on where a batch is in the run, and not on who loads it."""
+"""Seed the global random generators from a batch's position, whichever worker loads it."""
 
 from __future__ import annotations
 
@@ -10,39 +10,39 @@ import torch
 
 T = TypeVar("T")
 
-# Take a rank's place in the keys of random streams that are not those of its samples.
+# Used in place of the rank in a seed's key, for randomness in samplers and in collation.
 ORDER, COLLATION = -1, -2
 
 
-def mix(*key: int) -> int:
-    """A well-spread 62-bit number for a key."""
+def derive_seed(*key: int) -> int:
+    """Hash a tuple of integers to a 62-bit seed."""
     entropy = np.random.SeedSequence([word for part in key for word in divmod(part % 2**64, 2**32)])
     return int(entropy.generate_state(1, np.uint64)[0]) >> 2
 
 
 def seed_worker(seed: int) -> None:
-    """`random` and torch get the very seed that torch's own workers would."""
+    """Seed a worker process. `random` and torch get the same seed as in torch's own workers."""
     random.seed(seed)
     torch.manual_seed(seed)
-    np.random.seed(mix(seed) % 2**32)
+    np.random.seed(derive_seed(seed) % 2**32)
 
 
-class Streams:
-    """Numbered states of the global generators of `random`, NumPy and torch."""
+class SeededGenerators:
+    """Seeds the global generators of `random`, NumPy and torch from a key and a batch number."""
 
     def __init__(self, *key: int) -> None:
         # All three are Mersenne Twisters, so one seed for all would give them the same bits.
-        self._python, self._numpy, self._torch = (mix(*key, library) for library in range(3))
+        self._python, self._numpy, self._torch = (derive_seed(*key, library) for library in range(3))
         self._twister = np.random.MT19937(0)
         self._small_state = np.random.PCG64(0)
 
-    def enter(self, number: int) -> None:
+    def seed(self, number: int) -> None:
         random.seed(self._python + number)
         np.random.seed((self._numpy + number) % 2**32)
         torch.default_generator.manual_seed(self._torch + number)
 
     def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
-        """Run `function` in a stream, and leave the caller's generators exactly as they were."""
+        """Call `function` with the generators seeded for batch `number`, then restore their state."""
         python_state, torch_state = random.getstate(), torch.default_generator.get_state()
         # Copying NumPy's state out and back takes as long as loading a small batch, so its bit generator
         # is swapped instead. A swap forgets the spare normal deviate, which only get_state reveals:
@@ -56,7 +56,7 @@ class Streams:
             numpy.mtrand._rand._bit_generator = bits
         try:
             numpy.set_bit_generator(self._twister)
-            self.enter(number)
+            self.seed(number)
             return function(*args)
         finally:
             random.setstate(python_state)

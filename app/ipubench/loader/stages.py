@@ -1,4 +1,4 @@
-"""The stages of a pass. Each is an iterator of batches that can go on after a sample has raised."""
+"""The stages of the loading pipeline. Each is an iterator of batches that can continue after an error."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections import deque
 from typing import Any, Callable, Iterator
 
 from ipubench.loader.buffers import Allocate
-from ipubench.loader.crew import Crew
 from ipubench.loader.fetch import Batch, Fetcher, Task
 from ipubench.loader.strategies import BatchStrategy
+from ipubench.loader.worker_pool import WorkerPool
 
 
 class InProcess(Iterator[Batch]):
@@ -25,34 +25,34 @@ class InProcess(Iterator[Batch]):
         return batch
 
 
-class Prefetch(Iterator[Batch]):
-    """Workers take turns, as torch's do, and each is kept `depth` tasks ahead."""
+class Prefetcher(Iterator[Batch]):
+    """Reads the workers round-robin, as torch does, and keeps `depth` tasks queued for each."""
 
-    def __init__(self, crew: Crew, tasks: Iterator[Task], depth: int) -> None:
-        self._crew = crew
+    def __init__(self, workers: WorkerPool, tasks: Iterator[Task], depth: int) -> None:
+        self._workers = workers
         self._tasks = tasks
         self._depth = depth
-        self._turns = deque(range(len(crew.pending)))
+        self._round_robin = deque(range(len(workers.pending)))
         self._sampler_errors: list[Exception] = []
-        for worker in list(self._turns) * depth:
+        for worker in list(self._round_robin) * depth:
             self._submit(worker)
 
     def __next__(self) -> Batch:
-        while self._turns:
-            worker = self._turns.popleft()
+        while self._round_robin:
+            worker = self._round_robin.popleft()
             if not self._depth:
                 self._submit(worker)
-            # In a list that is emptied again: an error left in a local would keep this frame, and with it
-            # the workers, until the next garbage collection.
-            outcome = [self._crew.receive(worker) if self._crew.pending[worker] else None]
-            if outcome[0] is None:
+            # Held in a list and popped: an exception left in a local variable would form a reference cycle
+            # that keeps the workers alive until the next garbage collection.
+            reply = [self._workers.receive(worker) if self._workers.pending[worker] else None]
+            if reply[0] is None:
                 continue
-            self._turns.append(worker)
+            self._round_robin.append(worker)
             if self._depth:
                 self._submit(worker)
-            if isinstance(outcome[0], Batch):
-                return outcome[0]
-            raise outcome.pop()  # type: ignore[misc]
+            if isinstance(reply[0], Batch):
+                return reply[0]
+            raise reply.pop()  # type: ignore[misc]
         if self._sampler_errors:
             raise self._sampler_errors.pop()
         raise StopIteration
@@ -61,15 +61,15 @@ class Prefetch(Iterator[Batch]):
         try:
             task = next(self._tasks, None)
         except Exception as error:
-            # It is due after the batches that came before it.
+            # Raise it only after the batches that were sampled before it.
             self._sampler_errors.append(error)
             self._tasks, task = iter(()), None
         if task is not None:
-            self._crew.submit(worker, task)
+            self._workers.submit(worker, task)
 
 
-class Regroup(Iterator[Batch]):
-    """Lets a strategy cut lists of samples into batches. One strategy sees them all, whoever loaded them."""
+class Rebatcher(Iterator[Batch]):
+    """Regroups the workers' chunks of samples into batches with one batch strategy."""
 
     def __init__(
         self,
@@ -97,8 +97,8 @@ class Regroup(Iterator[Batch]):
         return Batch(self._collate(next(self._numbers), samples), len(samples))
 
 
-class Replay(Iterator[Batch]):
-    """Reaches a position that cannot be jumped to by loading, and dropping, the batches before it."""
+class SkipBatches(Iterator[Batch]):
+    """Resumes a stream that cannot seek, by loading and discarding the batches already consumed."""
 
     def __init__(self, batches: Iterator[Batch], skip: int) -> None:
         self._batches = batches

@@ -9,16 +9,16 @@ from ipubench.loader.config import integer
 
 @runtime_checkable
 class BatchStrategy(Protocol):
-    """Is shown the samples in order. Every pass works on its own deep copy."""
+    """Receives the samples in order and groups them into batches. Each epoch uses its own deep copy."""
 
     def add(self, sample: Any) -> list[Any] | None:
         """Take a sample, and return a batch if one is now full."""
 
     def flush(self) -> list[Any] | None:
-        """Give up samples left at the end of a pass. Called until it returns none."""
+        """Return a batch of the samples left at the end of an epoch. Called until it returns None."""
 
 
-class _Collecting:
+class _Accumulator:
     def __init__(self) -> None:
         self._samples: list[Any] = []
 
@@ -27,7 +27,7 @@ class _Collecting:
         return samples or None
 
 
-class FixedSize(_Collecting):
+class FixedSize(_Accumulator):
     """`size` samples a batch: the same as `batch_size=size`."""
 
     def __init__(self, size: int) -> None:
@@ -45,7 +45,7 @@ def _leading_length(sample: Any) -> int:
     return len(sample[0] if isinstance(sample, tuple) else sample)
 
 
-class LengthBudget(_Collecting):
+class LengthBudget(_Accumulator):
     """As many samples as fit in `budget` frames or tokens. A longer sample makes a batch of its own.
 
     `length` measures a sample; the default is `len` of it, or of the first field of a tuple or dict.
@@ -78,7 +78,7 @@ class LengthBudget(_Collecting):
 def resolve_batching(
     batch_size: int | None, batch_sampler: object, strategy: BatchStrategy | None, drop_last: bool
 ) -> tuple[int | None, BatchStrategy | None]:
-    """The fixed size or the strategy that cuts batches; neither under a batch sampler, or without batching."""
+    """Return the batch size or the strategy. Both are None with a batch sampler or without batching."""
     if strategy is not None:
         if not isinstance(strategy, BatchStrategy):
             raise TypeError(f"batch_strategy needs the methods add and flush: got {strategy!r}")
@@ -94,7 +94,7 @@ def resolve_batching(
 
 
 def describe(strategy: BatchStrategy | None) -> str | None:
-    """What saved state remembers of a strategy."""
+    """Describe a strategy for saved state, so that loading can detect a different one."""
     if isinstance(strategy, LengthBudget):
         return f"LengthBudget({strategy.budget}, padded={strategy.padded})"
     return None if strategy is None else type(strategy).__name__

@@ -1,8 +1,8 @@
-"""A batch's way from a worker process to the consumer.
+"""Send a batch from a worker process to the main process through shared memory.
 
-With each task the consumer offers one free buffer per slot. The worker fills those that fit and appends
-regions for the rest. Only the batch's structure and its small fields are pickled; large tensors and
-arrays are out-of-band buffers (pickle protocol 5), which the consumer wraps where they lie.
+With each task the main process offers one free buffer per slot. The worker fills those that are large
+enough, and appends regions to the arena for the rest. Only the batch's structure and its small fields are
+pickled. Large tensors and arrays are out-of-band buffers (pickle protocol 5), which are not copied again.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ipubench.loader.arena import Arena, Region, append_region, map_for_writing
-from ipubench.loader.buffers import SMALL_BYTES, Buffer, Bytes, Pool, Span, tensor_over
+from ipubench.loader.buffers import SMALL_BYTES, Buffer, BufferPool, Bytes, RawMemory, tensor_over
 from ipubench.loader.collate import is_plain
 
 # Linux allows a process about 65,000 mappings. Past this many, batches are copied out instead.
@@ -26,19 +26,19 @@ _INLINE_BYTES = 32 * 1024
 _PICKLE_SLOT = -1
 
 
-class Placement(NamedTuple):
+class SharedField(NamedTuple):
     slot: int
     region: Region
     size: int
 
 
-class Parcel(NamedTuple):
-    pickled: bytes | Placement
-    fields: list[Placement]
+class Message(NamedTuple):
+    pickled: bytes | SharedField
+    fields: list[SharedField]
 
 
-class Packer:
-    """The worker's side."""
+class Serializer:
+    """Allocates shared memory for a batch and serializes it, in the worker process."""
 
     def __init__(self, arena_fd: int) -> None:
         self._fd = arena_fd
@@ -48,67 +48,67 @@ class Packer:
     def start(self, offered: dict[int, Region]) -> None:
         self._offered = offered
         self._slot = -1
-        self._placed: dict[int, Placement] = {}
-        self.appended: list[Placement] = []
+        self._placed: dict[int, SharedField] = {}
+        self.appended: list[SharedField] = []
 
     def allocate(self, size: int) -> Bytes | None:
         self._slot += 1
         return self._place(self._slot, size)[1] if size >= SMALL_BYTES else None
 
-    def pack(self, value: object) -> Parcel:
+    def serialize(self, value: object) -> Message:
         fields = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < SMALL_BYTES:
                 return True
             data = np.frombuffer(buffer.raw(), np.uint8)
-            placement = self._placed.pop(data.ctypes.data, None)
-            if placement is None or placement.size != data.size:
+            field = self._placed.pop(data.ctypes.data, None)
+            if field is None or field.size != data.size:
                 self._slot += 1
-                placement = self._copy(self._slot, data)
-            fields.append(placement)
+                field = self._copy(self._slot, data)
+            fields.append(field)
             return False
 
         stream = io.BytesIO()
         _TensorPickler(stream, protocol=5, buffer_callback=keep_in_band).dump(value)
         if stream.tell() <= _INLINE_BYTES:
-            return Parcel(stream.getvalue(), fields)
-        return Parcel(self._copy(_PICKLE_SLOT, np.frombuffer(stream.getbuffer(), np.uint8)), fields)
+            return Message(stream.getvalue(), fields)
+        return Message(self._copy(_PICKLE_SLOT, np.frombuffer(stream.getbuffer(), np.uint8)), fields)
 
-    def pack_inline(self, value: object) -> Parcel:
-        """For errors, one of which is that there is no shared memory to be had."""
-        return Parcel(pickle.dumps(value), [])
+    def serialize_inline(self, value: object) -> Message:
+        """Serialize without shared memory. Errors go this way, as one may report that none is left."""
+        return Message(pickle.dumps(value), [])
 
-    def _copy(self, slot: int, data: Bytes) -> Placement:
-        placement, memory = self._place(slot, data.size)
+    def _copy(self, slot: int, data: Bytes) -> SharedField:
+        field, memory = self._place(slot, data.size)
         memory[:] = data
-        return placement
+        return field
 
-    def _place(self, slot: int, size: int) -> tuple[Placement, Bytes]:
+    def _place(self, slot: int, size: int) -> tuple[SharedField, Bytes]:
         region = self._offered.get(slot)
         if region is None or region.size < size:
             region = append_region(self._fd, size)
-            self.appended.append(Placement(slot, region, size))
-        span = self._mapped(region)
-        placement = self._placed[span.address] = Placement(slot, region, size)
-        return placement, np.asarray(Span(span.address, size, span))
+            self.appended.append(SharedField(slot, region, size))
+        raw = self._mapped(region)
+        field = self._placed[raw.address] = SharedField(slot, region, size)
+        return field, np.asarray(RawMemory(raw.address, size, raw))
 
 
-def unpack(
-    parcel: Parcel, appended: list[Placement], offered: dict[int, Buffer], arena: Arena, pool: Pool
+def deserialize(
+    message: Message, appended: list[SharedField], offered: dict[int, Buffer], arena: Arena, pool: BufferPool
 ) -> Any:
-    """The consumer's side. Offered buffers that the batch does not use go back to the pool."""
+    """Rebuild a batch in the main process. Offered buffers that it does not use go back to the pool."""
     for slot, region, _ in appended:
-        offered[slot] = pool.add(Buffer(slot, arena.adopt(region), region.offset))
+        offered[slot] = pool.add(Buffer(slot, arena.claim(region), region.offset))
 
-    def borrow(placement: Placement) -> Any:
-        memory = pool.lend(offered.pop(placement.slot), placement.size)
+    def borrow(field: SharedField) -> Any:
+        memory = pool.lend(offered.pop(field.slot), field.size)
         return memory if len(arena) <= MAX_MAPPINGS else memory.copy()
 
-    pickled = parcel.pickled if isinstance(parcel.pickled, bytes) else borrow(parcel.pickled)
-    fields = [borrow(placement) for placement in parcel.fields]
+    pickled = message.pickled if isinstance(message.pickled, bytes) else borrow(message.pickled)
+    fields = [borrow(field) for field in message.fields]
     while offered:
-        pool.give_back(offered.popitem()[1])
+        pool.release(offered.popitem()[1])
     return pickle.loads(pickled, buffers=fields)
 
 

@@ -1,4 +1,4 @@
-"""What thread workers and process workers have in common: a queue of tasks each, answered in order."""
+"""The base class of thread and process pools. Each worker has a queue of tasks and replies in order."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Union
 
-from ipubench.loader.failures import WorkerError, name_samples
-from ipubench.loader.fetch import Batch, Job, PassStart, Task
+from ipubench.loader.errors import WorkerError, describe_samples
+from ipubench.loader.fetch import Batch, EpochStart, Task, WorkerSpec
 
-# How long workers get to finish the sample in hand when they are told to stop.
+# How long workers may take to finish their current sample after they are told to stop.
 GRACE_SECONDS = 1.0
 _TICK_SECONDS = 0.2
 
-# None says that the worker's iterable dataset has run out.
-Outcome = Union[Batch, BaseException, None]
+# A worker's reply to a task. None means that its iterable dataset is exhausted.
+Reply = Union[Batch, BaseException, None]
 
 
-class Crew(ABC):
-    def __init__(self, job: Job) -> None:
-        self.pending: list[deque[Task]] = [deque() for _ in range(job.config.producers)]
+class WorkerPool(ABC):
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.pending: list[deque[Task]] = [deque() for _ in range(spec.config.producers)]
         self.stopped = False
-        self._timeout = job.config.timeout
+        self._timeout = spec.config.timeout
         self._checked = time.monotonic()
 
-    def begin(self, start: PassStart) -> None:
-        """Start a pass, first discarding what an abandoned one left, so that its buffers are free."""
+    def begin(self, start: EpochStart) -> None:
+        """Start an epoch. Replies left from an abandoned one are discarded first, which frees their buffers."""
         for worker, tasks in enumerate(self.pending):
             while tasks:
                 self.receive(worker)
@@ -36,8 +36,8 @@ class Crew(ABC):
         self.pending[worker].append(task)
         self._send(worker, task)
 
-    def receive(self, worker: int) -> Outcome:
-        """The outcome of the worker's oldest task."""
+    def receive(self, worker: int) -> Reply:
+        """Wait for the reply to the worker's oldest task."""
         waited = 0.0
         while not self.stopped:
             before = time.monotonic()
@@ -48,16 +48,16 @@ class Crew(ABC):
                 indices = self.pending[worker][0].indices
                 raise WorkerError(
                     f"DataLoader timed out after {self._timeout:g} seconds: {self._name(worker)} has not "
-                    f"delivered {'its next batch' if indices is None else name_samples(indices)} "
+                    f"delivered {'its next batch' if indices is None else describe_samples(indices)} "
                     "within the timeout"
                 )
             tick = min(_TICK_SECONDS, self._timeout - waited) if self._timeout else _TICK_SECONDS
             if self._wait(worker, tick):
                 self.pending[worker].popleft()
                 return self._collect(worker)
-            # Time for which the whole job was suspended (Ctrl-Z, SIGSTOP) is not the worker's fault.
+            # Time during which the program was suspended (Ctrl-Z, SIGSTOP) does not count as waiting.
             waited += min(time.monotonic() - before, 2 * tick)
-        raise WorkerError("the DataLoader was closed during this pass")
+        raise WorkerError("the DataLoader was closed during iteration")
 
     def stop(self) -> None:
         if not self.stopped:
@@ -65,15 +65,15 @@ class Crew(ABC):
             self._stop(time.monotonic() + GRACE_SECONDS)
 
     @abstractmethod
-    def _send(self, worker: int, message: PassStart | Task) -> None:
-        """Never blocks."""
+    def _send(self, worker: int, message: EpochStart | Task) -> None:
+        """Send a message to a worker without blocking."""
 
     @abstractmethod
     def _wait(self, worker: int, seconds: float) -> bool:
-        """Whether an outcome is ready, after waiting that long at the most."""
+        """Wait up to `seconds`, and return whether a reply is ready."""
 
     @abstractmethod
-    def _collect(self, worker: int) -> Outcome: ...
+    def _collect(self, worker: int) -> Reply: ...
 
     @abstractmethod
     def _check_alive(self) -> None: ...

@@ -17,18 +17,18 @@ from typing import Any, Iterator, NamedTuple
 
 
 class WorkerError(RuntimeError):
-    """A worker died or timed out. Unlike an error in a sample, this ends the pass."""
+    """A worker died or timed out. Unlike an error in a sample, this ends the iteration."""
 
 
-class Origin(Exception):
-    """Shown as the cause of an error, to say what the error itself cannot."""
+class ErrorContext(Exception):
+    """Attached as an error's `__cause__` to show the failing sample or the worker's traceback."""
 
 
-def locate(error: Exception, place: str) -> Exception:
+def add_location(error: Exception, place: str) -> Exception:
     """Add `place` to an error's message, keeping its type and attributes."""
     note = f"while loading {place}"
     if isinstance(error, StopIteration):
-        # Passed on as it is, it would end the epoch in silence.
+        # Raised unchanged, it would silently end the epoch.
         replacement = RuntimeError(f"StopIteration was raised {note}")
         replacement.__cause__ = error
         vars(replacement).update(worker_message="StopIteration was raised", worker_frames=_frames(error))
@@ -43,13 +43,13 @@ def locate(error: Exception, place: str) -> Exception:
     elif type(error).__str__ in (BaseException.__str__, KeyError.__str__, OSError.__str__):
         error.args = (*error.args, note)
     if note not in str(error):
-        origin = Origin(note)
-        origin.__cause__ = error.__cause__ or error.__context__
-        error.__cause__ = origin
+        context = ErrorContext(note)
+        context.__cause__ = error.__cause__ or error.__context__
+        error.__cause__ = context
     return error
 
 
-def name_samples(indices: Any) -> str:
+def describe_samples(indices: Any) -> str:
     if not isinstance(indices, list):
         return f"sample {indices!r}"
     shown = ", ".join(map(str, indices[:32]))
@@ -91,7 +91,7 @@ class RemoteError(NamedTuple):
         except Exception:
             error = RuntimeError(self.message)
         vars(error).update(worker_message=self.worker_message, worker_frames=self.worker_frames)
-        error.__cause__ = Origin(self.formatted)
+        error.__cause__ = ErrorContext(self.formatted)
         return error
 
     def _from_fields(self) -> BaseException:

@@ -1,4 +1,4 @@
-"""Thread workers, and the background prefetcher, which is one of them without a worker's identity."""
+"""A pool of worker threads. The background prefetcher is a pool of one that sets no worker info."""
 
 from __future__ import annotations
 
@@ -14,55 +14,57 @@ from typing import Callable
 import torch
 
 from ipubench.loader.buffers import Allocate
-from ipubench.loader.crew import Crew, Outcome
-from ipubench.loader.failures import WorkerError
-from ipubench.loader.fetch import Fetcher, Job, PassStart, Task
-from ipubench.loader.worker_info import announce_thread
+from ipubench.loader.errors import WorkerError
+from ipubench.loader.fetch import EpochStart, Fetcher, Task, WorkerSpec
+from ipubench.loader.worker_info import set_thread_worker_info
+from ipubench.loader.worker_pool import Reply, WorkerPool
 
 
-class ThreadCrew(Crew):
-    def __init__(self, job: Job, seed: int, allocator: Callable[[], Allocate]) -> None:
-        super().__init__(job)
+class ThreadPool(WorkerPool):
+    def __init__(self, spec: WorkerSpec, seed: int, allocator: Callable[[], Allocate]) -> None:
+        super().__init__(spec)
         self._allocator = allocator
         workers = range(len(self.pending))
-        self._inboxes: list[queue.SimpleQueue[PassStart | Task | None]] = [
+        self._inboxes: list[queue.SimpleQueue[EpochStart | Task | None]] = [
             queue.SimpleQueue() for _ in workers
         ]
-        self._outboxes: list[queue.SimpleQueue[Outcome]] = [queue.SimpleQueue() for _ in workers]
-        self._ready: list[Outcome] = []
+        self._outboxes: list[queue.SimpleQueue[Reply]] = [queue.SimpleQueue() for _ in workers]
+        self._ready: list[Reply] = []
         # Daemons, so that a sample which never returns cannot keep the program from exiting.
         self._threads = [
-            threading.Thread(target=self._work, args=(job, n, seed + n), name=f"loader-{n}", daemon=True)
+            threading.Thread(
+                target=self._worker_loop, args=(spec, n, seed + n), name=f"loader-{n}", daemon=True
+            )
             for n in workers
         ]
         for thread in self._threads:
             thread.start()
 
-    def _work(self, job: Job, worker: int, seed: int) -> None:
+    def _worker_loop(self, spec: WorkerSpec, worker: int, seed: int) -> None:
         _use_one_core()
         # An iterable dataset holds a position, and worker_init_fn may narrow it to this worker's part.
-        own_copy = job.iterable and job.config.num_workers > 1
+        own_copy = spec.iterable and spec.config.num_workers > 1
         if own_copy:
-            job = dataclasses.replace(job, dataset=copy.copy(job.dataset))
-        fetcher = Fetcher(job, worker)
-        if job.config.num_workers:
-            announce_thread(worker, job.config.num_workers, seed, job.dataset)
+            spec = dataclasses.replace(spec, dataset=copy.copy(spec.dataset))
+        fetcher = Fetcher(spec, worker)
+        if spec.config.num_workers:
+            set_thread_worker_info(worker, spec.config.num_workers, seed, spec.dataset)
             fetcher.initialise_worker()
         while (message := self._inboxes[worker].get()) is not None and not self.stopped:
             if isinstance(message, Task):
-                self._outboxes[worker].put(self._attempt(fetcher, message))
+                self._outboxes[worker].put(self._run_task(fetcher, message))
                 continue
             if own_copy:
                 fetcher.set_dataset_epoch(message)
             fetcher.begin(message)
 
-    def _attempt(self, fetcher: Fetcher, task: Task) -> Outcome:
+    def _run_task(self, fetcher: Fetcher, task: Task) -> Reply:
         try:
             return fetcher.fetch(task, self._allocator())
         except BaseException as error:
             return error
 
-    def _send(self, worker: int, message: PassStart | Task) -> None:
+    def _send(self, worker: int, message: EpochStart | Task) -> None:
         self._inboxes[worker].put(message)
 
     def _wait(self, worker: int, seconds: float) -> bool:
@@ -72,7 +74,7 @@ class ThreadCrew(Crew):
             return False
         return True
 
-    def _collect(self, worker: int) -> Outcome:
+    def _collect(self, worker: int) -> Reply:
         return self._ready.pop()
 
     def _check_alive(self) -> None:
@@ -95,9 +97,9 @@ class ThreadCrew(Crew):
 
 
 def _use_one_core() -> None:
-    """Or every worker would start a team of OpenMP threads, and the teams would fight for the cores.
+    """Limit this thread to one OpenMP thread, or the workers' OpenMP threads would oversubscribe the cores.
 
-    OpenMP's own setting belongs to the calling thread. torch.set_num_threads would reach others too.
+    OpenMP's own setting is per thread, whereas torch.set_num_threads would affect other threads too.
     """
     torch.get_num_threads()  # torch sets a thread's count on first use, which must not come later
     with contextlib.suppress(OSError, AttributeError):  # a torch built without OpenMP

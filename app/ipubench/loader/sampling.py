@@ -15,12 +15,12 @@ from torch.utils.data import (
 )
 
 from ipubench.loader.config import LoaderConfig
-from ipubench.loader.seeding import ORDER, Streams, mix
-from ipubench.loader.state import Cursor
+from ipubench.loader.seeding import ORDER, SeededGenerators, derive_seed
+from ipubench.loader.state import Position
 
 
-def share(items: Iterable[Any], rank: int, world_size: int) -> Iterator[Any]:
-    """Every `world_size`-th item, padded from the start as DistributedSampler pads."""
+def shard(items: Iterable[Any], rank: int, world_size: int) -> Iterator[Any]:
+    """Yield every `world_size`-th item from `rank` on, padding from the start as DistributedSampler does."""
     stream = iter(items)
     if world_size == 1:
         # Not `yield from`, which would close a file or generator that the dataset means to go on with.
@@ -49,7 +49,7 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-class Order:
+class Sampling:
     """The samplers of one loader. `group_size` is None when samples are not batched."""
 
     def __init__(
@@ -85,55 +85,63 @@ class Order:
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self.batched = self._given_batches or group_size is not None
-        self._relays = [EpochRelay(batch_sampler), EpochRelay(self._inner if self._custom else sampler)]
+        self._forwarders = [
+            EpochForwarder(batch_sampler),
+            EpochForwarder(self._inner if self._custom else sampler),
+        ]
         # The generator whose state decides the order; None for the global one.
         self.generator = getattr(self._inner, "generator", None) if self._custom else generator
         if not isinstance(self.generator, torch.Generator):
             self.generator = None
 
-    def set_epoch(self, epoch: int, pinned: bool) -> None:
-        for relay in self._relays:
-            relay.send(epoch, pinned)
+    def set_epoch(self, epoch: int, fixed: bool) -> None:
+        for forwarder in self._forwarders:
+            forwarder.send(epoch, fixed)
 
-    def start(self, cursor: Cursor, loaders_generator: torch.Generator | None) -> tuple[int, Iterator[Any]]:
-        """The workers' base seed and each task's indices. Without `seed`, drawn just as torch draws them."""
+    def start(
+        self, position: Position, loaders_generator: torch.Generator | None
+    ) -> tuple[int, Iterator[Any]]:
+        """Start an epoch, and return the workers' base seed and an iterator over each task's indices.
+
+        Without `seed`, this consumes random numbers exactly as torch's loader does.
+        """
         config, source = self._config, self.generator or torch.default_generator
-        resumed, callers_state = cursor.generator is not None, source.get_state()
-        if cursor.generator is not None:
-            source.set_state(cursor.generator)
+        resumed, callers_state = position.generator is not None, source.get_state()
+        if position.generator is not None:
+            source.set_state(position.generator)
         elif self.generator is not None or (config.seed is None and (config.shuffle or self._custom)):
-            cursor.generator = callers_state
+            position.generator = callers_state
         try:
             if config.seed is None:
                 seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loaders_generator)
                 return int(seed), self._drawn()
-            worker_seed = mix(config.seed, cursor.epoch, config.dp_rank)
+            worker_seed = derive_seed(config.seed, position.epoch, config.dp_rank)
             if self._custom:
-                return worker_seed, Streams(config.seed, cursor.epoch, ORDER).call(0, self._drawn)
+                return worker_seed, SeededGenerators(config.seed, position.epoch, ORDER).call(0, self._drawn)
             return worker_seed, self._drawn()
         finally:
             if resumed and self.generator is None:
                 source.set_state(callers_state)
 
-    def tasks_in_pass(self) -> int:
+    def tasks_in_epoch(self) -> int:
         if self._given_batches:
             return self._per_rank(self.batch_sampler)
-        return -(-self._samples_in_pass() // (self._group_size or 1))
+        return -(-self._samples_in_epoch() // (self._group_size or 1))
 
-    def items_in_pass(self) -> int | None:
+    def items_in_epoch(self) -> int | None:
         try:
-            return self._samples_in_pass()
+            return self._samples_in_epoch()
         except (TypeError, NotImplementedError):
             return None
 
-    def _samples_in_pass(self) -> int:
+    def _samples_in_epoch(self) -> int:
         size, drop_short = self._group_size or 1, self._drop_short
         if self._given_batches:
             batches, config = self.batch_sampler, self._config
             if isinstance(batches, (list, tuple)):
-                return sum(map(len, share(batches, config.dp_rank, config.dp_world_size)))
+                return sum(map(len, shard(batches, config.dp_rank, config.dp_world_size)))
             if type(batches) is not BatchSampler or config.dp_world_size > 1:
-                raise TypeError("only running this batch sampler would tell")
+                raise TypeError("the number of samples is unknown until this batch sampler has run")
             count, size, drop_short = len(self._inner), batches.batch_size, batches.drop_last
         elif self.iterable or self._custom:
             count = self._per_rank(self._dataset if self.iterable else self.sampler)
@@ -145,7 +153,7 @@ class Order:
         return -(-len(items) // self._config.dp_world_size)
 
     def _drawn(self) -> Iterator[Any]:
-        """Samplers draw their order when first asked: that is now."""
+        """Take the first task now, because samplers shuffle lazily and the generators are seeded now."""
         tasks = self._tasks()
         return itertools.chain(list(itertools.islice(tasks, 1)), tasks)
 
@@ -155,26 +163,26 @@ class Order:
         rank, world_size = self._config.dp_rank, self._config.dp_world_size
         if self._given_batches:
             # Copied, because a batch sampler may refill one list.
-            return share(map(list, self.batch_sampler), rank, world_size)
-        indices = share(self.sampler, rank, world_size) if self._custom else iter(self.sampler)
+            return shard(map(list, self.batch_sampler), rank, world_size)
+        indices = shard(self.sampler, rank, world_size) if self._custom else iter(self.sampler)
         return indices if self._group_size is None else _groups(indices, self._group_size, self._drop_short)
 
 
-class EpochRelay:
-    """Passes the epoch on to a sampler or dataset, unless the user is seen to call its `set_epoch`."""
+class EpochForwarder:
+    """Calls `set_epoch` of a sampler or dataset, until the user is seen to call it directly."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
         self._sent = 0
-        self._by_hand = False
+        self._set_by_user = False
 
-    def send(self, epoch: int, pinned: bool) -> int | None:
-        """The epoch that the target is now at; None if it has no `set_epoch`."""
+    def send(self, epoch: int, fixed: bool) -> int | None:
+        """Forward the epoch, and return the target's epoch, or None if it has no `set_epoch`."""
         if not callable(getattr(self._target, "set_epoch", None)):
             return None
         own = getattr(self._target, "epoch", None)
-        if isinstance(own, int) and not pinned and (self._by_hand or own not in (self._sent, -1)):
-            self._by_hand = True
+        if isinstance(own, int) and not fixed and (self._set_by_user or own not in (self._sent, -1)):
+            self._set_by_user = True
             return own
         self._target.set_epoch(epoch)
         self._sent = getattr(self._target, "epoch", epoch)

@@ -1,4 +1,4 @@
-"""Process workers, as the consumer sees them."""
+"""A pool of worker processes, as seen from the main process."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from ipubench.loader.arena import Arena, Region
-from ipubench.loader.buffers import Buffer, Pool
+from ipubench.loader.buffers import Buffer, BufferPool
 from ipubench.loader.channel import Channel
-from ipubench.loader.crew import GRACE_SECONDS, Crew, Outcome
-from ipubench.loader.failures import RemoteError, WorkerError
-from ipubench.loader.fetch import Job, PassStart, Task
-from ipubench.loader.wire import unpack
-from ipubench.loader.worker import work
+from ipubench.loader.errors import RemoteError, WorkerError
+from ipubench.loader.fetch import EpochStart, Task, WorkerSpec
+from ipubench.loader.serialization import deserialize
+from ipubench.loader.worker_loop import worker_loop
+from ipubench.loader.worker_pool import GRACE_SECONDS, Reply, WorkerPool
 
-# A forked child that kept these open would hide the consumer's death from the workers.
-_consumer_ends: weakref.WeakSet[Connection | socket.socket] = weakref.WeakSet()
+# If a forked child kept these open, the workers would not notice that the main process had died.
+_parent_ends: weakref.WeakSet[Connection | socket.socket] = weakref.WeakSet()
 
 
-def _close_consumer_ends() -> None:
-    for end in list(_consumer_ends):
+def _close_parent_ends() -> None:
+    for end in list(_parent_ends):
         end.close()
 
 
-os.register_at_fork(after_in_child=_close_consumer_ends)
+os.register_at_fork(after_in_child=_close_parent_ends)
 
 
 def resolve_context(context: Any) -> Any:
@@ -47,47 +47,47 @@ def resolve_context(context: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _WorkerHandle:
     process: BaseProcess
     channel: Channel
-    lifeline: Connection
+    parent_pipe: Connection
     offers: deque[dict[int, Buffer]] = field(default_factory=deque)
 
 
-class ProcessCrew(Crew):
-    def __init__(self, job: Job, seed: int, context: Any, arena: Arena, pool: Pool) -> None:
-        super().__init__(job)
+class ProcessPool(WorkerPool):
+    def __init__(self, spec: WorkerSpec, seed: int, context: Any, arena: Arena, pool: BufferPool) -> None:
+        super().__init__(spec)
         self._arena = arena
         self._pool = pool
-        self._workers: list[_Worker] = []
+        self._workers: list[_WorkerHandle] = []
         try:
             for worker in range(len(self.pending)):
-                self._workers.append(self._start(context or multiprocessing, job, worker, seed + worker))
+                self._workers.append(self._start(context or multiprocessing, spec, worker, seed + worker))
         except BaseException:
             self.stop()
             raise
 
-    def _start(self, context: Any, job: Job, worker: int, seed: int) -> _Worker:
+    def _start(self, context: Any, spec: WorkerSpec, worker: int, seed: int) -> _WorkerHandle:
         ours, theirs = socket.socketpair()
-        watched, lifeline = multiprocessing.Pipe(duplex=False)
-        _consumer_ends.update((ours, lifeline))
-        arguments = (job, worker, seed, theirs, watched, self._arena.file)
-        process = context.Process(target=work, args=arguments, name=f"loader-{worker}", daemon=True)
+        watched, parent_pipe = multiprocessing.Pipe(duplex=False)
+        _parent_ends.update((ours, parent_pipe))
+        arguments = (spec, worker, seed, theirs, watched, self._arena.file)
+        process = context.Process(target=worker_loop, args=arguments, name=f"loader-{worker}", daemon=True)
         with theirs, watched:
             try:
                 process.start()
             except BaseException:
                 ours.close()
-                lifeline.close()
+                parent_pipe.close()
                 raise
-        return _Worker(process, Channel(ours), lifeline)
+        return _WorkerHandle(process, Channel(ours), parent_pipe)
 
-    def _send(self, worker: int, message: PassStart | Task) -> None:
+    def _send(self, worker: int, message: EpochStart | Task) -> None:
         offered = {}
         if isinstance(message, Task):
             offered = self._pool.take_one_of_each()
             self._workers[worker].offers.append(offered)
-        regions = {slot: Region(buffer.offset, buffer.span.size) for slot, buffer in offered.items()}
+        regions = {slot: Region(buffer.offset, buffer.raw.size) for slot, buffer in offered.items()}
         self._workers[worker].channel.send((message, regions))
 
     def _wait(self, worker: int, seconds: float) -> bool:
@@ -97,24 +97,24 @@ class ProcessCrew(Crew):
             if self.stopped:
                 return False
             self._workers[worker].process.join(GRACE_SECONDS)
-            raise self._death(worker) from None
+            raise self._death_error(worker) from None
 
-    def _collect(self, worker: int) -> Outcome:
-        parcel, appended = self._workers[worker].channel.take()
+    def _collect(self, worker: int) -> Reply:
+        message, appended = self._workers[worker].channel.take()
         try:
-            outcome = unpack(
-                parcel, appended, self._workers[worker].offers.popleft(), self._arena, self._pool
+            reply = deserialize(
+                message, appended, self._workers[worker].offers.popleft(), self._arena, self._pool
             )
         except Exception as error:
             return error
-        return outcome.rebuild() if isinstance(outcome, RemoteError) else outcome
+        return reply.rebuild() if isinstance(reply, RemoteError) else reply
 
     def _check_alive(self) -> None:
-        for worker, member in enumerate(self._workers):
-            if member.process.exitcode is not None:
-                raise self._death(worker)
+        for worker, handle in enumerate(self._workers):
+            if handle.process.exitcode is not None:
+                raise self._death_error(worker)
 
-    def _death(self, worker: int) -> WorkerError:
+    def _death_error(self, worker: int) -> WorkerError:
         code = self._workers[worker].process.exitcode
         if code is None:
             cause = "it closed its connection"
@@ -132,20 +132,20 @@ class ProcessCrew(Crew):
 
     def _stop(self, deadline: float) -> None:
         try:
-            for member in self._workers:
-                member.channel.hang_up()
-            for member in self._workers:
-                member.process.join(max(0.0, deadline - time.monotonic()))
+            for handle in self._workers:
+                handle.channel.close()
+            for handle in self._workers:
+                handle.process.join(max(0.0, deadline - time.monotonic()))
         finally:
-            for member in self._workers:
-                member.process.kill()
-                member.lifeline.close()
-        for member in self._workers:
-            member.process.join(GRACE_SECONDS)
+            for handle in self._workers:
+                handle.process.kill()
+                handle.parent_pipe.close()
+        for handle in self._workers:
+            handle.process.join(GRACE_SECONDS)
             # A worker that has not died yet could still write to the buffers it was offered.
-            if member.process.exitcode is not None:
-                member.process.close()
-                for offered in member.offers:
+            if handle.process.exitcode is not None:
+                handle.process.close()
+                for offered in handle.offers:
                     while offered:
-                        self._pool.give_back(offered.popitem()[1])
-            member.offers.clear()
+                        self._pool.release(offered.popitem()[1])
+            handle.offers.clear()
