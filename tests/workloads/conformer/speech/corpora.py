@@ -15,7 +15,7 @@ import soundfile
 
 from ipubench.config import Config, nest
 from ipubench.workloads.conformer.speech import SpeechDataset, Tally
-from ipubench.workloads.conformer.speech.notes import EPOCH, IDENTITY
+from ipubench.workloads.conformer.speech.metadata import EPOCH, UTTERANCE_ID
 
 ROOT = Path(__file__).resolve().parents[4]
 BUNDLED = ROOT / "datasets" / "tiny_speech"
@@ -104,8 +104,8 @@ def take(items, count):
     return list(itertools.islice(items, count))
 
 
-def places(items):
-    return [(int(item[0][EPOCH]), int(item[0][IDENTITY])) for item in items]
+def ids(items):
+    return [(int(item[0][EPOCH]), int(item[0][UTTERANCE_ID])) for item in items]
 
 
 def totals(items):

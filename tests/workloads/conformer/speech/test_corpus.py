@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.corpus import Listing, Unreadable, count_utterances, read_span, walk_shard
+from ipubench.workloads.conformer.corpus import Listing, Unreadable, count_utterances, read_shard, read_span
 from tests.workloads.conformer.speech.corpora import ROOT, SKIP, Corpus, write_tar
 
 
@@ -18,8 +18,8 @@ def corpus(tmp_path):
     return Corpus(tmp_path)
 
 
-def walked(path):
-    return [entry for entry, _ in walk_shard(str(path), "here")]
+def entries_of(path):
+    return [entry for entry, _ in read_shard(str(path), "here")]
 
 
 def test_counting_needs_no_torch():
@@ -119,7 +119,7 @@ def test_members_pair_by_stem_in_any_order(tmp_path, mode):
         ("d/a.1.txt", b"one"),
     ]
     write_tar(tmp_path / "shard", members, mode)
-    found = [(u.text, u.data or read_span(u.path, *u.member)) for u in walked(tmp_path / "shard")]
+    found = [(u.text, u.data or read_span(u.path, *u.member)) for u in entries_of(tmp_path / "shard")]
     assert found == [("二", b"B"), ("one", b"A")]
     assert os.listdir(tmp_path) == ["shard"]
 
@@ -135,14 +135,14 @@ def test_members_pair_by_stem_in_any_order(tmp_path, mode):
 )
 def test_faults_in_a_shard_are_named(tmp_path, members, reason, message):
     write_tar(tmp_path / "shard", members)
-    (fault,) = walked(tmp_path / "shard")
+    (fault,) = entries_of(tmp_path / "shard")
     assert fault.reason == reason and message in str(fault)
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
-def test_a_shard_that_lost_data_never_passes_for_whole(corpus, mode):
+def test_a_shard_that_lost_data_is_always_reported(corpus, mode):
     path = corpus.add_shard("abc", mode, seconds=0.1).folder / "0.tar"
     whole = path.read_bytes()
     for size in range(0, len(whole.rstrip(b"\0")) - 256, 128):
         path.write_bytes(whole[:size])
-        assert isinstance(walked(path)[-1], Unreadable), size
+        assert isinstance(entries_of(path)[-1], Unreadable), size

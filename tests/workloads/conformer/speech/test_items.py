@@ -1,4 +1,4 @@
-"""What one utterance becomes, or why it is dropped."""
+"""The tensors that an utterance becomes, and the filters that drop it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tests.workloads.conformer.speech.corpora import (
     SKIP,
     dropped,
     encoded,
+    ids,
     noise,
-    places,
     same,
     take,
     totals,
@@ -100,13 +100,27 @@ def test_augmentation_follows_the_seed_and_the_epoch(corpus):
         ((1, "abcdefghijk"), (1, "abcdefghijkl"), {}, "too_many_tokens"),
         ((1, "abc"), (1, "abcd"), {"token_max_length": 3}, "too_many_tokens"),
         ((1, "a"), (1, " "), {}, "too_few_tokens"),
+        ((1, "abcde"), (1, "abcd"), {"min_output_input_ratio": 0.05}, "ratio_too_low"),
+        ((1, "abcde"), (1, "abcdef"), {"max_output_input_ratio": 0.05}, "ratio_too_high"),
         ((0.11, "abc"), (0.11, "abb"), {}, "too_short_for_ctc"),
     ],
 )
-def test_each_filter_at_its_edge(corpus, passes, fails, limits, reason):
+def test_each_filter_at_its_boundary(corpus, passes, fails, limits, reason):
     items = corpus.add(*fails).add(*passes).read(2, {**PLAIN, "train_conf.filter_conf": limits})
-    assert places(items) == [(0, 1), (1, 1)]
+    assert ids(items) == [(0, 1), (1, 1)]
     assert dropped(items) == {f"filtered.{reason}": 2}
+
+
+def test_the_ratio_is_per_10_ms_of_the_recording_whatever_the_speed_and_frame_shift(corpus):
+    exact = {"min_output_input_ratio": 0.05, "max_output_input_ratio": 0.05}
+    settings = {"train_conf.filter_conf": exact, "train_conf.fbank_conf.frame_shift": 20}
+    items = corpus.add(1, "abcde").read(20, settings)
+    assert len({int(item[2]) for item in items}) == 3 and not dropped(items)
+
+
+def test_a_ratio_that_nothing_meets_is_named(corpus):
+    with pytest.raises(InputError, match=r"(?s)ratio_too_high: 1.*0 to 0.001 tokens for each 10 ms"):
+        corpus.add().read(1, {"train_conf.filter_conf.max_output_input_ratio": 0.001})
 
 
 def test_a_corpus_with_nothing_usable_is_refused_with_its_counts(corpus):
@@ -144,10 +158,10 @@ def test_unreadable_audio_stops_the_run_unless_skipped(corpus, audio, fields, re
     with pytest.raises(InputError, match=r"data.list, line 3: .*bad.wav.*skip_unreadable"):
         corpus.read(3)
     items = corpus.read(2, {**PLAIN, **SKIP})
-    assert places(items) == [(0, 0), (0, 2)] and dropped(items) == {f"unreadable.{reason}": 1}
+    assert ids(items) == [(0, 0), (0, 2)] and dropped(items) == {f"unreadable.{reason}": 1}
 
 
-def test_a_wav_file_written_to_a_pipe_is_not_taken_for_a_cut_one(corpus):
+def test_a_wav_file_written_to_a_pipe_is_not_mistaken_for_a_truncated_one(corpus):
     piped, whole = corpus.add(WAV[:40] + b"\xff" * 4 + WAV[44:]).add(WAV).read(2)
     assert piped[1].equal(whole[1])
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from ipubench.config import Config
 from ipubench.workloads.conformer.corpus.listing import Listing, read_span
-from ipubench.workloads.conformer.corpus.shards import count_in_shards, walk_shard
+from ipubench.workloads.conformer.corpus.shards import count_in_shards, read_shard
 from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
 
 __all__ = [
@@ -16,8 +16,8 @@ __all__ = [
     "Utterance",
     "count_in_shards",
     "count_utterances",
+    "read_shard",
     "read_span",
-    "walk_shard",
 ]
 
 

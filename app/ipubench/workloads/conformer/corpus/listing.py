@@ -19,20 +19,20 @@ _SYNTHETIC = "To run on synthetic data instead, pass --train_dataset.use_generat
 _URL_OR_COMMAND = re.compile(r"\s*([A-Za-z][\w+.-]*://|pipe:|\||.*\|\s*$)")
 # Lists that were joined with `cat` have byte-order marks in the middle too.
 _BLANK = "\ufeff \t\r\n".encode()
-_LONGEST_LINE = 2**20
+_MAX_LINE_BYTES = 2**20
 _PARSED_UP_FRONT = 10_000
 
 
 class Listing:
-    """The lines of a corpus's list, by number. It holds their offsets only, as every worker gets a copy."""
+    """Random access to the lines of a corpus's list. It stores only offsets, as every worker gets a copy."""
 
     def __init__(self, config: Config) -> None:
         dataset = config.train_dataset
         if dataset.data_list is None or not os.path.isfile(dataset.data_list):
-            fault = (
+            problem = (
                 "is not set" if dataset.data_list is None else f"is {dataset.data_list}, which is not a file"
             )
-            raise InputError(f"No corpus: train_dataset.data_list {fault}. {_SYNTHETIC}")
+            raise InputError(f"No corpus: train_dataset.data_list {problem}. {_SYNTHETIC}")
         self.path = os.path.abspath(dataset.data_list)
         self.sharded = dataset.data_mode == "shard"
         self._folders = list(dict.fromkeys([os.getcwd(), os.path.dirname(self.path)]))
@@ -48,41 +48,41 @@ class Listing:
         return len(self._line_numbers)
 
     def utterance(self, index: int) -> Utterance:
-        """What a line of a raw list describes."""
+        """The utterance on one line of a raw list."""
         where = self._where(index)
         name, text, start, end = _parse_raw(self._line(index), where)
         path = self._find(name, where)
         return Utterance(f"{where}: {path}", text, path, start, end)
 
     def shard(self, index: int) -> tuple[str, str]:
-        """The tar file that a line of a shard list names, and how an error should name it."""
+        """The tar file that a line of a shard list names, and its description for error messages."""
         where = self._where(index)
         path = self._find(_parse_shard(self._line(index), where), where)
         return path, f"{where}: {path}"
 
     def _index(self, skip_bad_lines: bool) -> None:
-        """A megabyte at a time, as a loop over a million lines would take seconds."""
+        """Find the lines' offsets a megabyte at a time; a Python loop over a million lines would take seconds."""
         offset, number = 0, 1
         with open(self.path, "rb") as file:
-            while chunk := file.read(_LONGEST_LINE) + file.readline(_LONGEST_LINE):
+            while chunk := file.read(_MAX_LINE_BYTES) + file.readline(_MAX_LINE_BYTES):
                 lines = chunk.splitlines(keepends=True)
                 numbers, sizes = range(number, number + len(lines)), list(map(len, lines))
-                if max(sizes) >= _LONGEST_LINE:
+                if max(sizes) >= _MAX_LINE_BYTES:
                     longest = numbers[sizes.index(max(sizes))]
                     raise InputError(f"{self.path}, line {longest}: longer than the limit of 1 MiB")
-                filled = [line.strip(_BLANK) for line in lines]
-                self._offsets.extend(compress(accumulate(sizes, initial=offset), filled))
-                self._line_numbers.extend(compress(numbers, filled))
-                if _suspect(chunk.decode()) or number <= _PARSED_UP_FRONT:
-                    self._check(compress(zip(numbers, lines), filled), skip_bad_lines)
+                nonblank = [line.strip(_BLANK) for line in lines]
+                self._offsets.extend(compress(accumulate(sizes, initial=offset), nonblank))
+                self._line_numbers.extend(compress(numbers, nonblank))
+                if _may_name_url_or_command(chunk.decode()) or number <= _PARSED_UP_FRONT:
+                    self._check(compress(zip(numbers, lines), nonblank), skip_bad_lines)
                 offset, number = offset + len(chunk), numbers.stop
         self._offsets.append(offset)
 
     def _check(self, lines: Iterable[tuple[int, bytes]], skip_bad_lines: bool) -> None:
-        """Parse the first lines and those that may hold a URL or a command; the rest wait to be read."""
+        """Parse the first lines and those that may hold a URL or a command; others are parsed when used."""
         parse = _parse_shard if self.sharded else _parse_raw
         for number, encoded in lines:
-            if _suspect(line := encoded.decode()) or number <= _PARSED_UP_FRONT:
+            if _may_name_url_or_command(line := encoded.decode()) or number <= _PARSED_UP_FRONT:
                 try:
                     parse(_trimmed(line), f"{self.path}, line {number}")
                 except Unreadable:
@@ -106,9 +106,9 @@ class Listing:
         message = f"{where}: {name} is missing"
         if not os.path.isabs(name):
             message += f"; looked in {' and in '.join(self._folders)}"
-            for above in Path(self.path).parents:
-                if os.path.isfile(above / name):
-                    message += f". It is in {above}: run from there"
+            for parent in Path(self.path).parents:
+                if os.path.isfile(parent / name):
+                    message += f". It is in {parent}: run from there"
                     break
         raise Unreadable(message, "missing")
 
@@ -122,11 +122,11 @@ def _trimmed(line: str) -> str:
     return line.strip(_BLANK.decode())
 
 
-def _suspect(text: str) -> bool:
+def _may_name_url_or_command(text: str) -> bool:
     return "|" in text or ":/" in text or "pipe:" in text
 
 
-def _local(name: str, where: str) -> str:
+def _require_local(name: str, where: str) -> str:
     if _URL_OR_COMMAND.match(name):
         raise InputError(f"{where}: {name} is a URL or a command; a list may name only local files")
     return name
@@ -135,14 +135,14 @@ def _local(name: str, where: str) -> str:
 def _parse_shard(line: str, where: str) -> str:
     if line.startswith('{"'):
         raise InputError(f"{where}: JSON, not the path of a tar file; set train_dataset.data_mode to raw")
-    return _local(line, where)
+    return _require_local(line, where)
 
 
 def _parse_raw(line: str, where: str) -> tuple[str, str, float, float | None]:
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
-        _local(line, where)
+        _require_local(line, where)
         fix = "; for a list of tar files, set train_dataset.data_mode to shard" if ".tar" in line else ""
         raise Unreadable(
             f"{where}: not a JSON object with key, wav and txt ({error}){fix}", "bad_line"
@@ -150,7 +150,7 @@ def _parse_raw(line: str, where: str) -> tuple[str, str, float, float | None]:
     for name in ("wav", "txt"):
         if not isinstance(fields, dict) or not isinstance(fields.get(name), str):
             raise Unreadable(f'{where}: should be a JSON object with text under "{name}"', "bad_line")
-    path = _local(fields["wav"], where)
+    path = _require_local(fields["wav"], where)
     start, end = _seconds(fields, "start", where) or 0.0, _seconds(fields, "end", where)
     if end is not None and end < start:
         raise Unreadable(f"{where}: end is {end}, which is before start, {start}", "bad_line")

@@ -14,34 +14,34 @@ from ipubench.workloads.conformer.corpus.listing import Listing
 from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
-_MOST_HELD_BYTES = 2**28
-_COUNTED_EXACTLY = 5_000
-_COUNTED_BYTES = 2**28
-_SIZED_SHARDS = 1_000
+_MAX_BUFFERED_BYTES = 2**28
+_MAX_COUNTED_UTTERANCES = 5_000
+_MAX_COUNTED_BYTES = 2**28
+_MAX_MEASURED_SHARDS = 1_000
 
 
 def count_in_shards(listing: Listing, skip_unreadable: bool) -> int:
-    """Exact for a small corpus; beyond that, estimated from the sizes of the files."""
+    """Count the utterances: exactly for a small corpus, and otherwise estimated from the files' sizes."""
     found = []
-    sized = min(len(listing), _SIZED_SHARDS)
-    for index in range(sized):
+    measured_shards = min(len(listing), _MAX_MEASURED_SHARDS)
+    for index in range(measured_shards):
         try:
             found.append(listing.shard(index))
         except Unreadable:
             if not skip_unreadable:
                 raise
-    listed_bytes = sum(os.path.getsize(path) for path, _ in found) * len(listing) / sized
+    listed_bytes = sum(os.path.getsize(path) for path, _ in found) * len(listing) / measured_shards
     count = read_bytes = 0
     for path, where in found:
-        for _, offset in walk_shard(path, where):
+        for _, offset in read_shard(path, where):
             count += 1
-            if count > _COUNTED_EXACTLY or read_bytes + offset > _COUNTED_BYTES:
+            if count > _MAX_COUNTED_UTTERANCES or read_bytes + offset > _MAX_COUNTED_BYTES:
                 return max(count, round(count * listed_bytes / max(1, read_bytes + offset)))
         read_bytes += os.path.getsize(path)
-    return max(1, round(count * len(listing) / sized))
+    return max(1, round(count * len(listing) / measured_shards))
 
 
-class _WholeHeader(tarfile.TarInfo):
+class _StrictTarInfo(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the end of the archive, which would hide lost data."""
 
     @classmethod
@@ -54,22 +54,24 @@ class _WholeHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def walk_shard(path: str, where: str) -> Iterator[tuple[Utterance | Unreadable, int]]:
-    """A shard's utterances and faults, front to back, each with the bytes of the file passed so far."""
+def read_shard(path: str, where: str) -> Iterator[tuple[Utterance | Unreadable, int]]:
+    """Yield a shard's utterances and errors in order, each with the number of bytes read so far."""
     try:
-        with open(path, "rb") as file, tarfile.open(fileobj=file, tarinfo=_WholeHeader) as archive:
-            for entry in _pairs(archive, path, where, plain=archive.fileobj is file):
+        with open(path, "rb") as file, tarfile.open(fileobj=file, tarinfo=_StrictTarInfo) as archive:
+            for entry in _pairs(archive, path, where, uncompressed=archive.fileobj is file):
                 yield entry, file.tell()
     except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).splitlines()[0].rstrip(":")
         yield Unreadable(f"{where} is damaged, or is not a tar file: {cause}"), 0
 
 
-def _pairs(archive: tarfile.TarFile, path: str, where: str, plain: bool) -> Iterator[Utterance | Unreadable]:
-    # WeNet writes the halves of an utterance side by side, but `tar` writes them in any order.
+def _pairs(
+    archive: tarfile.TarFile, path: str, where: str, uncompressed: bool
+) -> Iterator[Utterance | Unreadable]:
+    # WeNet writes an utterance's audio and transcript next to each other, but `tar` writes them in any order.
     texts: dict[str, bytes] = {}
-    sounds: dict[str, Utterance] = {}
-    held, empty = 0, True
+    audio_members: dict[str, Utterance] = {}
+    buffered_bytes, empty = 0, True
     while member := archive.next():
         archive.members.clear()  # type: ignore[attr-defined]
         stem, suffix = os.path.splitext(member.name)
@@ -78,30 +80,30 @@ def _pairs(archive: tarfile.TarFile, path: str, where: str, plain: bool) -> Iter
         if not member.isfile() or is_macos_metadata or suffix not in (".txt", *_AUDIO_SUFFIXES):
             continue
         empty = False
-        if plain and suffix != ".txt":
+        if uncompressed and suffix != ".txt":
             span = member.offset_data, member.size
-            sounds[stem] = Utterance(f"{where}: {member.name}", "", path, member=span)
+            audio_members[stem] = Utterance(f"{where}: {member.name}", "", path, member=span)
         else:
-            held += member.size
-            if held > _MOST_HELD_BYTES:
+            buffered_bytes += member.size
+            if buffered_bytes > _MAX_BUFFERED_BYTES:
                 raise InputError(
-                    f"{where}: would have to hold over {_MOST_HELD_BYTES >> 20} MiB to reach {member.name}; "
+                    f"{where}: would have to buffer over {_MAX_BUFFERED_BYTES >> 20} MiB to reach {member.name}; "
                     "leave the shard uncompressed, with each .txt member beside its audio"
                 )
             data = cast(IO[bytes], archive.extractfile(member)).read()
             if suffix == ".txt":
                 texts[stem] = data
             else:
-                sounds[stem] = Utterance(f"{where}: {member.name}", "", path, data=data)
-        if stem in texts and stem in sounds:
-            text, sound = texts.pop(stem), sounds.pop(stem)
-            held -= len(text) + len(sound.data or b"")
+                audio_members[stem] = Utterance(f"{where}: {member.name}", "", path, data=data)
+        if stem in texts and stem in audio_members:
+            text, audio = texts.pop(stem), audio_members.pop(stem)
+            buffered_bytes -= len(text) + len(audio.data or b"")
             try:
-                yield replace(sound, text=text.decode("utf-8-sig"))
+                yield replace(audio, text=text.decode("utf-8-sig"))
             except UnicodeError:
                 yield Unreadable(f"{where}: {stem}.txt is not UTF-8 text")
-    for stem, sound in sounds.items():
-        yield Unreadable(f"{sound.where} has no transcript, {stem}.txt", "unpaired")
+    for stem, audio in audio_members.items():
+        yield Unreadable(f"{audio.where} has no transcript, {stem}.txt", "unpaired")
     for stem in texts:
         yield Unreadable(f"{where}: {stem}.txt has no audio with the same stem", "unpaired")
     if empty:

@@ -1,4 +1,4 @@
-"""What a line of a list, or a pair of members in a shard, turns out to be."""
+"""An utterance as a list or a shard describes it, and the error for one that cannot be read."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ipubench.errors import InputError
 
 
 class Unreadable(InputError):
-    """A fault in one utterance or shard, which a run may be asked to skip."""
+    """An error in one utterance or shard, which `train_dataset.skip_unreadable` skips."""
 
     def __init__(self, message: str, reason: str = "damaged") -> None:
         super().__init__(message)
@@ -17,15 +17,15 @@ class Unreadable(InputError):
 
 @dataclass(frozen=True)
 class Utterance:
-    """Where to find some audio, and what it says."""
+    """The location of some audio, and its transcript."""
 
     where: str
-    """The list, line and file, as an error names them."""
+    """The list, line and file, for error messages."""
     text: str
     path: str
     start: float = 0.0
     end: float | None = None
     member: tuple[int, int] | None = None
-    """Offset and size, where `path` is a plain tar file."""
+    """Offset and size, where `path` is an uncompressed tar file."""
     data: bytes | None = None
-    """The audio file itself, where it came from a compressed shard that cannot be read again cheaply."""
+    """The audio file itself, if it came from a compressed shard, which is slow to seek in."""

@@ -2,6 +2,6 @@
 
 from ipubench.workloads.conformer.speech.cmvn import load_cmvn
 from ipubench.workloads.conformer.speech.dataset import SpeechDataset
-from ipubench.workloads.conformer.speech.notes import Tally
+from ipubench.workloads.conformer.speech.metadata import Tally
 
 __all__ = ["SpeechDataset", "Tally", "load_cmvn"]

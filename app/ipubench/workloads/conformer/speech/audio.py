@@ -1,4 +1,4 @@
-"""An utterance's audio: its length from the header alone, and its samples at a wanted rate."""
+"""Read an utterance's length from the audio header, and decode its samples at a given rate."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FULL_SCALE = np.float32(2**15)
 
 
 @dataclass(frozen=True)
-class Extent:
+class Segment:
     """The part of a file that an utterance covers."""
 
     first: int
@@ -40,7 +40,7 @@ class Extent:
         return round(self.samples * rate / (self.rate * speed))
 
 
-def measure(utterance: Utterance) -> Extent:
+def read_header(utterance: Utterance) -> Segment:
     with _opened(utterance) as file:
         rate, length, short = file.samplerate, file.frames, _SHORT_DATA.search(file.extra_info)
     if short and int(short[2]) < int(short[1]) < _UNKNOWN_BYTES:
@@ -55,28 +55,28 @@ def measure(utterance: Utterance) -> Extent:
             f"{utterance.where} lasts {length / rate:.2f} s, but start is {utterance.start:g}", "bad_line"
         )
     last = length if utterance.end is None else min(length, round(utterance.end * rate))
-    return Extent(first, last - first, rate)
+    return Segment(first, last - first, rate)
 
 
-def decode(utterance: Utterance, extent: Extent, rate: int, speed: float) -> NDArray[np.float32]:
-    """The first channel on the 16-bit scale, with exactly `extent.samples_at(rate, speed)` samples."""
+def decode(utterance: Utterance, segment: Segment, rate: int, speed: float) -> NDArray[np.float32]:
+    """The first channel on the 16-bit scale, with exactly `segment.samples_at(rate, speed)` samples."""
     with _opened(utterance) as file:
-        if extent.first:
-            file.seek(extent.first)
+        if segment.first:
+            file.seek(segment.first)
         # libsndfile's own conversion to float is several times slower than NumPy's.
-        whole_numbers = file.subtype == "PCM_16"
-        read = file.read(extent.samples, "int16" if whole_numbers else "float32", always_2d=True)[:, 0]
-    if len(read) < extent.samples:
+        is_int16 = file.subtype == "PCM_16"
+        read = file.read(segment.samples, "int16" if is_int16 else "float32", always_2d=True)[:, 0]
+    if len(read) < segment.samples:
         raise Unreadable(
-            f"{utterance.where} is damaged: cut off after {len(read)} of {extent.samples} samples"
+            f"{utterance.where} is damaged: cut off after {len(read)} of {segment.samples} samples"
         )
-    if not whole_numbers and not np.abs(read).max() < 1e6:
+    if not is_int16 and not np.abs(read).max() < 1e6:
         raise Unreadable(f"{utterance.where} is damaged: it has samples that are not finite or are enormous")
-    wave: NDArray[np.float32] = read.astype(np.float32) if whole_numbers else read * _FULL_SCALE
-    if extent.rate * speed != rate:
-        # Playing faster is the same as having been recorded at a higher rate, so one pass does both.
-        wave = soxr.resample(wave, extent.rate * speed, rate)
-    wanted = extent.samples_at(rate, speed)
+    wave: NDArray[np.float32] = read.astype(np.float32) if is_int16 else read * _FULL_SCALE
+    if segment.rate * speed != rate:
+        # Speed perturbation equals resampling from a scaled rate, so one pass changes both speed and rate.
+        wave = soxr.resample(wave, segment.rate * speed, rate)
+    wanted = segment.samples_at(rate, speed)
     return wave[:wanted] if len(wave) >= wanted else np.pad(wave, (0, wanted - len(wave)))
 
 
@@ -84,7 +84,7 @@ def decode(utterance: Utterance, extent: Extent, rate: int, speed: float) -> NDA
 def _opened(utterance: Utterance) -> Iterator[soundfile.SoundFile]:
     try:
         data = read_span(utterance.path, *utterance.member) if utterance.member else utterance.data
-        # Given a name, soundfile would guess from its suffix and hide why it cannot be opened.
+        # Given a path, soundfile would guess the format from its suffix and hide the cause of an OSError.
         source = os.open(utterance.path, os.O_RDONLY) if data is None else io.BytesIO(data)
         with soundfile.SoundFile(source) as file:
             yield file

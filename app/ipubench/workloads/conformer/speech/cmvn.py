@@ -20,7 +20,7 @@ _FIX = (
 
 
 def load_cmvn(config: Config) -> tuple[NDArray[np.float32], NDArray[np.float32]] | None:
-    """Each bin's mean and inverse deviation; None for synthetic data or where no file is named."""
+    """Each bin's mean and inverse standard deviation; None for synthetic data or where no file is named."""
     path = config.normalizer.cmvn
     if path is None or config.train_dataset.use_generated_data:
         return None

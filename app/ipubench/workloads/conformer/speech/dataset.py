@@ -1,4 +1,4 @@
-"""The speech pipeline: list, header, filters, shuffle, sort, and only then decoding."""
+"""The speech pipeline. It filters, shuffles and sorts by the audio's header, and decodes last."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.planning.plan import samples_per_step
 from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance
-from ipubench.workloads.conformer.speech.audio import Extent, measure
+from ipubench.workloads.conformer.speech.audio import Segment, read_header
 from ipubench.workloads.conformer.speech.dictionary import Dictionary
 from ipubench.workloads.conformer.speech.features import Features
-from ipubench.workloads.conformer.speech.notes import REASONS, write_notes
-from ipubench.workloads.conformer.speech.order import Hand, generator, in_blocks
+from ipubench.workloads.conformer.speech.metadata import DROP_REASONS, pack_metadata
+from ipubench.workloads.conformer.speech.order import Partition, generator, reorder_in_blocks
 from ipubench.workloads.conformer.speech.sources import Entry, RawSource, ShardSource
 
 Item = Tuple[torch.Tensor, ...]
@@ -26,41 +26,43 @@ Item = Tuple[torch.Tensor, ...]
 _SPEEDS = (0.9, 1.0, 1.1)
 _CHECKED_UP_FRONT = 256
 _SEARCHED_UP_FRONT = 10_000
+# A matching model and dictionary leave well under 1% of tokens unknown.
+_MAX_UNKNOWN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class _Kept:
     epoch: int
-    identity: int
+    utterance_id: int
     utterance: Utterance
-    extent: Extent
+    segment: Segment
     speed: float
     labels: list[int]
     random: np.random.Generator
 
     @property
-    def held_bytes(self) -> int:
+    def buffered_bytes(self) -> int:
         return len(self.utterance.data or b"")
 
 
 @dataclass(frozen=True)
 class _Dropped:
-    """Keeps its place in the stream, so that it is counted when reached and not when read ahead."""
+    """A dropped utterance. It stays in the stream, so that it is counted when consumed, not when read ahead."""
 
     epoch: int
     reason: str
-    fault: str = ""
-    held_bytes: int = 0
+    error: str = ""
+    buffered_bytes: int = 0
 
 
-_Judged = Union[_Kept, _Dropped]
+_Candidate = Union[_Kept, _Dropped]
 
 
 class SpeechDataset(IterableDataset[Item]):
-    """An endless stream of (notes, features, feature length, target in, target out, target length).
+    """An endless stream of (metadata, features, feature length, target in, target out, target length).
 
-    The epochs form one sequence, which is dealt to the workers of all instances a step's utterances
-    at a time. As each worker makes whole steps, the steps of a job then follow that sequence.
+    The epochs form one sequence, which is split among the workers of all instances in chunks of one step.
+    Each worker produces whole steps, so the job's steps follow that sequence.
     """
 
     def __init__(self, config: Config, instance_index: int = 0, instances: int = 1) -> None:
@@ -70,11 +72,18 @@ class SpeechDataset(IterableDataset[Item]):
         self._seed = config.train_dataset.random_seed
         self._skip = config.train_dataset.skip_unreadable
         self._speeds = _SPEEDS if self._conf.speed_perturb else (1.0,)
-        self._instance = Hand(instance_index, instances, samples_per_step(config))
+        self._partition = Partition(instance_index, instances, samples_per_step(config))
         self._dictionary = Dictionary(config)
-        self._features = Features(config)
+        self._features = Features(config, self._dictionary.sos_eos)
         self._source = ShardSource(listing, self._skip) if listing.sharded else RawSource(listing)
         self._check_corpus()
+        self.notes: list[str] = list(self._dictionary.notes)
+        """What the user should know about this corpus before trusting the result."""
+        if config.vocab.bpe_model is not None and (share := self._unknown_share()) > _MAX_UNKNOWN_SHARE:
+            self.notes.append(
+                f"{share:.0%} of the tokens in a sample of transcripts are not in the dictionary. "
+                "Check that vocab.bpe_model and vocab.vocab_path were made together, for this corpus."
+            )
 
     @property
     def listed(self) -> int:
@@ -82,104 +91,118 @@ class SpeechDataset(IterableDataset[Item]):
         return self._source.count
 
     def __iter__(self) -> Iterator[Item]:
-        hand, worker = self._instance, get_worker_info()
+        partition, worker = self._partition, get_worker_info()
         if worker is not None:
-            hand = Hand(worker.id * hand.players + hand.index, worker.num_workers * hand.players, hand.chunk)
-        stream: Iterator[_Judged] = map(
-            self._judge, self._source.share(hand, self._seed if self._conf.shuffle else None)
+            index = worker.id * partition.count + partition.index
+            partition = Partition(index, worker.num_workers * partition.count, partition.chunk_size)
+        stream: Iterator[_Candidate] = map(
+            self._filter, self._source.stream(partition, self._seed if self._conf.shuffle else None)
         )
-        # A raw list is already shuffled whole; only the inside of a shard keeps its order.
+        # A raw list is already shuffled whole; utterances within a shard are not.
         if self._conf.shuffle and isinstance(self._source, ShardSource):
-            random = generator(self._seed, "shuffle", hand.index)
+            random = generator(self._seed, "shuffle", partition.index)
             size = self._conf.shuffle_conf.shuffle_size
-            stream = in_blocks(stream, size, lambda block: [block[i] for i in random.permutation(len(block))])
+            stream = reorder_in_blocks(
+                stream, size, lambda block: [block[i] for i in random.permutation(len(block))]
+            )
         if self._conf.sort:
-            stream = in_blocks(stream, self._conf.sort_conf.sort_size, _by_length)
+            stream = reorder_in_blocks(stream, self._conf.sort_conf.sort_size, _sort_by_length)
         return self._items(stream)
 
-    def _judge(self, entry: Entry, speed: float | None = None) -> _Judged:
-        if isinstance(entry.found, Unreadable):
-            return self._skipped(entry.epoch, entry.found)
+    def _filter(self, entry: Entry, speed: float | None = None) -> _Candidate:
+        if isinstance(entry.utterance, Unreadable):
+            return self._skipped(entry.epoch, entry.utterance)
         try:
-            extent = measure(entry.found)
-        except Unreadable as fault:
-            return self._skipped(entry.epoch, fault)
-        random = generator(self._seed, "augment", entry.epoch, entry.identity)
+            segment = read_header(entry.utterance)
+        except Unreadable as error:
+            return self._skipped(entry.epoch, error)
+        random = generator(self._seed, "augment", entry.epoch, entry.utterance_id)
         speed = speed or self._speeds[random.integers(len(self._speeds))]
-        labels = self._dictionary.labels(entry.found.text)
-        if reason := self._features.objection(extent, speed, labels):
+        labels = self._dictionary.labels(entry.utterance.text)
+        if reason := self._features.filter_reason(segment, speed, labels):
             return _Dropped(entry.epoch, reason)
-        return _Kept(entry.epoch, entry.identity, entry.found, extent, speed, labels, random)
+        return _Kept(entry.epoch, entry.utterance_id, entry.utterance, segment, speed, labels, random)
 
-    def _decode(self, judged: _Judged) -> Item | _Dropped:
-        if isinstance(judged, _Dropped):
-            return judged
+    def _decode(self, candidate: _Candidate) -> Item | _Dropped:
+        if isinstance(candidate, _Dropped):
+            return candidate
         try:
             return self._features.tensors(
-                judged.utterance, judged.extent, judged.speed, judged.labels, judged.random
+                candidate.utterance, candidate.segment, candidate.speed, candidate.labels, candidate.random
             )
-        except Unreadable as fault:
-            return self._skipped(judged.epoch, fault)
+        except Unreadable as error:
+            return self._skipped(candidate.epoch, error)
 
-    def _skipped(self, epoch: int, fault: Unreadable) -> _Dropped:
+    def _skipped(self, epoch: int, error: Unreadable) -> _Dropped:
         if not self._skip:
             raise InputError(
-                f"{fault}. To count and skip such faults, pass --train_dataset.skip_unreadable true"
+                f"{error}. To count and skip such utterances, pass --train_dataset.skip_unreadable true"
             )
-        return _Dropped(epoch, f"unreadable.{fault.reason}", str(fault))
+        return _Dropped(epoch, f"unreadable.{error.reason}", str(error))
 
-    def _items(self, stream: Iterator[_Judged]) -> Iterator[Item]:
-        # Something passed at the start, so only a corpus that has changed since can use this up.
-        patience = _SEARCHED_UP_FRONT + 100 * self._source.count
+    def _items(self, stream: Iterator[_Candidate]) -> Iterator[Item]:
+        # `_check_corpus` found a usable utterance, so this limit is reached only if the corpus has changed.
+        max_dropped = _SEARCHED_UP_FRONT + 100 * self._source.count
         dropped: Counter[str] = Counter()
-        for judged in stream:
-            decoded = self._decode(judged)
+        for candidate in stream:
+            decoded = self._decode(candidate)
             if isinstance(decoded, _Dropped):
                 dropped[decoded.reason] += 1
-                if sum(dropped.values()) > patience:
-                    raise self._nothing_usable(dropped, decoded.fault)
-            elif isinstance(judged, _Kept):
-                counts = (dropped[reason] for reason in REASONS)
-                yield write_notes(judged.extent.seconds, judged.epoch, judged.identity, counts), *decoded
+                if sum(dropped.values()) > max_dropped:
+                    raise self._nothing_usable(dropped, decoded.error)
+            elif isinstance(candidate, _Kept):
+                counts = (dropped[reason] for reason in DROP_REASONS)
+                yield (
+                    pack_metadata(candidate.segment.seconds, candidate.epoch, candidate.utterance_id, counts),
+                    *decoded,
+                )
                 dropped.clear()
 
     def _check_corpus(self) -> None:
-        """Meet the usual faults here, before a model is built or a worker started."""
+        """Raise the common errors now, before a model is built or a worker is started."""
         dropped: Counter[str] = Counter()
-        usable, fault = False, ""
+        usable, error = False, ""
         for checked, entry in enumerate(self._source.sample(_SEARCHED_UP_FRONT), 1):
-            judged = self._judge(entry, 1.0)
+            candidate = self._filter(entry, 1.0)
             if not usable:
                 for speed in self._speeds:
-                    if isinstance(judged, _Dropped) and isinstance(other := self._judge(entry, speed), _Kept):
-                        judged = other
-                decoded = self._decode(judged)
+                    if isinstance(candidate, _Dropped) and isinstance(
+                        other := self._filter(entry, speed), _Kept
+                    ):
+                        candidate = other
+                decoded = self._decode(candidate)
                 if isinstance(decoded, _Dropped):
                     dropped[decoded.reason] += 1
-                    fault = fault or decoded.fault
+                    error = error or decoded.error
                 else:
                     usable = True
             if usable and checked >= _CHECKED_UP_FRONT:
                 break
         if not usable:
-            raise self._nothing_usable(dropped, fault)
+            raise self._nothing_usable(dropped, error)
 
-    def _nothing_usable(self, dropped: Counter[str], fault: str) -> InputError:
+    def _unknown_share(self) -> float:
+        utterances = (entry.utterance for entry in self._source.sample(_CHECKED_UP_FRONT))
+        texts = (utterance.text for utterance in utterances if isinstance(utterance, Utterance))
+        labels = [label for text in texts for label in self._dictionary.labels(text)]
+        return labels.count(self._dictionary.unknown) / max(1, len(labels))
+
+    def _nothing_usable(self, dropped: Counter[str], error: str) -> InputError:
         counts = ", ".join(f"{reason}: {count}" for reason, count in dropped.most_common())
         lines = [f"No usable utterance among {sum(dropped.values())} read from {self._path} ({counts})."]
         if any(reason.startswith("filtered") for reason in dropped):
-            lines.append(f"{self._features.limits()}.")
-        if fault:
-            lines.append(f"For example, {fault}")
+            lines.append(f"{self._features.describe_limits()}.")
+        if error:
+            lines.append(f"For example, {error}")
         return InputError("\n".join(lines))
 
 
-def _by_length(block: list[_Judged]) -> list[_Judged]:
-    """Shortest first, with the dropped spread evenly so that any stretch of a run counts its share."""
+def _sort_by_length(block: list[_Candidate]) -> list[_Candidate]:
+    """Sort shortest first. Dropped utterances are spread evenly, so that a short run counts them fairly."""
     kept = [item for item in block if isinstance(item, _Kept)]
-    kept.sort(key=lambda item: item.extent.seconds / item.speed)
+    kept.sort(key=lambda item: item.segment.seconds / item.speed)
     dropped = [item for item in block if isinstance(item, _Dropped)]
-    placed: list[tuple[int, _Judged]] = [
+    placed: list[tuple[int, _Candidate]] = [
         (i * len(kept) // len(dropped), item) for i, item in enumerate(dropped)
     ]
     return [item for _, item in sorted([*placed, *enumerate(kept)], key=lambda pair: pair[0])]

@@ -1,16 +1,20 @@
-"""The dictionary, which turns a transcript into labels, one for each character."""
+"""The dictionary, which turns a transcript into label ids."""
 
 from __future__ import annotations
 
 import re
+from typing import Callable
 
 from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.workloads.conformer.speech.textfile import read_text
+from ipubench.workloads.conformer.speech.tokenizer import WORD_START, WordPieces, split_characters
 
 _UNKNOWN = "<unk>"
-_SPACE = "\u2581"
-# ASCII, because an ideographic or no-break space can be a token.
+_SOS_EOS = "<sos/eos>"
+# Such as <blank>, [NOISE] and {LAUGH}.
+_SPECIAL = re.compile(r"<.+>|\[.+\]|\{.+\}")
+# Only ASCII spaces separate the fields, because an ideographic or no-break space can be a token.
 _LINE = re.compile(r"\s*(\S+)\s+(\d{1,10})\s*", re.ASCII)
 
 
@@ -29,19 +33,46 @@ class Dictionary:
                 f"pass --decoder.vocab_size {len(ids)}"
             )
         if _UNKNOWN not in ids:
-            raise InputError(f"The dictionary {path} has no {_UNKNOWN} for the characters that it lacks")
+            raise InputError(f"The dictionary {path} has no {_UNKNOWN} for the tokens that it lacks")
+        model = config.vocab.bpe_model
+        ordinary = [token for token in ids if not _SPECIAL.fullmatch(token)]
         for token, label in ids.items():
             if label >= size:
                 raise InputError(
                     f"{path}: {token} has id {label}; with {size} tokens, ids are 0 to {size - 1}"
                 )
-            if label == 0 and (len(token) == 1 or token == _UNKNOWN):
+            if label == 0 and (len(token) == 1 or token == _UNKNOWN or (model and token in ordinary)):
                 raise InputError(f"{path}: {token} has id 0, which is CTC's blank; give it to <blank>")
-        self._unknown = ids[_UNKNOWN]
-        self._ids = {token: label for token, label in ids.items() if len(token) == 1}
+        self._ids = {token: label for token, label in ids.items() if label}
+        self.unknown = ids[_UNKNOWN]
+        self.sos_eos = ids.get(_SOS_EOS, size - 1)
+        self.notes: list[str] = []
+        self._split: Callable[[str], list[str]] = split_characters
+        if model is not None:
+            # WeNet upper-cases transcripts, which would make every word unknown to a lower-case dictionary.
+            self._split = WordPieces(model, lower_case="".join(ordinary).islower())
+        elif example := _word_piece_among(ordinary):
+            self.notes.append(
+                f"The dictionary has word pieces, such as {example}, but transcripts are split by character, "
+                "so labels are too long and more utterances are filtered out. "
+                "Set vocab.bpe_model to the dictionary's SentencePiece model."
+            )
+        if _SOS_EOS not in ids:
+            self.notes.append(
+                f"The dictionary has no {_SOS_EOS}, so its last id, {size - 1}, is used for both."
+            )
 
     def labels(self, text: str) -> list[int]:
-        return [self._ids.get(character, self._unknown) for character in text.strip().replace(" ", _SPACE)]
+        return [self._ids.get(token, self.unknown) for token in self._split(text)]
+
+
+def _word_piece_among(tokens: list[str]) -> str | None:
+    """An example of a word piece, or None for a dictionary of characters with perhaps a few longer tokens."""
+    longer = [token for token in tokens if len(token) > 1]
+    word_starts = [token for token in longer if token.startswith(WORD_START)]
+    if word_starts:
+        return word_starts[len(word_starts) // 2]
+    return longer[0] if 2 * len(longer) > len(tokens) else None
 
 
 def _parse(text: str, path: str) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""One reader's endless share of a corpus's utterances, as descriptions that are cheap to hold."""
+"""Endless streams of one worker's utterances, from a raw list or from shards. No audio is decoded here."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Iterator
 
 import numpy as np
 
-from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance, count_in_shards, walk_shard
-from ipubench.workloads.conformer.speech.order import Hand
+from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance, count_in_shards, read_shard
+from ipubench.workloads.conformer.speech.order import Partition
 
 
 @dataclass(frozen=True)
 class Entry:
     epoch: int
-    identity: int
-    """The utterance's place in the list, or its shard's place times 2**32 plus its own in the shard."""
-    found: Utterance | Unreadable
+    utterance_id: int
+    """The utterance's index in the list; or its shard's index times 2**32, plus its index in the shard."""
+    utterance: Utterance | Unreadable
 
 
 class RawSource:
@@ -25,18 +25,18 @@ class RawSource:
         self._listing = listing
         self.count = len(listing)
 
-    def share(self, hand: Hand, seed: int | None) -> Iterator[Entry]:
-        return itertools.starmap(self._entry, hand.lines(self.count, seed))
+    def stream(self, partition: Partition, seed: int | None) -> Iterator[Entry]:
+        return itertools.starmap(self._entry, partition.lines(self.count, seed))
 
-    def sample(self, most: int) -> Iterator[Entry]:
-        """Every utterance, or `most` from all over the list."""
-        return (self._entry(0, line) for line in _spaced(self.count, most))
+    def sample(self, limit: int) -> Iterator[Entry]:
+        """Every utterance, or `limit` evenly spaced ones."""
+        return (self._entry(0, line) for line in _evenly_spaced(self.count, limit))
 
     def _entry(self, epoch: int, line: int) -> Entry:
         try:
             return Entry(epoch, line, self._listing.utterance(line))
-        except Unreadable as fault:
-            return Entry(epoch, line, fault)
+        except Unreadable as error:
+            return Entry(epoch, line, error)
 
 
 class ShardSource:
@@ -44,38 +44,36 @@ class ShardSource:
         self._listing = listing
         self.count = count_in_shards(listing, skip_unreadable)
 
-    def share(self, hand: Hand, seed: int | None) -> Iterator[Entry]:
-        """Shards are dealt to teams of readers, and each team deals out the utterances in its shards.
+    def stream(self, partition: Partition, seed: int | None) -> Iterator[Entry]:
+        """Shards are split among groups of workers, and a group's utterances are split among its members.
 
-        With two shards a reader or more, every reader is its own team and no shard is opened twice.
+        With at least two shards per worker, each worker is a group of its own and no shard is opened twice.
         """
-        shards = len(self._listing)
-        teams = max(
-            n for n in range(1, hand.players + 1) if hand.players % n == 0 and (n == 1 or 2 * n <= shards)
-        )
-        seat, team = divmod(hand.index, teams)
-        places = Hand(seat, hand.players // teams, hand.chunk).places(self.count // teams)
-        wanted = next(places)
-        entries = itertools.starmap(self._entries, Hand(team, teams).lines(shards, seed))
-        for place, entry in enumerate(itertools.chain.from_iterable(entries)):
-            if place == wanted:
+        shards, workers = len(self._listing), partition.count
+        groups = max(n for n in range(1, workers + 1) if workers % n == 0 and (n == 1 or 2 * n <= shards))
+        member, group = divmod(partition.index, groups)
+        positions = Partition(member, workers // groups, partition.chunk_size).positions(self.count // groups)
+        wanted = next(positions)
+        entries = itertools.starmap(self._entries, Partition(group, groups).lines(shards, seed))
+        for position, entry in enumerate(itertools.chain.from_iterable(entries)):
+            if position == wanted:
                 yield entry
-                wanted = next(places)
+                wanted = next(positions)
 
-    def sample(self, most: int) -> Iterator[Entry]:
-        """Every utterance, or the first `most`."""
+    def sample(self, limit: int) -> Iterator[Entry]:
+        """Every utterance, or the first `limit`."""
         shards = (self._entries(0, line) for line in range(len(self._listing)))
-        return itertools.islice(itertools.chain.from_iterable(shards), most)
+        return itertools.islice(itertools.chain.from_iterable(shards), limit)
 
     def _entries(self, epoch: int, line: int) -> Iterator[Entry]:
         try:
             path, where = self._listing.shard(line)
-        except Unreadable as fault:
-            yield Entry(epoch, line << 32, fault)
+        except Unreadable as error:
+            yield Entry(epoch, line << 32, error)
             return
-        for identity, (found, _) in enumerate(walk_shard(path, where), line << 32):
-            yield Entry(epoch, identity, found)
+        for utterance_id, (utterance, _) in enumerate(read_shard(path, where), line << 32):
+            yield Entry(epoch, utterance_id, utterance)
 
 
-def _spaced(count: int, most: int) -> list[int]:
-    return [int(line) for line in np.linspace(0, count - 1, min(count, most)).round()]
+def _evenly_spaced(count: int, limit: int) -> list[int]:
+    return [int(line) for line in np.linspace(0, count - 1, min(count, limit)).round()]

@@ -1,21 +1,21 @@
-"""The small text files that a config names."""
+"""Read a small text file that a config names, such as the dictionary."""
 
 from __future__ import annotations
 
 from ipubench.errors import InputError
 
-_MOST_CHARACTERS = 2**25
+_MAX_CHARACTERS = 2**25
 
 
 def read_text(key: str, path: str, fix: str) -> str:
-    """The text of the file under a config key; `fix` ends the message if there is none."""
+    """`key` is the config key that holds `path`, and `fix` is the advice that ends an error message."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS + 1)
+            text = file.read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"{key} is {path}, which cannot be read ({error.strerror}); {fix}") from None
     except UnicodeError:
         raise InputError(f"{key} is {path}, which is not UTF-8 text; {fix}") from None
-    if len(text) > _MOST_CHARACTERS:
-        raise InputError(f"{key} is {path}, which has over {_MOST_CHARACTERS:,} characters; {fix}")
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{key} is {path}, which has over {_MAX_CHARACTERS:,} characters; {fix}")
     return text
