@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from ipubench import load_config
-from ipubench.analysis.diagnose.advice import Findings, advise
+from ipubench.analysis.diagnose.advice import Measurements, advise
 from tests.support import workload
 
 WORKERS = "train_iterator.num_workers"
@@ -14,7 +14,7 @@ WORKERS = "train_iterator.num_workers"
     [("SAMPLE_SECONDS", "loader", 1 / 0.05, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.05, [])],
 )
 def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
-    monkeypatch.setattr("ipubench.analysis.diagnose.diagnose._ROUNDS", 1)
+    monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
     monkeypatch.setenv(variable, "0.05")
     done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
     assert done.json["bottleneck"] == bottleneck
@@ -30,7 +30,7 @@ def diagnosis(rates, busy, workers=2, cores=4, loaders=None):
     config = load_config({}, {WORKERS: workers})
     loaders = {"native": rates[0], **(loaders or {})}
     return advise(
-        Findings(config, "cpu", "native", dict(zip(names, rates)), dict(zip(names, busy)), cores, loaders)
+        Measurements(config, "cpu", "native", dict(zip(names, rates)), dict(zip(names, busy)), cores, loaders)
     )
 
 

@@ -15,12 +15,12 @@ import psutil
 import pytest
 
 from ipubench import load_config
-from ipubench.analysis.gate import gate
+from ipubench.analysis.gate import run as gate
 from ipubench.analysis.gate.checkout import check_out
 from ipubench.errors import RunError
 from ipubench.measure import planted
 from ipubench.trials import pairs as turns
-from ipubench.trials.client import OutOfTime, Spec, Turn
+from ipubench.trials.client import OutOfTime, TrialSpec, Turn
 from tests.support import IPUBENCH, ROOT, Processes
 
 WORK = """\
@@ -128,7 +128,7 @@ def test_the_self_test_really_slows_one_side(cli, repo, one_pair):
     ],
 )
 def test_the_self_test_judges_the_machine(cli, repo, monkeypatch, noise, seen, verdicts, code):
-    def simulated(_arena, _base, other, _deadline):
+    def simulated(_runner, _base, other, _deadline):
         seconds = 1 / (1 - seen * float(other.variables.get(planted.VARIABLE, 0)))
         for offset in [noise, -noise] * 4:
             yield turns.Pair.of([(Turn(10, 1, 0), Turn(10, seconds * math.exp(offset), 0))])
@@ -148,10 +148,13 @@ def test_several_instances_alternate_whole_runs_with_their_own_overrides(cli, re
 
 
 def test_an_ipu_is_never_held_by_two_processes(cli, repo, sdk):
-    spec, deadline = Spec("base", repo / "bench.yaml", {"benchmark.backend": "ipu"}), time.monotonic() + 200
-    arena = turns.Arena([spec])
-    with arena.open([spec, spec], deadline) as (trial, _):
-        assert arena.whole_runs and trial.turn(1, deadline).samples == 5 and trial.backend == "ipu"
+    spec, deadline = (
+        TrialSpec("base", repo / "bench.yaml", {"benchmark.backend": "ipu"}),
+        time.monotonic() + 200,
+    )
+    runner = turns.TrialRunner([spec])
+    with runner.open([spec, spec], deadline) as (trial, _):
+        assert runner.whole_runs and trial.turn(1, deadline).samples == 5 and trial.backend == "ipu"
 
 
 @pytest.mark.parametrize(
@@ -169,17 +172,17 @@ def test_a_candidate_that_hangs_is_not_inconclusive(monkeypatch):
         raise OutOfTime("candidate", waited)
 
     monkeypatch.setattr(turns, "_pair", hang)
-    arena, waited = SimpleNamespace(longest_answer=8.0), 10.0
-    assert list(turns.fresh_pairs(arena, None, None, 0)) == []
+    runner, waited = SimpleNamespace(longest_answer=8.0), 10.0
+    assert list(turns.fresh_pairs(runner, None, None, 0)) == []
     waited = 170.0
     with pytest.raises(RunError, match="candidate hangs"):
-        list(turns.fresh_pairs(arena, None, None, 0))
+        list(turns.fresh_pairs(runner, None, None, 0))
 
 
 def test_a_new_config_extends_each_revisions_own(repo, tmp_path):
     (repo / "new.yaml").write_text("extends: bench.yaml")
     (repo / "bench.yaml").write_text(CONFIG.replace("batch_size: 1", "batch_size: 9"))
-    spec = gate._inside(check_out(repo, "HEAD", tmp_path / "a"), Spec("base", repo / "new.yaml", {}))
+    spec = gate._inside(check_out(repo, "HEAD", tmp_path / "a"), TrialSpec("base", repo / "new.yaml", {}))
     assert load_config(spec.config).train_iterator.batch_size == 1
 
 
@@ -200,7 +203,7 @@ def test_bad_set_ups(cli, repo, tmp_path, monkeypatch):
 
 def test_in_its_own_repository_each_side_runs_its_own_code(cli, repo):
     shutil.copytree(ROOT / "app", repo / "app", ignore=shutil.ignore_patterns("__pycache__"))
-    trial = repo / "app/ipubench/trial_protocol.py"
+    trial = repo / "app/ipubench/trials/protocol.py"
     current = trial.read_text()
     trial.write_text(current.replace("PROTOCOL = 1", "PROTOCOL = 0"))
     commit(repo)

@@ -8,9 +8,9 @@ import pytest
 
 from ipubench import load_config
 from ipubench.analysis.records import TrialRow
-from ipubench.analysis.tune.baseline import Yardstick
+from ipubench.analysis.tune.baseline import Baseline
+from ipubench.analysis.tune.run import judge
 from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
-from ipubench.analysis.tune.tune import judge
 from ipubench.analysis.verdict import Estimate, Evidence
 from tests.support import IPUBENCH, Processes, read_until, workload
 
@@ -90,14 +90,14 @@ def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, m
 
 
 def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeypatch):
-    def impatient(yardstick, settings, **options):
+    def impatient(baseline, settings, **options):
         """Only the last trial gets a limit that a busy machine could exceed."""
         if settings.get(BATCH) == 3:
-            yardstick._trial_seconds = 10
-        return measure(yardstick, settings, **options)
+            baseline._trial_seconds = 10
+        return measure(baseline, settings, **options)
 
-    measure = Yardstick.measure
-    monkeypatch.setattr(Yardstick, "measure", impatient)
+    measure = Baseline.measure
+    monkeypatch.setattr(Baseline, "measure", impatient)
     flags = *workload("Numbers", "Fussy"), f"--vary={BATCH}=4,5,3"
     done = cli("tune", "--config", tiny, *flags)
     rows = done.json["trials"]
@@ -107,7 +107,7 @@ def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeyp
 
 
 def test_instance_counts_give_a_scaling_table(cli, tiny, monkeypatch):
-    monkeypatch.setattr("ipubench.analysis.tune.tune.fresh_pairs", lambda *_: iter(()))
+    monkeypatch.setattr("ipubench.analysis.tune.run.fresh_pairs", lambda *_: iter(()))
     done = cli("tune", "--config", tiny, "--benchmark.mode=loader", "--vary=instances=1,2")
     one, two = done.json["scaling"]
     assert (one["efficiency"], two["instances"]) == (1, 2) and "efficiency" in done.out

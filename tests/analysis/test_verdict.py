@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ipubench.analysis.verdict import RISK, Estimate, look, until_clear
+from ipubench.analysis.verdict import RISK, Estimate, sequential_estimate, until_clear
 from ipubench.trials.client import Turn
 from ipubench.trials.pairs import Pair, rounds
 
@@ -89,7 +89,10 @@ def test_the_interval_holds_at_every_look():
     random, missed = np.random.default_rng(1), 0
     for _ in range(1000):
         ratios = random.normal(0, 1, 12).tolist()
-        looks = [look(ratios[:count], last=count == len(ratios)) for count in range(1, len(ratios) + 1)]
+        looks = [
+            sequential_estimate(ratios[:count], last=count == len(ratios))
+            for count in range(1, len(ratios) + 1)
+        ]
         missed += any(abs(one.mean) > one.margin for one in looks)
     assert 0 < missed <= 1000 * RISK
 

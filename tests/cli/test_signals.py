@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ipubench.trials.client import LiveTrial, Spec
+from ipubench.trials.client import LiveTrial, TrialSpec
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it drops.
@@ -35,7 +35,7 @@ def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatc
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        LiveTrial(Spec("run", tiny, {}))
+        LiveTrial(TrialSpec("run", tiny, {}))
     assert started[0].wait(30) == -signal.SIGKILL
 
 

@@ -14,7 +14,7 @@ from ipubench.measure.statistics import t_quantile
 from ipubench.trials.pairs import Pair
 
 RISK = 0.05
-_FIRST_LOOK = 3
+_FIRST_CHECK = 3
 
 
 def percent(log_ratio: float) -> float:
@@ -63,16 +63,16 @@ class Evidence:
         return self.estimate.verdict(self.threshold, self.last) if self.estimate else "inconclusive"
 
 
-def look(ratios: Sequence[float], last: bool, least_deviation: float = 0.0) -> Estimate:
+def sequential_estimate(ratios: Sequence[float], last: bool, least_deviation: float = 0.0) -> Estimate:
     """Student's interval, with the risk shared out among all looks.
 
     Look n gets 3 / (n (n + 1)) of it, which sums to 1 from the third on. The last look, which the clock
     chooses and not the data, gets all that the earlier ones have left.
     """
     count = len(ratios)
-    if count < (2 if last else _FIRST_LOOK):
+    if count < (2 if last else _FIRST_CHECK):
         return Estimate(fmean(ratios), math.inf)
-    share = min(1.0, _FIRST_LOOK / count) if last else _FIRST_LOOK / (count * (count + 1))
+    share = min(1.0, _FIRST_CHECK / count) if last else _FIRST_CHECK / (count * (count + 1))
     error = max(float(np.std(ratios, ddof=1)), least_deviation) / math.sqrt(count)
     return Estimate(fmean(ratios), t_quantile(RISK * share, count - 1) * error)
 
@@ -82,9 +82,9 @@ def estimate_of(pairs: Sequence[Pair], threshold: float, last: bool) -> Estimate
     then. So the untrimmed rates count instead where they alone are past the threshold, or clearly lower."""
     # A few pairs can agree by chance, more closely than the scatter within each of them allows.
     least_deviation = median(pair.error for pair in pairs)
-    typical = look([pair.typical for pair in pairs], last, least_deviation)
-    overall = look([pair.overall for pair in pairs], last, least_deviation)
-    gap = look([pair.overall - pair.typical for pair in pairs], last)
+    typical = sequential_estimate([pair.typical for pair in pairs], last, least_deviation)
+    overall = sequential_estimate([pair.overall for pair in pairs], last, least_deviation)
+    gap = sequential_estimate([pair.overall - pair.typical for pair in pairs], last)
     if gap.mean + gap.margin < 0:
         return overall
     if percent(overall.mean) < -threshold < percent(typical.mean):

@@ -20,6 +20,7 @@ from ipubench.config.schema import KEYS
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
 from ipubench.measure.files import descriptor_of
+from ipubench.trials.protocol import report_to_parent
 
 _COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
 _EXIT_CODES = (
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             follow_parent()
             return _execute(_parse(list(sys.argv[1:] if argv is None else argv)), stdout)
         except (InputError, RunError) as error:
+            report_to_parent(error)
             if os.environ.get("IPUBENCH_TRACEBACK"):
                 traceback.print_exc()
             print(f"ipubench: {_instance_prefix()}{error}", file=sys.stderr, flush=True)

@@ -21,9 +21,9 @@ def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
     config = load_config(spec.config, spec.overrides)
     outputs.check(config_files(spec.config), arguments.output)
-    with trials.budget(arguments) as (deadline, tell):
-        from ipubench.analysis.diagnose.diagnose import diagnose
+    with trials.budget(arguments) as (deadline, log):
+        from ipubench.analysis.diagnose.run import diagnose
 
-        found = diagnose(spec, config, arguments.race, deadline, tell)
+        found = diagnose(spec, config, arguments.race, deadline, log)
     outputs.publish(summary_lines(of_diagnosis(found)), (arguments.output, found.to_json))
     return Exit.OK

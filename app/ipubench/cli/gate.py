@@ -6,13 +6,13 @@ import argparse
 import os
 from dataclasses import replace
 
-from ipubench.analysis.gate.gate import gate_revisions, self_test
+from ipubench.analysis.gate.run import gate_revisions, self_test
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.cli import arguments as shared
 from ipubench.cli import trials, verdicts
 from ipubench.config import config_files
 from ipubench.errors import InputError
-from ipubench.trials.client import Spec
+from ipubench.trials.client import TrialSpec
 
 _SIDES = ("base", "candidate")
 
@@ -50,17 +50,17 @@ def execute(arguments: argparse.Namespace) -> int:
     spec = replace(trials.spec_from(arguments), cores=_cores(arguments.cores), variables=variables)
     verdicts.check_outputs(arguments, config_files(spec.config))
     base, candidate = (_side(spec, name) for name in _SIDES)
-    with trials.budget(arguments) as (deadline, tell):
+    with trials.budget(arguments) as (deadline, log):
         found: Comparison | SelfTest
         if arguments.self_test:
-            found = self_test(candidate, arguments.threshold, deadline, tell)
+            found = self_test(candidate, arguments.threshold, deadline, log)
         else:
             revisions = arguments.base, arguments.candidate
-            found = gate_revisions(base, candidate, revisions, arguments.threshold, deadline, tell)
+            found = gate_revisions(base, candidate, revisions, arguments.threshold, deadline, log)
     return verdicts.deliver(arguments, found)
 
 
-def _side(spec: Spec, name: str) -> Spec:
+def _side(spec: TrialSpec, name: str) -> TrialSpec:
     both = {key: value for key, value in spec.overrides.items() if key.partition(".")[0] not in _SIDES}
     own = {
         key.partition(".")[2]: value for key, value in spec.overrides.items() if key.startswith(f"{name}.")

@@ -15,7 +15,7 @@ from ipubench.cli.signals import termination_as_interrupt
 from ipubench.config import find_config
 from ipubench.errors import InputError
 from ipubench.launch.rank import find_rank
-from ipubench.trials.client import Spec
+from ipubench.trials.client import TrialSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
@@ -37,14 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
     )
 
 
-def spec_from(arguments: argparse.Namespace) -> Spec:
+def spec_from(arguments: argparse.Namespace) -> TrialSpec:
     if launcher := find_rank().launcher:
         raise InputError(
             f"{arguments.command} starts its own runs, so it cannot run under {launcher}; "
             f"give it --launcher '{launcher} ...' or --instances N"
         )
     config = find_config(arguments.config).absolute()
-    return Spec(
+    return TrialSpec(
         "run", config, arguments.overrides, instances=arguments.instances, launcher=arguments.launcher
     )
 

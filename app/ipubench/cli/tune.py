@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from ipubench.analysis.records import Tuning
+from ipubench.analysis.tune.run import Request, tune
 from ipubench.analysis.tune.search import INSTANCES
-from ipubench.analysis.tune.tune import Request, tune
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, load_config, nest
@@ -22,7 +22,7 @@ from ipubench.measure.files import is_stream
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
-from ipubench.trials.client import Spec
+from ipubench.trials.client import TrialSpec
 
 _MOST_COMBINATIONS = 1000
 _HEADER = "# Written by `ipubench tune`.\n"
@@ -63,7 +63,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
     tuned, state = _config_and_state(arguments, spec.config.stem)
     outputs.check(config_files(spec.config), tuned, state, arguments.output, arguments.csv, arguments.html)
-    with trials.budget(arguments) as (deadline, tell):
+    with trials.budget(arguments) as (deadline, log):
         request = Request(
             spec=spec,
             config=config,
@@ -72,8 +72,8 @@ def execute(arguments: argparse.Namespace) -> int:
             trial_seconds=arguments.trial_seconds,
             deadline=deadline,
             state=state.path,
-            on_row=lambda row: tell("{:>10} samples/s  {:<8} {}".format(*trial_cells(row))),
-            tell=tell,
+            on_row=lambda row: log("{:>10} samples/s  {:<8} {}".format(*trial_cells(row))),
+            log=log,
         )
         found = tune(request)
     section = of_tuning(found)
@@ -88,7 +88,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return Exit.OK
 
 
-def _choices(spec: Spec, text: str) -> tuple[str, list[Any]]:
+def _choices(spec: TrialSpec, text: str) -> tuple[str, list[Any]]:
     key, _, listed = text.partition("=")
     key, values = key.replace("-", "_"), [value.strip() for value in listed.split(",") if value.strip()]
     if not values:
@@ -123,7 +123,7 @@ def _page(name: str, found: Tuning) -> str:
     return page([(name, found)])
 
 
-def _tuned_config(name: str, spec: Spec, found: Tuning, path: Path) -> str:
+def _tuned_config(name: str, spec: TrialSpec, found: Tuning, path: Path) -> str:
     """It holds the command line's overrides too, since the search ran with them."""
     changes = {key: value for key, value in found.changes.items() if key != INSTANCES}
     settings = {**spec.overrides, **changes}

@@ -23,7 +23,7 @@ from ipubench.host.signals import how_it_ended
 from ipubench.launch.children import child_variables
 from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
-from ipubench.trials.protocol import PROTOCOL, send
+from ipubench.trials.protocol import ERROR_FILE, PROTOCOL, send
 
 _POLL_SECONDS = 0.2
 _LOG_LINES = 12
@@ -34,12 +34,32 @@ class OutOfTime(Exception):
         self.name, self.waited = name, waited
 
 
+class TrialError(Exception):
+    """A trial failed. The message is the trial's name and then `reason`."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name}: {reason}")
+        self.reason = reason
+
+
+class TrialInputError(TrialError, InputError):
+    pass
+
+
+class TrialRunError(TrialError, RunError):
+    pass
+
+
+def _error_from(name: str, message: Mapping[str, Any]) -> TrialError:
+    return (TrialInputError if message["bad_input"] else TrialRunError)(name, message["error"])
+
+
 class Exclusive(Exception):
     """No second process could hold this job's device."""
 
 
 @dataclass(frozen=True)
-class Spec:
+class TrialSpec:
     """A job to measure."""
 
     name: str
@@ -78,16 +98,23 @@ class _Child:
     """A process and its descendants, as a process group. There is no `setsid`, so that the kernel
     wakes and ends the group should this process be killed while it is frozen."""
 
-    def __init__(self, spec: Spec, arguments: Sequence[str], keep: Sequence[int] = ()) -> None:
+    def __init__(self, spec: TrialSpec, arguments: Sequence[str], keep: Sequence[int] = ()) -> None:
         self._name, self._cores = spec.name, spec.cores
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(prefix="ipubench-trial-")
+        self._error_file = Path(self._folder.name, "error.json")
         command = [*spec.launcher, sys.executable, "-m", *arguments]
         earlier = psutil.Process().children()
         try:
             self.process = subprocess.Popen(
                 command,
                 cwd=spec.folder,
-                env={**os.environ, **child_variables(*spec.imports), **spec.variables},
+                env={
+                    **os.environ,
+                    **child_variables(*spec.imports),
+                    **spec.variables,
+                    ERROR_FILE: str(self._error_file),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -119,14 +146,13 @@ class _Child:
 
     def failure(self) -> Exception:
         code = self.process.wait()
+        with contextlib.suppress(OSError, ValueError):
+            return _error_from(self._name, json.loads(self._error_file.read_bytes()))
+        # A crash leaves no error file, and neither does an older revision.
         self._log.seek(0)
-        _, said, last_words = self._log.read().rstrip().rpartition("ipubench: ")
-        last_words = "\n".join(
-            last_words.splitlines()[:_LOG_LINES] if said else last_words.splitlines()[-_LOG_LINES:]
-        )
-        if said:
-            return (InputError if code == Exit.BAD_INPUT else RunError)(f"{self._name}: {last_words}")
-        return RunError(f"{self._name}: the process {how_it_ended(code)}\n{last_words}".rstrip())
+        tail = "\n".join(self._log.read().rstrip().splitlines()[-_LOG_LINES:])
+        kind = TrialInputError if code == Exit.BAD_INPUT else TrialRunError
+        return kind(self._name, f"the process {how_it_ended(code)}\n{tail}".rstrip())
 
     def close(self) -> None:
         # Launchers put their instances in groups of their own.
@@ -135,6 +161,7 @@ class _Child:
         _kill(family)
         self.process.wait()
         self._log.close()
+        self._folder.cleanup()
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
@@ -146,7 +173,7 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 class LiveTrial:
     """One process that stays warm, and is frozen, workers and all, whenever it is not its turn."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: TrialSpec) -> None:
         self.spec = spec
         self.stride, self.step_seconds = 1, 0.0
         self.backend: str | None = None
@@ -203,7 +230,7 @@ class LiveTrial:
             raise self._child.failure() from None
         self._child.signal(signal.SIGSTOP)
         if "error" in answer:
-            raise (InputError if answer["bad_input"] else RunError)(f"{self.spec.name}: {answer['error']}")
+            raise _error_from(self.spec.name, answer)
         return answer
 
 
@@ -212,7 +239,7 @@ class WholeRuns:
 
     stride, step_seconds = 1, float("inf")
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: TrialSpec) -> None:
         self.spec = spec
         self.backend: str | None = None
         self.config: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence, Union
 import numpy as np
 
 from ipubench.errors import RunError
-from ipubench.trials.client import Exclusive, LiveTrial, OutOfTime, Spec, Turn, WholeRuns, total
+from ipubench.trials.client import Exclusive, LiveTrial, OutOfTime, TrialSpec, Turn, WholeRuns, total
 
 Trial = Union[LiveTrial, WholeRuns]
 
@@ -27,10 +27,10 @@ _PAIR_SHARE = 1 / 30
 _TRIM = 0.2
 
 
-class Arena:
+class TrialRunner:
     """Opens trials, as live processes until it learns that they cannot share the device."""
 
-    def __init__(self, specs: Sequence[Spec]) -> None:
+    def __init__(self, specs: Sequence[TrialSpec]) -> None:
         self.whole_runs = any(spec.instances > 1 or spec.launcher for spec in specs)
         self._opened: list[Trial] = []
 
@@ -40,7 +40,7 @@ class Arena:
         return max((trial.longest_answer for trial in self._opened), default=0.0)
 
     @contextlib.contextmanager
-    def open(self, specs: Sequence[Spec], deadline: float) -> Iterator[Sequence[Trial]]:
+    def open(self, specs: Sequence[TrialSpec], deadline: float) -> Iterator[Sequence[Trial]]:
         with contextlib.ExitStack() as stack:
             try:
                 if not self.whole_runs:
@@ -107,28 +107,30 @@ class Pair:
         return cls(total(bases), total(others), float(np.mean(kept)), error=error)
 
 
-def fresh_pairs(arena: Arena, base: Spec, other: Spec, deadline: float) -> Iterator[Pair]:
+def fresh_pairs(runner: TrialRunner, base: TrialSpec, other: TrialSpec, deadline: float) -> Iterator[Pair]:
     """Pair after pair of new processes, until the deadline."""
     seconds = float(np.clip((deadline - time.monotonic()) * _PAIR_SHARE, *_PAIR_SECONDS))
     try:
         for base_first in itertools.cycle([True, False]):
-            yield _pair(arena, base, other, base_first, seconds, deadline)
+            yield _pair(runner, base, other, base_first, seconds, deadline)
     except OutOfTime as late:
         # Pipelines let an inconclusive gate through, and must not do so for a side that hangs.
-        if arena.longest_answer and late.waited > _HANGS * arena.longest_answer:
+        if runner.longest_answer and late.waited > _HANGS * runner.longest_answer:
             raise RunError(
                 f"{late.name} hangs: it gave no answer in {late.waited:.0f} s, "
-                f"where no other took over {arena.longest_answer:.1f} s"
+                f"where no other took over {runner.longest_answer:.1f} s"
             ) from None
 
 
-def _pair(arena: Arena, base: Spec, other: Spec, base_first: bool, seconds: float, deadline: float) -> Pair:
+def _pair(
+    runner: TrialRunner, base: TrialSpec, other: TrialSpec, base_first: bool, seconds: float, deadline: float
+) -> Pair:
     order = 1 if base_first else -1
-    with arena.open((base, other)[::order], deadline) as trials:
+    with runner.open((base, other)[::order], deadline) as trials:
         ours, theirs = trials[::order]
         taken, end = [], time.monotonic() + seconds
         for turns in rounds(ours, theirs, base_first, deadline):
             taken.append(turns)
-            if arena.whole_runs or (len(taken) % 2 == 0 and time.monotonic() > end):
+            if runner.whole_runs or (len(taken) % 2 == 0 and time.monotonic() > end):
                 break
     return replace(Pair.of(taken), configs=(ours.config, theirs.config))

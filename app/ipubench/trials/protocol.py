@@ -14,12 +14,29 @@ Any answer may be {"error": TEXT, "bad_input": BOOL} instead.
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ipubench.errors import InputError, RunError
+
 PROTOCOL = 1
+ERROR_FILE = "IPUBENCH_ERROR_FILE"
+"""The variable that names the file in which a whole run leaves its error message."""
 
 
 def send(connection: Connection, **message: Any) -> None:
     connection.send_bytes(json.dumps(message).encode())
+
+
+def error_message(error: InputError | RunError) -> dict[str, str | bool]:
+    return {"error": str(error), "bad_input": isinstance(error, InputError)}
+
+
+def report_to_parent(error: InputError | RunError) -> None:
+    """In a whole run that a gate started, leave the error where the gate reads it. The first rank's stands."""
+    if ERROR_FILE in os.environ:
+        with contextlib.suppress(OSError), open(os.environ[ERROR_FILE], "x") as file:
+            json.dump(error_message(error), file)

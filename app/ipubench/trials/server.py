@@ -20,7 +20,7 @@ from ipubench.execution.observer import Observer
 from ipubench.launch.children import follow_parent
 from ipubench.measure.loop import Step
 from ipubench.measure.window import check_updates
-from ipubench.trials.protocol import PROTOCOL, send
+from ipubench.trials.protocol import PROTOCOL, error_message, send
 
 _JUDGED_STEPS, _FEWEST_JUDGED = 100, 4
 _SHARED_GPU = 0.4
@@ -30,8 +30,8 @@ _LOADER_MATTERS = 0.5
 
 
 @dataclass(frozen=True)
-class _Pace:
-    lanes: int
+class _Timing:
+    parallel: int
     """Batches that are loaded side by side, and so arrive in a burst."""
     load_seconds: float
     """The loader's time for a batch, on its own."""
@@ -59,11 +59,11 @@ def _take_turns(connection: Connection, config: Config) -> None:
     """Returns only if the job turns out to fill its GPU."""
     # Each turn is as long as the caller asks, so the config's own length has no bearing.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
-        pace = _warm_up(job)
+        timing = _warm_up(job)
         if _fills_gpu(job):
             return
-        stride = pace.lanes if pace.loader_matters else 1
-        step_seconds = max(pace.step_seconds, pace.load_seconds)
+        stride = timing.parallel if timing.loader_matters else 1
+        step_seconds = max(timing.step_seconds, timing.load_seconds)
         send(
             connection,
             stride=stride,
@@ -74,8 +74,8 @@ def _take_turns(connection: Connection, config: Config) -> None:
         latest: list[Step] = []
         while True:
             count = json.loads(connection.recv_bytes())["steps"]
-            if pace.loader_matters:
-                _give_up_head_start(job, pace)
+            if timing.loader_matters:
+                _give_up_head_start(job, timing)
             steps = list(islice(job.steps(), count))
             # A turn may be a single step, and one skipped update does not make a run invalid.
             latest = [*latest, *steps][-_JUDGED_STEPS:]
@@ -89,30 +89,30 @@ def _take_turns(connection: Connection, config: Config) -> None:
             )
 
 
-def _warm_up(job: Job) -> _Pace:
+def _warm_up(job: Job) -> _Timing:
     next(job.steps())
-    lanes = min(job.batches_ahead, max(job.config.train_iterator.num_workers, 1))
+    parallel = min(job.batches_ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
     _discard(job, job.batches_ahead)
-    load_seconds = _discard(job, lanes) / max(lanes, 1)
+    load_seconds = _discard(job, parallel) / max(parallel, 1)
     *_, step = islice(job.steps(), max(job.plan.warmup_steps - 1, 1))
-    if not lanes:
-        return _Pace(lanes, load_seconds, step.seconds, loader_matters=False)
+    if not parallel:
+        return _Timing(parallel, load_seconds, step.seconds, loader_matters=False)
     device_seconds = step.seconds - step.loader_seconds
     matters = job.backend is None or load_seconds > _LOADER_MATTERS * device_seconds
-    return _Pace(lanes, load_seconds, device_seconds, matters)
+    return _Timing(parallel, load_seconds, device_seconds, matters)
 
 
-def _give_up_head_start(job: Job, pace: _Pace) -> None:
+def _give_up_head_start(job: Job, timing: _Timing) -> None:
     """Open a turn with nothing loaded in advance.
 
     Between turns the process and its workers are frozen, but a sleep or a read that had begun still ends,
     which can put each worker a batch ahead. And while the first step is slow to wake, the queue fills.
     """
     next(job.steps())
-    _discard(job, pace.lanes - 1)
+    _discard(job, timing.parallel - 1)
     for _ in range(job.batches_ahead):
-        if _discard(job, 1) > pace.load_seconds / 2:
+        if _discard(job, 1) > timing.load_seconds / 2:
             break
     # One more, so that the next batch loads behind a step as it always does.
     next(job.steps())
@@ -136,4 +136,4 @@ def main() -> None:
         try:
             _serve(channel)
         except (InputError, RunError) as error:
-            send(channel, error=str(error), bad_input=isinstance(error, InputError))
+            send(channel, **error_message(error))

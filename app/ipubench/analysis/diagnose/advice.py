@@ -18,7 +18,7 @@ _CLEARLY = 1.15
 
 
 @dataclass(frozen=True)
-class Findings:
+class Measurements:
     config: Config
     backend: str | None
     loader: str
@@ -54,7 +54,7 @@ class Findings:
         return self.overlaps and self.loses_together and wanted > 0.85 * self.cores
 
 
-def advise(found: Findings) -> Diagnosis:
+def advise(found: Measurements) -> Diagnosis:
     loader, device, train = (found.rates[name] for name in ("loader", "device", "train"))
     bottleneck: Literal["loader", "device", "balanced"] = "balanced"
     if max(loader, device) > _CLEARLY * min(loader, device):
@@ -86,7 +86,7 @@ def advise(found: Findings) -> Diagnosis:
     )
 
 
-def _next(found: Findings, bottleneck: str) -> Advice:
+def _next(found: Measurements, bottleneck: str) -> Advice:
     if bottleneck == "loader":
         return _for_loader(found)
     if found.fight_over_cores:
@@ -100,12 +100,12 @@ def _next(found: Findings, bottleneck: str) -> Advice:
     return _for_loader(found) if bottleneck == "balanced" else _for_device(found)
 
 
-def _for_loader(found: Findings) -> Advice:
+def _for_loader(found: Measurements) -> Advice:
     fastest = max(found.loaders, key=found.loaders.__getitem__)
     if found.loaders[fastest] > _CLEARLY * found.rates["loader"]:
         return f"The {fastest} loader was faster on this dataset.", {"benchmark.loader": fastest}
-    lanes = max(found.workers, 1)
-    wanted = max(lanes + 1, math.ceil(_CLEARLY * lanes * found.rates["device"] / found.rates["loader"]))
+    parallel = max(found.workers, 1)
+    wanted = max(parallel + 1, math.ceil(_CLEARLY * parallel * found.rates["device"] / found.rates["loader"]))
     if found.loader_waits and found.workers < MOST_WORKERS:
         return "The loader mostly waits, so more workers help, even past the cores.", {
             WORKERS: min(wanted, MOST_WORKERS)
@@ -120,7 +120,7 @@ def _for_loader(found: Findings) -> Advice:
     return f"{advice} Meanwhile, leave the workers more of them.", {"benchmark.threads": 1}
 
 
-def _share_cores(found: Findings) -> Advice:
+def _share_cores(found: Measurements) -> Advice:
     threads = found.config.benchmark.threads or found.cores
     if found.workers > found.cores or threads == 1:
         return "Fewer workers leave the model more of the cores.", {
@@ -131,7 +131,7 @@ def _share_cores(found: Findings) -> Advice:
     }
 
 
-def _for_device(found: Findings) -> Advice:
+def _for_device(found: Measurements) -> Advice:
     config = found.config
     batch, accumulation = config.train_iterator.batch_size, config.ipu_options.gradient_accumulation
     if found.backend != "ipu" and config.benchmark.path == "plain":

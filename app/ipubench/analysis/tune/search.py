@@ -1,4 +1,4 @@
-"""Which settings to try, and which to pick. Nothing here runs anything, so a search can be replayed."""
+"""Which settings to try, and which to pick. Nothing runs here, so a saved search can be replayed."""
 
 from __future__ import annotations
 
@@ -61,11 +61,11 @@ class Search:
             self.attempt(settings, measure)
 
     def climb(self, measure: Callable[[Settings], TrialRow]) -> None:
-        """One setting at a time, each as far as it pays. Workers come again: the rest can move their best."""
+        """Coordinate search. The worker count is searched again last, since other settings move its optimum."""
         for axis in (self._workers, self._mode, self._buffer, self._threads, self._batch, self._workers):
             row = self.pick() or self.rows[0]
-            for ladder in axis(row):
-                if self._walk(row, ladder, measure):
+            for changes in axis(row):
+                if self._walk(row, changes, measure):
                     break
 
     def attempt(self, settings: Settings, measure: Callable[[Settings], TrialRow]) -> TrialRow:
@@ -77,11 +77,11 @@ class Search:
         return known
 
     def _walk(
-        self, start: TrialRow, ladder: Iterable[Settings], measure: Callable[[Settings], TrialRow]
+        self, start: TrialRow, changes: Iterable[Settings], measure: Callable[[Settings], TrialRow]
     ) -> bool:
-        """Go on while each rung becomes the pick. Returns whether any did."""
+        """Try the changes in order; stop at the first that is not the new best. Returns whether any was."""
         last = start
-        for change in ladder:
+        for change in changes:
             row = self.attempt({**last.settings, **change}, measure)
             if row is not self.pick() and WORKERS not in change and _waits(row) and not _waits(last):
                 # The change made the device faster, but the loader could not follow.
@@ -106,7 +106,7 @@ class Search:
             self._config.benchmark.loader == "auto" and row.backend != "ipu"
         )
         if is_native and self.value(row.settings, WORKERS):
-            # `auto` is whichever suits the dataset, which for nearly all is processes.
+            # `auto` means processes for nearly every dataset, so threads are the alternative to it.
             yield [{MODE: "process" if self.value(row.settings, MODE) == "thread" else "thread"}]
 
     def _buffer(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
@@ -131,7 +131,7 @@ class Search:
         return self._config.train_iterator.batch_size * self._config.ipu_options.gradient_accumulation
 
     def _resized(self, batch: int) -> Settings:
-        """Another micro-batch at the same global batch, where one divides the other."""
+        """Set the micro-batch size, and keep the global batch size if the new size divides it."""
         accumulation, rest = divmod(self._per_replica, batch)
         return {BATCH: batch} if rest else {BATCH: batch, ACCUMULATION: accumulation}
 
@@ -157,7 +157,7 @@ def _halvings(start: int) -> Iterable[int]:
 
 
 def _spaced(sizes: Sequence[int], last: int) -> Iterable[int]:
-    """Neighbours a factor of two apart, or they would tie and end the walk."""
+    """Keep sizes that are a factor of two apart. Closer ones would tie, which ends the search early."""
     for size in sizes:
         if max(size, last) >= 2 * min(size, last):
             yield size

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Callable, Literal, Mapping, Sequence
 
 from ipubench.analysis.comparison import of_evidence
-from ipubench.analysis.gate.gate import told
+from ipubench.analysis.gate.run import logged
 from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneState, Tuning
-from ipubench.analysis.tune.baseline import Yardstick, with_settings
+from ipubench.analysis.tune.baseline import Baseline, with_settings
 from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Search, Settings
 from ipubench.analysis.verdict import Evidence, percent, until_clear
 from ipubench.config import Config
@@ -21,10 +21,10 @@ from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
 from ipubench.measure.files import write_whole
 from ipubench.measure.records import read_record
-from ipubench.trials.client import OutOfTime, Spec
-from ipubench.trials.pairs import Arena, fresh_pairs
+from ipubench.trials.client import OutOfTime, TrialSpec
+from ipubench.trials.pairs import TrialRunner, fresh_pairs
 
-Outcome = Literal["faster", "cheaper", "unchanged", "unconfirmed"]
+TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed"]
 
 _WHOLE_RUN_STEPS = 20
 _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
@@ -32,7 +32,7 @@ _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
 
 @dataclass(frozen=True)
 class Request:
-    spec: Spec
+    spec: TrialSpec
     config: Config
     vary: Mapping[str, Sequence[Any]]
     threshold: float
@@ -41,7 +41,7 @@ class Request:
     state: Path
     """Holds the trials so far, for an interrupted search to resume from."""
     on_row: Callable[[TrialRow], None]
-    tell: Callable[[str], None]
+    log: Callable[[str], None]
 
 
 def tune(request: Request) -> Tuning:
@@ -49,10 +49,10 @@ def tune(request: Request) -> Tuning:
     steps = {"benchmark.steps": request.config.benchmark.steps or _WHOLE_RUN_STEPS}
     spec = replace(request.spec, overrides={**request.spec.overrides, **steps})
     counts = request.vary.get(INSTANCES, [spec.instances])
-    arena = Arena([replace(spec, instances=max(counts))])
+    runner = TrialRunner([replace(spec, instances=max(counts))])
     tie = _tie(request.threshold)
     search = Search(request.config, spec.instances, cores_per_rank(spec.instances), tie)
-    finished = _search(request, spec, arena, search, tie)
+    finished = _search(request, spec, runner, search, tie)
 
     start, pick = search.rows[:1], search.pick()
     if not (start and pick):
@@ -63,14 +63,14 @@ def tune(request: Request) -> Tuning:
             else "time ran out before the first trial ended; raise --max-seconds"
         )
     notes = [] if finished else ["Time ran out before the search ended; the same command goes on from here."]
-    outcome: Outcome = "unchanged"
+    outcome: TuneOutcome = "unchanged"
     confirmation, changes = None, pick.settings
     if not start[0].samples_per_sec:
         outcome = "unconfirmed"
         notes.append("The starting config gave no result, so there is nothing to compare the pick with.")
     elif changes:
         outcome, confirmation = _confirm(
-            request, spec, arena, changes, search.cost(changes) < search.cost({})
+            request, spec, runner, changes, search.cost(changes) < search.cost({})
         )
         notes += confirmation.notes
         changes = changes if outcome in ("faster", "cheaper") else {}
@@ -94,30 +94,30 @@ def _tie(threshold: float) -> float:
     return threshold / 200
 
 
-def _search(request: Request, spec: Spec, arena: Arena, search: Search, tie: float) -> bool:
+def _search(request: Request, spec: TrialSpec, runner: TrialRunner, search: Search, tie: float) -> bool:
     """Returns whether it came to its end in time."""
     limits = tie, request.trial_seconds
     described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
     digest = hashlib.sha256(repr(described).encode()).hexdigest()
     saved = _saved(request.state, digest)
     if saved:
-        request.tell(f"resuming after the {len(saved)} trials in {request.state}")
+        request.log(f"resuming after the {len(saved)} trials in {request.state}")
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
-    yardstick = Yardstick(spec, arena, tie, request.trial_seconds, request.deadline - reserve)
+    baseline = Baseline(spec, runner, tie, request.trial_seconds, request.deadline - reserve)
 
     def measure(settings: Settings) -> TrialRow:
         row = next((row for row in saved if row.settings == settings), None)
         if row:
-            yardstick.consider(row)
+            baseline.consider(row)
         else:
             # A sweep may vary the very key that makes the starting config invalid.
-            row = yardstick.measure(settings, must_be_valid=not (settings or request.vary))
+            row = baseline.measure(settings, must_be_valid=not (settings or request.vary))
             saved.append(row)
             write_whole(request.state, TuneState(search=digest, trials=saved).to_json())
         request.on_row(row)
         return row
 
-    with contextlib.closing(yardstick), contextlib.suppress(OutOfTime):
+    with contextlib.closing(baseline), contextlib.suppress(OutOfTime):
         search.attempt({}, measure)
         if request.vary:
             search.sweep(request.vary, measure)
@@ -133,14 +133,14 @@ def _saved(path: Path, digest: str) -> list[TrialRow]:
 
 
 def _confirm(
-    request: Request, spec: Spec, arena: Arena, changes: Settings, is_cheaper: bool
-) -> tuple[Outcome, Comparison]:
+    request: Request, spec: TrialSpec, runner: TrialRunner, changes: Settings, is_cheaper: bool
+) -> tuple[TuneOutcome, Comparison]:
     """On fresh processes: the search's own figure for its winner is the luckiest of many."""
-    request.tell("confirming the pick against the starting config")
+    request.log("confirming the pick against the starting config")
     deadline = request.deadline
-    if not arena.whole_runs:
+    if not runner.whole_runs:
         deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
-    pairs = told(fresh_pairs(arena, spec, with_settings(spec, changes), deadline), request.tell)
+    pairs = logged(fresh_pairs(runner, spec, with_settings(spec, changes), deadline), request.log)
     notes = []
     try:
         found = until_clear(
@@ -149,10 +149,10 @@ def _confirm(
     except RunError as error:
         found, notes = until_clear([], request.threshold), [f"The confirmation failed: {error}"]
     labels = "the starting config", "the pick"
-    return judge(found, is_cheaper), of_evidence(labels, found, arena.whole_runs, notes)
+    return judge(found, is_cheaper), of_evidence(labels, found, runner.whole_runs, notes)
 
 
-def judge(found: Evidence, is_cheaper: bool) -> Outcome:
+def judge(found: Evidence, is_cheaper: bool) -> TuneOutcome:
     """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
     forwards, last = found.verdict, found.last
     back = (-found.estimate).verdict(found.threshold, last) if found.estimate else "inconclusive"
