@@ -26,6 +26,7 @@ from tests.loader.samples import (
     indices,
     lists,
     order,
+    start_script,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -118,6 +119,31 @@ def test_worker_init_fn_narrows_its_own_copy(worker_mode):
     assert lists(loader) == [[0, 1], [4, 5], [2, 3], [6, 7]]
     assert get_worker_info() is None
     assert loader.dataset.end == 8
+
+
+WORKER_INFO = """
+import torch
+from torch.utils.data import Subset, TensorDataset, get_worker_info
+from ipubench.loader import DataLoader
+
+class Silent(list):
+    uses_worker_info = False
+
+class Asking(Silent):
+    def __getitem__(self, index):
+        return get_worker_info().id
+
+original = get_worker_info.__code__
+for dataset in Subset(TensorDataset(torch.arange(4)), [1, 2]), Silent([5, 6]), Asking([0, 0]):
+    batches = list(DataLoader(dataset, num_workers=2, worker_mode="thread"))
+    print(get_worker_info.__code__ is original)
+print(torch.cat(batches).tolist())
+"""
+
+
+def test_get_worker_info_is_replaced_only_for_a_dataset_that_may_call_it():
+    output, errors = start_script(WORKER_INFO).communicate(timeout=120)
+    assert output.splitlines() == ["True", "True", "False", "[0, 1]"], errors
 
 
 def test_an_iterable_dataset_of_unknown_length():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import signal
 import socket
 import time
 import weakref
@@ -14,6 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from ipubench.host.signals import how_it_ended
 from ipubench.loader.arena import Arena, Region
 from ipubench.loader.buffers import Buffer, BufferPool
 from ipubench.loader.channel import Channel
@@ -121,10 +121,7 @@ class ProcessPool(WorkerPool):
         elif code >= 0:
             cause = f"exit code {code}"
         else:
-            name = next((known.name for known in signal.Signals if known == -code), "unnamed")
-            cause = f"killed by signal {-code} ({name})"
-            if -code == signal.SIGKILL:
-                cause += ", which is also how the system ends a process when memory runs out"
+            cause = f"it {how_it_ended(code)}"
         return WorkerError(f"DataLoader {self._name(worker)} exited unexpectedly: {cause}")
 
     def _name(self, worker: int) -> str:

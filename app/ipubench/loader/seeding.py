@@ -34,7 +34,6 @@ class SeededGenerators:
         # All three are Mersenne Twisters, so one seed for all would give them the same bits.
         self._python, self._numpy, self._torch = (derive_seed(*key, library) for library in range(3))
         self._twister = np.random.MT19937(0)
-        self._small_state = np.random.PCG64(0)
 
     def seed(self, number: int) -> None:
         random.seed(self._python + number)
@@ -44,16 +43,10 @@ class SeededGenerators:
     def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with the generators seeded for batch `number`, then restore their state."""
         python_state, torch_state = random.getstate(), torch.default_generator.get_state()
-        # Copying NumPy's state out and back takes as long as loading a small batch, so its bit generator
-        # is swapped instead. A swap forgets the spare normal deviate, which only get_state reveals:
-        # that is made to look at a generator whose state is cheap to copy.
+        # NumPy's `set_state` is slow, so its bit generator is set aside for the call instead. That discards
+        # a cached normal deviate, and only then does the state need to be restored.
         numpy: Any = np.random
-        bits = numpy.get_bit_generator()
-        numpy.mtrand._rand._bit_generator = self._small_state
-        try:
-            spare = numpy.get_state(legacy=False)
-        finally:
-            numpy.mtrand._rand._bit_generator = bits
+        bits, numpy_state = numpy.get_bit_generator(), numpy.get_state(legacy=False)
         try:
             numpy.set_bit_generator(self._twister)
             self.seed(number)
@@ -62,5 +55,5 @@ class SeededGenerators:
             random.setstate(python_state)
             torch.default_generator.set_state(torch_state)
             numpy.set_bit_generator(bits)
-            if spare["has_gauss"]:
-                numpy.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
+            if numpy_state["has_gauss"]:
+                numpy.set_state(numpy_state)

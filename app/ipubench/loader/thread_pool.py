@@ -16,7 +16,7 @@ import torch
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import EpochStart, Fetcher, Task, WorkerSpec
-from ipubench.loader.worker_info import set_thread_worker_info
+from ipubench.loader.worker_info import may_ask_for_worker_info, set_thread_worker_info
 from ipubench.loader.worker_pool import Reply, WorkerPool
 
 
@@ -47,7 +47,7 @@ class ThreadPool(WorkerPool):
         if own_copy:
             spec = dataclasses.replace(spec, dataset=copy.copy(spec.dataset))
         fetcher = Fetcher(spec, worker)
-        if spec.config.num_workers:
+        if spec.config.num_workers and (spec.worker_init_fn or may_ask_for_worker_info(spec.dataset)):
             set_thread_worker_info(worker, spec.config.num_workers, seed, spec.dataset)
             fetcher.initialise_worker()
         while (message := self._inboxes[worker].get()) is not None and not self.stopped:

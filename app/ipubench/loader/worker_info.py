@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable
 
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torch.utils.data._utils import worker as torch_worker
 
 _thread = threading.local()
@@ -13,6 +16,18 @@ _thread = threading.local()
 def set_process_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
     vars(_thread).clear()  # inherited if a thread worker forked this process
     torch_worker._worker_info = _info(worker, workers, seed, dataset)
+
+
+def may_ask_for_worker_info(dataset: Any) -> bool:
+    """Return False only if loading a sample certainly never calls `get_worker_info()`."""
+    if type(dataset) is Subset:
+        return may_ask_for_worker_info(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return any(map(may_ask_for_worker_info, dataset.datasets))
+    if type(dataset) in (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset):
+        return False
+    # Not inherited, because a subclass may add code that does ask.
+    return vars(type(dataset)).get("uses_worker_info") is not False
 
 
 def set_thread_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:

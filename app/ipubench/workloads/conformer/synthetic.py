@@ -43,6 +43,8 @@ class GenerateDataset(Dataset[Sample]):
     on the dataset are not looked at.
     """
 
+    uses_worker_info = False
+
     def __init__(self, config: Mapping[str, Any] | Config) -> None:
         given = config.given() if isinstance(config, Config) else flatten(config)
         checked = load_config(nest({key: given[key] for key in _KEYS if key in given}))
