@@ -1,4 +1,4 @@
-"""Against the stand-in for the SDK. test_ipu_sdk.py has the tests for the real one."""
+"""The IPU backend, against the stand-in for the SDK. test_ipu_sdk.py has the tests that need the real one."""
 
 import sys
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from ipubench import load_config
+from ipubench.backends.ipu.sdk import device_options
 from ipubench.backends.schedule import learning_rate
+from ipubench.launch.rank import RankInfo
 from tests.support import TINY, workload
 
 PIPELINE = (
@@ -20,7 +22,7 @@ def ipu(cli, tiny, sdk):
     return lambda *flags: cli("train", "--config", tiny, "--benchmark.backend=auto", *flags)
 
 
-def test_it_learns_what_the_cpu_does(ipu, sdk):
+def test_losses_match_the_cpu_backends(ipu, sdk):
     flags = "--train_dataset.varied=true", "--ipu_options.num_replicas=2"
     result, on_cpu = ipu(*flags).json, ipu(*flags, "--benchmark.backend=cpu").json
     assert (result["backend"], result["loader"], result["path"]) == ("ipu", "poptorch", "plain")
@@ -53,10 +55,13 @@ def test_every_option_reaches_the_sdk(ipu, sdk):
         "enableStochasticRounding": False,
         "enableSyntheticData": True,
         "enableProfiling": "reports",
+        "disableGradAccumulationTensorStreams": True,
+        "scheduleNonWeightUpdateGradientConsumersEarly": True,
+        "setPatterns": {"UpdateInplacePrioritiesForIpu": True},
     }
     assert {name: values[name] for name in expected} == expected
     assert (values["setOptimizerLocation"].on_chip, values["setOptimizerLocation"].sharded) == (False, True)
-    assert executor.route == [0, 1, 2]
+    assert executor.trace.ipus == [0, 1, 2]
     assert (result["samples"], result["losses"], result["no_effect"]) == (60, [], [])
 
 
@@ -67,7 +72,7 @@ def test_options_that_are_off_are_not_set(ipu, sdk):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.2", reason="the stand-in needs FLOAT16 on the CPU")
-def test_float16(ipu, sdk):
+def test_float16_casts_the_model_and_the_accumulators(ipu, sdk):
     result = ipu("--train_dataset.dtype=FLOAT16").json
     (executor,) = sdk.executors
     assert result["compute_dtype"] == "FLOAT16" and executor.optimizer.accum_type == torch.float16
@@ -85,16 +90,17 @@ def test_loader_modes_are_real_enums(ipu, sdk):
     assert in_sync is None
 
 
-def test_the_async_loader_takes_no_text(ipu):
-    done = ipu(*workload("WithText"), "--benchmark.mode=loader", "--benchmark.loader=poptorch")
+@pytest.mark.parametrize("dataset", ["WithText", "Broken"])
+def test_a_failure_of_the_async_loader_is_explained(ipu, dataset):
+    done = ipu(*workload(dataset), "--benchmark.mode=loader", "--benchmark.loader=poptorch")
     assert done.code == 5 and "--train_iterator.async_mode false" in done.err
 
 
-def test_a_resident_batch_outlives_the_async_ring(ipu):
+def test_device_mode_copies_its_batch_out_of_the_async_buffer(ipu):
     assert len(ipu("--benchmark.mode=device").json["losses"]) == 5
 
 
-def test_what_needs_no_ipu(ipu, sdk, monkeypatch):
+def test_the_loader_the_simulator_and_compiling_work_without_an_ipu(ipu, sdk, monkeypatch):
     monkeypatch.setenv("STANDIN_IPUS", "0")
     done = ipu()
     assert done.json["backend"] != "ipu" and "PopTorch finds no IPU" in done.out
@@ -103,10 +109,10 @@ def test_what_needs_no_ipu(ipu, sdk, monkeypatch):
     assert "says nothing about an IPU" in ipu("--ipu_options.use_ipu_model=true").out
     done = ipu("--compile-only")
     assert done.code == 0 and done.json["kind"] == "compile" and "throughput" not in done.out
-    assert sdk.executors[-1].signature and not sdk.executors[-1].rates
+    assert sdk.executors[-1].trace and not sdk.executors[-1].rates
 
 
-def test_too_few_free_ipus(ipu, monkeypatch):
+def test_too_few_free_ipus_is_an_input_error(ipu, monkeypatch):
     monkeypatch.setenv("STANDIN_IPUS", "1")
     done = ipu(*PIPELINE)
     assert done.code == 2 and "no free IPU" in done.err
@@ -130,6 +136,29 @@ def test_the_sdks_rules_are_checked_before_compiling(ipu, sdk, flags, cause):
     assert done.code == 2 and cause in done.err and not sdk.executors
 
 
+@pytest.mark.parametrize("compile_only", [False, True])
+def test_under_poprun_only_a_real_run_selects_a_device(sdk, monkeypatch, compile_only):
+    for name, value in {"NUM_TOTAL_REPLICAS": 4, "NUM_LOCAL_REPLICAS": 2, "REPLICA_INDEX_OFFSET": 2}.items():
+        monkeypatch.setenv(f"POPDIST_{name}", str(value))
+    config = load_config({**TINY, "ipu_options": {"num_replicas": 2, "compile_only": compile_only}})
+    options = device_options(config, RankInfo("poprun", index=1, world_size=2, replicas=2))
+    assert (options.Distributed.processId, options.Distributed.numProcesses) == (1, 2)
+    assert options.replication_factor == 2
+    assert ("useOfflineIpuTarget" in options.values, "useIpuId" in options.values) == (
+        compile_only,
+        not compile_only,
+    )
+
+
+def test_compile_only_works_under_poprun(ipu, sdk, monkeypatch):
+    for name, value in {"NUM_TOTAL_REPLICAS": 2, "NUM_LOCAL_REPLICAS": 2, "REPLICA_INDEX_OFFSET": 0}.items():
+        monkeypatch.setenv(f"POPDIST_{name}", str(value))
+    monkeypatch.setenv("STANDIN_IPUS", "0")
+    done = ipu("--compile-only")
+    assert done.code == 0 and done.json["kind"] == "compile", done.err
+    assert sdk.executors[0].options.replication_factor == 2
+
+
 def test_ipus_per_replica_must_match_the_pipeline(ipu, monkeypatch):
     for name, value in {"NUM_TOTAL_REPLICAS": 2, "NUM_LOCAL_REPLICAS": 2, "REPLICA_INDEX_OFFSET": 0}.items():
         monkeypatch.setenv(f"POPDIST_{name}", str(value))
@@ -151,7 +180,7 @@ def test_ipus_per_replica_must_match_the_pipeline(ipu, monkeypatch):
         ),
     ],
 )
-def test_a_missing_or_broken_sdk(cli, tiny, tmp_path, monkeypatch, source, advice):
+def test_a_missing_or_broken_sdk_is_explained(cli, tiny, tmp_path, monkeypatch, source, advice):
     (tmp_path / "poptorch.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "poptorch", raising=False)

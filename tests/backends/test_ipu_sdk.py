@@ -1,4 +1,4 @@
-"""Against the real Poplar SDK, where there is one."""
+"""Tests that need the real Poplar SDK. They are skipped where it is not enabled."""
 
 import importlib.util
 import os
@@ -16,7 +16,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("is_async", ["true", "false"])
-def test_the_loader(cli, is_async):
+def test_poptorchs_loader_can_be_measured_alone(cli, is_async):
     flags = (
         "--benchmark.mode=loader",
         "--benchmark.loader=poptorch",
@@ -25,7 +25,7 @@ def test_the_loader(cli, is_async):
     assert cli("train", *flags, "--benchmark.steps=10").json["samples"] == 40
 
 
-def test_the_ipu_model_learns(cli, tiny):
+def test_a_pipeline_learns_on_the_simulator(cli, tiny):
     pipeline = "--ipu_options.pipeline=[[encoder.encoders__1, 1]]", "--ipu_options.gradient_accumulation=3"
     flags = "--benchmark.backend=ipu", "--ipu_options.use_ipu_model=true", *pipeline
     losses = cli("train", "--config", tiny, *flags).json["losses"]
@@ -48,10 +48,20 @@ def test_the_default_config_learns_on_an_ipu(cli):
     assert result["backend"] == "ipu" and result["losses"][-1] < result["losses"][0]
 
 
-def test_two_instances_under_poprun(tmp_path):
+def test_two_instances_measure_the_loader_under_poprun(tmp_path):
     poprun = ["poprun", "--num-instances=2", "--num-replicas=2", "--offline-mode=yes"]
     with Processes(tmp_path) as processes:
         code, output = processes.run(
             [*poprun, *IPUBENCH, "train", "--benchmark.mode=loader", "--benchmark.loader=poptorch"]
         )
     assert code == 0 and output.count("throughput:") == 1, output
+
+
+@pytest.mark.timeout(3600)
+def test_two_instances_compile_offline_under_poprun(tiny, tmp_path):
+    poprun = ["poprun", "--num-instances=2", "--num-replicas=2", "--offline-mode=yes"]
+    with Processes(tmp_path) as processes:
+        code, output = processes.run(
+            [*poprun, *IPUBENCH, "train", "--config", tiny, "--benchmark.backend=ipu", "--compile-only"]
+        )
+    assert code == 0, output

@@ -18,7 +18,7 @@ from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.eager.cuda import CudaExecutor, device_for
 from ipubench.backends.idle import NoDevice
 from ipubench.backends.ipu.executor import IpuExecutor
-from ipubench.backends.ipu.loader import async_failures_explained, poptorch_loader
+from ipubench.backends.ipu.loader import async_failures_explained, close_poptorch_loader, poptorch_loader
 from ipubench.backends.ipu.rules import check_rules
 from ipubench.backends.ipu.sdk import device_options, step_options
 from ipubench.backends.protocol import Executor, Setup
@@ -162,7 +162,7 @@ def _feed(
 ) -> Feed:
     if loader == "poptorch":
         built = poptorch_loader(config, dataset, options)
-        return Feed(built, built.terminate)
+        return Feed(built, lambda: close_poptorch_loader(built))
     if loader == "torch":
         return torch_feed(config, dataset, rank)
     overlaps = backend == "cuda" and config.benchmark.cuda.overlap_copies

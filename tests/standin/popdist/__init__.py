@@ -1,4 +1,4 @@
-"""A stand-in for PopDist. It exchanges no gradients."""
+"""A stand-in for PopDist. It reports what poprun put in the environment, and does not all-reduce gradients."""
 
 import os
 

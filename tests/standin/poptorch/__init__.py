@@ -1,11 +1,15 @@
-"""A stand-in for PopTorch 3.4, written from its documented behaviour. It computes on the CPU and refuses what
-the real one refuses. It shows that calls are well formed, and says nothing about an IPU."""
+"""A stand-in for PopTorch 3.4 that computes on the CPU. It checks that calls are well formed, and says nothing
+about an IPU's speed or memory. tests/backends/poptorch_contract/ holds it to PopTorch's behaviour.
+
+STANDIN_IPUS sets how many IPUs are free. `executors` and `loaders` list the objects made, for tests to inspect.
+"""
 
 import os
 
 from poptorch import optim
-from poptorch.executor import BeginBlock, executors, identity_loss, trainingModel
+from poptorch.executor import executors, inferenceModel, trainingModel
 from poptorch.loading import DataLoader, DataLoaderMode, SharingStrategy, loaders
+from poptorch.ops import BeginBlock, custom_op, identity_loss, isRunningOnIpu
 from poptorch.options import (
     AutoStage,
     Error,
@@ -14,6 +18,7 @@ from poptorch.options import (
     PipelinedExecution,
     ReductionType,
     TensorLocationSettings,
+    free_ipus,
 )
 
 __version__ = "3.4.0+standin"
@@ -29,8 +34,11 @@ __all__ = [
     "ReductionType",
     "SharingStrategy",
     "TensorLocationSettings",
+    "custom_op",
     "executors",
     "identity_loss",
+    "inferenceModel",
+    "isRunningOnIpu",
     "loaders",
     "optim",
     "trainingModel",
@@ -38,4 +46,4 @@ __all__ = [
 
 
 def ipuHardwareIsAvailable(num_ipus=1):
-    return os.environ.get("POPTORCH_IPU_MODEL") != "1" and num_ipus <= int(os.environ.get("STANDIN_IPUS", 64))
+    return os.environ.get("POPTORCH_IPU_MODEL") != "1" and num_ipus <= free_ipus()

@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 
 from ipubench.backends import batches
+from ipubench.backends.ipu.ctc import ReducedClassCtc
 from ipubench.backends.ipu.rules import ipus_per_replica
 from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.backends.protocol import DeviceFacts, Setup, StepOutcome
@@ -17,21 +18,24 @@ from ipubench.errors import InputError
 
 
 def is_simulated(config: Config) -> bool:
+    """Whether PopTorch will run on the IPU Model, its simulator on the host."""
     switches = (os.environ.get(name) for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
     return config.ipu_options.use_ipu_model or "1" in switches
 
 
 class IpuExecutor:
+    """Runs each step as one call of a model that PopTorch has compiled, weight updates included."""
+
     def __init__(self, setup: Setup, options: Any, meet: Callable[[], float]) -> None:
-        """`meet` waits for the other instances, and returns how long that took."""
+        """`meet` is a barrier across the instances; it returns the seconds that it waited."""
         poptorch = self._poptorch = import_poptorch()
         config = self._config = setup.config
-        self._meet = meet
+        self._barrier = meet
         self._steps = 0
         self._outcome = StepOutcome(None, 0, 0)
         self._dtype = torch.float16 if config.trainer.dtype == "FLOAT16" else torch.float32
         model = setup.model.train().to(self._dtype)
-        for module, ipu in _cuts(model, config).items():
+        for module, ipu in _stage_starts(model, config).items():
             poptorch.BeginBlock(module, ipu_id=ipu)
         limit = config.optimizer.max_grad_norm
         self._optimizer = poptorch.optim.Adam(
@@ -41,8 +45,9 @@ class IpuExecutor:
             max_grad_norm=float("inf") if limit is None else limit,
             accum_type=self._dtype,
         )
-        marked = _MarkedLoss(model, self._dtype, poptorch.identity_loss)
-        self._executor = poptorch.trainingModel(marked, options=options, optimizer=self._optimizer)
+        self._ctc = ReducedClassCtc()
+        wrapped = _TrainingWrapper(model, self._dtype, self._ctc)
+        self._executor = poptorch.trainingModel(wrapped, options=options, optimizer=self._optimizer)
 
     def compile(self, batch: Any) -> None:
         try:
@@ -63,8 +68,8 @@ class IpuExecutor:
             group["lr"] = learning_rate(self._config, self._steps)
         self._executor.setOptimizer(self._optimizer)
         self._steps += 1
-        # The SDK's exchange would wait for a lost instance without saying which.
-        waited = self._meet()
+        # Our barrier names an instance that has died or hung; the SDK's all-reduce would only block.
+        waited = self._barrier()
         losses = batches.call_with(self._executor, batch)
         options = self._config.ipu_options
         loss = None if options.enable_synthetic_data else float(losses.float().mean())
@@ -80,7 +85,12 @@ class IpuExecutor:
         config, options = self._config, self._config.ipu_options
         notes = {
             "The IPU Model ran on the host: this rate says nothing about an IPU's.": is_simulated(config),
-            "The IPU invented its inputs: no data moved, and there is no loss.": options.enable_synthetic_data,
+            "The IPU generated its own inputs, so no data was copied and no loss was returned.": (
+                options.enable_synthetic_data
+            ),
+            "The CTC loss ran on PopART's operator with reduced classes, to save IPU memory.": (
+                self._ctc.was_applied
+            ),
             f"Profiling slowed this run; its reports are in {options.profile_path}.": options.enable_profiling,
         }
         kind = "IPU Model" if is_simulated(config) else "IPU"
@@ -95,23 +105,27 @@ class IpuExecutor:
         self._executor.destroy()
 
 
-class _MarkedLoss(torch.nn.Module):
-    """PopTorch needs exactly one final loss, marked as such; the model stays plain PyTorch."""
+class _TrainingWrapper(torch.nn.Module):
+    """Adds what PopTorch needs around a plain PyTorch model: input casts, the IPU's CTC and a marked loss."""
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, mark: Callable[..., Any]) -> None:
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, ctc: ReducedClassCtc) -> None:
         super().__init__()
-        self.model, self._dtype, self._mark = model, dtype, mark
+        self.model, self._dtype, self._ctc = model, dtype, ctc
 
     def forward(self, *fields: Any, **named: Any) -> Any:
         fields, named = batches.map_tensors(
             (fields, named), lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor
         )
-        return self._mark(self.model(*fields, **named), reduction="none")
+        with self._ctc:
+            loss = self.model(*fields, **named)
+        # PopTorch differentiates exactly one final loss, which must be marked.
+        return import_poptorch().identity_loss(loss, reduction="none")
 
 
-def _cuts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Module, int]:
+def _stage_starts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Module, int]:
+    """Map each module that starts a pipeline stage to its IPU."""
     modules = dict(model.named_modules())
-    cuts: dict[torch.nn.Module, int] = {}
+    starts: dict[torch.nn.Module, int] = {}
     for path, ipu in config.ipu_options.pipeline:
         name = path.rstrip(".").replace("__", ".")
         if name not in modules:
@@ -124,10 +138,10 @@ def _cuts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Module, int]:
             problem = (
                 f"is a list, which is never called; name one of its items, such as {path.rstrip('.')}__0"
             )
-        elif modules[name] in cuts:
+        elif modules[name] in starts:
             problem = "is named twice"
         else:
-            cuts[modules[name]] = ipu
+            starts[modules[name]] = ipu
             continue
         raise InputError(f"ipu_options.pipeline: {path} {problem}")
-    return cuts
+    return starts

@@ -1,4 +1,4 @@
-"""PopTorch's own loader."""
+"""Build `poptorch.DataLoader` from `train_iterator`, and explain its failures."""
 
 from __future__ import annotations
 
@@ -11,44 +11,63 @@ from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.config import Config
 from ipubench.errors import RunError
 
+_ASYNC_FAILED = (
+    "PopTorch's Async loader failed. It takes only flat tensors of fixed shapes, and does not pass on "
+    "a dataset's error; try --train_iterator.async_mode false or --benchmark.loader native"
+)
+
 
 def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
-    """It makes whole steps from the micro-batch size, and splits a map-style dataset among instances itself."""
+    """Return a loader whose batches are whole steps. It shards a map-style dataset among instances itself.
+
+    In Async mode, each `iter()` call in mid-epoch restarts the epoch, and a batch is valid only until the
+    next one is requested.
+    """
     poptorch, iterator = import_poptorch(), config.train_iterator
     arguments: dict[str, Any] = {"mode": poptorch.DataLoaderMode.Sync}
     if iterator.async_mode:
-        # PopTorch does not check these for strings: it silently takes Sync, and spawn.
+        # These must be enums: given a string, PopTorch silently falls back to Sync and to spawn.
         strategy = getattr(poptorch.SharingStrategy, iterator.async_options.sharing_strategy)
         async_options = {**iterator.async_options.model_dump(), "sharing_strategy": strategy}
         arguments = {"mode": poptorch.DataLoaderMode.Async, "async_options": async_options}
     if iterator.num_workers:
         arguments["timeout"] = config.benchmark.timeout_seconds
     if not config.workload.dataset:
-        # Without this argument PopTorch warns that every worker will repeat a stream. Ours share theirs out.
+        # Silences PopTorch's warning that each worker repeats an IterableDataset: ours shard by worker.
         arguments["worker_init_fn"] = None
     if hasattr(dataset, "collate_fn"):
         arguments["collate_fn"] = dataset.collate_fn
-    return poptorch.DataLoader(
-        options,
-        dataset,
-        batch_size=iterator.batch_size,
-        num_workers=iterator.num_workers,
-        drop_last=True,
-        persistent_workers=iterator.persistent_workers and iterator.num_workers > 0,
-        auto_distributed_partitioning=not isinstance(dataset, IterableDataset),
-        **arguments,
-    )
+    try:
+        return poptorch.DataLoader(
+            options,
+            dataset,
+            batch_size=iterator.batch_size,
+            num_workers=iterator.num_workers,
+            drop_last=True,
+            persistent_workers=iterator.persistent_workers and iterator.num_workers > 0,
+            auto_distributed_partitioning=not isinstance(dataset, IterableDataset),
+            **arguments,
+        )
+    except (ConnectionError, FileNotFoundError) as error:
+        if not iterator.async_mode:
+            raise
+        # The Async process died on its first batch while this one was still connecting to its shared memory.
+        raise RunError(_ASYNC_FAILED) from error
 
 
 @contextlib.contextmanager
 def async_failures_explained() -> Iterator[None]:
-    """The Async loader's process prints its own error, and passes on only that it failed."""
+    """Add advice to the Async loader's errors. Its process prints the cause, and reports only that it failed."""
     try:
         yield
     except Exception as error:
         if not any(words in str(error) for words in ("worker thread failed to start", "in the data fetcher")):
             raise
-        raise RunError(
-            "PopTorch's Async loader failed. It takes only flat tensors of fixed shapes, and hides a sample's "
-            "error; try --train_iterator.async_mode false or --benchmark.loader native"
-        ) from error
+        raise RunError(_ASYNC_FAILED) from error
+
+
+def close_poptorch_loader(loader: Any) -> None:
+    """Stop the loader's processes, in either mode."""
+    loader.terminate()
+    # That stops only the Async process. In Sync mode, torch's workers stop when their iterator is dropped.
+    loader._iterator = None

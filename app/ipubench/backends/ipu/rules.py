@@ -1,4 +1,4 @@
-"""The SDK's rules, checked without the SDK, because it reports most of them only after a long compilation."""
+"""Check a config against the Poplar SDK's rules up front. The SDK reports most of them only while compiling."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
 
-_MOST_IPUS = 64
+_MAX_IPUS_PER_INSTANCE = 64
 
 
 def ipus_per_replica(config: Config) -> int:
@@ -16,6 +16,7 @@ def ipus_per_replica(config: Config) -> int:
 
 
 def check_rules(config: Config, rank: RankInfo) -> None:
+    """Raise one InputError that lists every rule that the config or the launch breaks."""
     problems = list(_problems(config, rank))
     if problems:
         raise InputError("\n".join(problems))
@@ -23,15 +24,15 @@ def check_rules(config: Config, rank: RankInfo) -> None:
 
 def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
     options, ipus = config.ipu_options, ipus_per_replica(config)
-    route = [0, *(ipu for _, ipu in options.pipeline)]
-    stages = 1 + sum(here != there for here, there in zip(route, route[1:]))
+    ipu_order = [0, *(ipu for _, ipu in options.pipeline)]
+    stages = 1 + sum(before != after for before, after in zip(ipu_order, ipu_order[1:]))
     if options.gradient_accumulation < 2 * stages - 1:
         yield (
             f"ipu_options.gradient_accumulation is {options.gradient_accumulation}, but a pipeline of {stages} "
             f"stages needs at least {2 * stages - 1}"
         )
-    if len(set(route)) < ipus:
-        yield f"ipu_options.pipeline uses IPUs {sorted(set(route))}; number them from 0 without gaps"
+    if len(set(ipu_order)) < ipus:
+        yield f"ipu_options.pipeline uses IPUs {sorted(set(ipu_order))}; number them from 0 without gaps"
     if options.num_io_tiles and options.num_io_tiles not in range(32, 193, 2):
         yield f"ipu_options.num_io_tiles is {options.num_io_tiles}, but should be 0, or even and from 32 to 192"
     if 1 < len(options.available_memory_proportion) < ipus:
@@ -41,13 +42,16 @@ def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
         )
     if options.compile_only and options.use_ipu_model:
         yield "ipu_options.compile_only and ipu_options.use_ipu_model cannot both be true"
-    if ipus * options.num_replicas > _MOST_IPUS:
+    if ipus * options.num_replicas > _MAX_IPUS_PER_INSTANCE:
         yield (
             f"ipu_options.num_replicas is {options.num_replicas}, which takes {ipus * options.num_replicas} "
-            f"IPUs, but one instance holds {_MOST_IPUS} at most; start more instances with poprun"
+            f"IPUs, but one instance holds {_MAX_IPUS_PER_INSTANCE} at most; start more instances with poprun"
         )
     if rank.world_size > 1 and rank.launcher != "poprun":
-        yield f"instances on IPUs must be started by poprun, which joins their gradients, not by {rank.launcher}"
+        yield (
+            f"instances on IPUs must be started by poprun, not by {rank.launcher}, because only poprun "
+            "sets up the gradient all-reduce between them"
+        )
     # The SDK rounds a replica's IPUs up to a power of two.
     if rank.ipus_per_replica not in (None, ipus, 1 << (ipus - 1).bit_length()):
         yield (

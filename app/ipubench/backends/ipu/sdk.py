@@ -15,6 +15,7 @@ from ipubench.launch.rank import RankInfo
 
 
 def import_poptorch() -> Any:
+    """Return the `poptorch` module, or raise an InputError that says how to make it importable."""
     try:
         import poptorch
     except ModuleNotFoundError as error:
@@ -38,18 +39,22 @@ def import_poptorch() -> Any:
 
 
 def step_options(config: Config, rank: RankInfo) -> Any:
-    """Options that set the size of a step and this instance's share. They need no IPU."""
+    """Options with only the step size and this instance's rank. They are enough for PopTorch's loader."""
     options = import_poptorch().Options()
     options.replicationFactor(config.ipu_options.num_replicas)
-    # A new Options has taken its identity from Open MPI's variables, which torchrun does not set.
+    # PopTorch reads its rank only from Open MPI's variables, which other launchers do not set.
     options.Distributed.configureProcessId(rank.index, rank.world_size)
-    return _sized(options, config)
+    return _with_step_size(options, config)
 
 
 def device_options(config: Config, rank: RankInfo) -> Any:
+    """Every option needed to compile and run the model."""
     poptorch, wanted = import_poptorch(), config.ipu_options
-    if rank.launcher == "poprun":
-        options = _sized(_popdist_options(rank.ipus_per_replica or ipus_per_replica(config)), config)
+    # PopDist's options select a device by id, and PopTorch refuses to compile offline once an id is set.
+    # Plain options with this instance's rank give the compiler the same replica counts without an id.
+    if rank.launcher == "poprun" and not wanted.compile_only:
+        popdist_options = _popdist_options(rank.ipus_per_replica or ipus_per_replica(config))
+        options = _with_step_size(popdist_options, config)
     else:
         options = step_options(config, rank)
     options.autoRoundNumIPUs(True)
@@ -65,11 +70,13 @@ def device_options(config: Config, rank: RankInfo) -> Any:
         .useOnChipStorage(not wanted.optimizer_state_offchip)
         .useReplicatedTensorSharding(wanted.replicated_tensor_sharding and wanted.num_replicas > 1)
     )
-    if shares := wanted.available_memory_proportion:
-        ipus = range(ipus_per_replica(config))
-        options.setAvailableMemoryProportion({f"IPU{ipu}": shares[ipu % len(shares)] for ipu in ipus})
-    # Each of these is skipped rather than set to "off": 0 tiles is an error, and the others would overrule
-    # PopTorch's own variables.
+    if proportions := wanted.available_memory_proportion:
+        options.setAvailableMemoryProportion(
+            {f"IPU{ipu}": proportions[ipu % len(proportions)] for ipu in range(ipus_per_replica(config))}
+        )
+    _set_popart_memory_options(options)
+    # These are left unset rather than set to "off": 0 tiles is an error, and the others would override
+    # PopTorch's own environment variables.
     if wanted.num_io_tiles:
         options.TensorLocations.numIOTiles(wanted.num_io_tiles)
     if wanted.use_ipu_model:
@@ -83,7 +90,17 @@ def device_options(config: Config, rank: RankInfo) -> Any:
     return options
 
 
-def _sized(options: Any, config: Config) -> Any:
+def _set_popart_memory_options(options: Any) -> None:
+    """The memory settings of Graphcore's applications. PopTorch documents `_Popart` as the way to set them."""
+    # Compile no code for copying gradient accumulators to the host, where nothing reads them.
+    options._Popart.set("disableGradAccumulationTensorStreams", True)
+    # Accumulate each gradient as soon as it is ready, so that its memory can be reused.
+    options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
+    # Choose in-place operations by the IPU's own priorities.
+    options._Popart.setPatterns({"UpdateInplacePrioritiesForIpu": True})
+
+
+def _with_step_size(options: Any, config: Config) -> Any:
     options.deviceIterations(config.ipu_options.device_iterations)
     options.Training.gradientAccumulation(config.ipu_options.gradient_accumulation)
     return options
