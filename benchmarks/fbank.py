@@ -17,7 +17,7 @@ from torchaudio.compliance import kaldi
 
 from benchmarks import ROOT
 from benchmarks.turns import Targets, ratio, take_turns
-from ipubench.config.data_keys import FbankConf
+from ipubench.workloads.conformer.keys.data import FbankConf
 from ipubench.workloads.conformer.speech.fbank import Fbank
 
 RATE = 16000

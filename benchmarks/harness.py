@@ -15,7 +15,7 @@ from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
-from ipubench.execution.runner import take_steps
+from ipubench.execution.windows import take_steps
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200
@@ -26,7 +26,7 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         display = Display(config, stack)
         job = stack.enter_context(assemble(config, display))
-        backend = job.backend
+        backend = job.executor
         assert backend is not None
         batch = backend.make_resident(next(job.batches))
 

@@ -6,6 +6,7 @@ python -m benchmarks.step [--rounds N]
 from __future__ import annotations
 
 import argparse
+import contextlib
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -16,12 +17,14 @@ import torch
 
 from benchmarks.stepper import Stepper
 from benchmarks.turns import Targets, ratio, take_turns
+from ipubench import load_config
 from ipubench.backends.eager import matmul
 from ipubench.backends.eager.cpu import CpuExecutor
-from ipubench.config import Config
+from ipubench.host.allocator import keeping_freed_memory
 from ipubench.host.cores import usable_cores
 from ipubench.workloads.conformer import costs
 
+PROCESS_LIFETIME = contextlib.ExitStack()
 SIZES = (512, 1024, 1536, 2048, 3072, 4096)
 TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix products at the best size, GFLOP/s"
 
@@ -29,6 +32,8 @@ TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix product
 @lru_cache(maxsize=None)
 def stepper(path):
     torch.set_num_threads(usable_cores())
+    if path == "tuned":
+        PROCESS_LIFETIME.enter_context(keeping_freed_memory())
     made = Stepper(CpuExecutor, {"benchmark.path": path, "ipu_options.gradient_accumulation": usable_cores()})
     made.rate()
     return made
@@ -44,7 +49,7 @@ def product_rate():
 
 def tuned_flops_per_sample():
     """What the tuned path really multiplies. Work that it repeats to save memory is left out."""
-    config = Config()
+    config = load_config({})
     width, frames = config.encoder.output_size, costs.subsampled(config.encoder.max_len)
     folded = config.encoder.num_blocks * (frames * width * width + frames * frames * width)
     shared = config.decoder.num_blocks * (frames + config.decoder.max_len) * width * width
@@ -67,7 +72,7 @@ def main():
         }
         rates = take_turns(contenders, rounds)
 
-    reference, done = costs.flops_per_sample(Config()) / 1e9, tuned_flops_per_sample() / 1e9
+    reference, done = costs.flops_per_sample(load_config({})) / 1e9, tuned_flops_per_sample() / 1e9
     print(f"tuned over plain: {ratio(rates, TUNED, PLAIN):.2f}")
     print(f"plain share of the matrix-product rate: {ratio(rates, PLAIN, PRODUCTS) * reference:.2f}")
     harshest = median(rates[TUNED]) * done / max(rates[PRODUCTS])

@@ -7,19 +7,19 @@ import time
 
 import torch
 
-from ipubench import DataLoader, GenerateDataset
+from ipubench import DataLoader, GenerateDataset, load_config
 from ipubench.backends.protocol import Setup
-from ipubench.config import Config, nest
 from ipubench.planning.plan import samples_per_step
 from ipubench.workloads.conformer.model import build_conformer
+from ipubench.workloads.registry import select
 
 
 class Stepper:
     def __init__(self, backend_type, changes, target_device=None):
-        self.config = config = Config.model_validate(nest(changes))
+        self.config = config = load_config({}, changes)
         torch.manual_seed(0)
         model = build_conformer(config, tuned=config.benchmark.path == "tuned")
-        self.backend = backend_type(Setup(model, config))
+        self.backend = backend_type(Setup(model, config, model_info=select(config).model.info()))
         dataset = GenerateDataset(config.to_dict())
         self._samples = samples_per_step(config)
         self._loader = DataLoader(

@@ -1,9 +1,10 @@
 import re
 
-from ipubench.config.schema import KEYS, SECTIONS
+from ipubench.workloads.registry import config_schema
 from tests.support import ROOT
 from tools import config_reference
 
+KEYS, SECTIONS = config_schema().all_keys(), config_schema().all_sections()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -147,3 +147,37 @@ def fails(config):
 
 def nothing(config):
     return None
+
+
+class LeafLoss(Linear):
+    def forward(self, values, index):
+        return torch.tensor(super().forward(values, index).item(), requires_grad=True)
+
+
+class DetachedLoss(Linear):
+    def forward(self, values, index):
+        return super().forward(values, index).detach().requires_grad_() * 2
+
+
+class CollatesNothing(Numbers):
+    def collate_fn(self, samples):
+        return torch.empty(0, 3), torch.empty(0)
+
+
+class BrokenCollate(Numbers):
+    def collate_fn(self, samples):
+        return {}["label"]
+
+
+class OneShot(Stream):
+    def __init__(self, config):
+        super().__init__(config)
+        self.samples = super().__iter__()
+
+    def __iter__(self):
+        return self.samples
+
+
+class Overstated(Stream):
+    def __len__(self):
+        return 400

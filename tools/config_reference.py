@@ -11,7 +11,8 @@ from typing import Literal, get_args, get_origin
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "app"))
 
-from ipubench.config.schema import KEYS  # noqa: E402
+from ipubench.config.fields import Mark  # noqa: E402
+from ipubench.workloads.registry import config_schema  # noqa: E402
 
 PAGE = ROOT / "docs/config-keys.md"
 _UNUSED = ("val_dataset", "val_iterator", "checkpoints", "compute_cer")
@@ -26,8 +27,9 @@ Graphcore's sections {", ".join(f"`{name}`" for name in _UNUSED)} are checked, a
 
 
 def reference() -> str:
-    lines = [_OPENING]
-    for section, members in groupby(KEYS.items(), lambda entry: entry[0].partition(".")[0]):
+    lines, schema = [_OPENING], config_schema()
+    unused = schema.marked(Mark.UNUSED)
+    for section, members in groupby(schema.all_keys().items(), lambda entry: entry[0].partition(".")[0]):
         if section in _UNUSED:
             continue
         lines += [f"## {section}\n", "| key | default | meaning |", "|---|---|---|"]
@@ -35,7 +37,8 @@ def reference() -> str:
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
             default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-            lines.append(f"| `{key.partition('.')[2]}` | `{default}` | {field.description}{listed} |")
+            meaning = " ".join(filter(None, ["No effect." * (key in unused), field.description]))
+            lines.append(f"| `{key.partition('.')[2]}` | `{default}` | {meaning}{listed} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ipubench.config import load_config
     from ipubench.execution.runner import run
     from ipubench.loader import DataLoader, DataLoaderBuilder
+    from ipubench.workloads import load_config
     from ipubench.workloads.conformer.synthetic import GenerateDataset
 
 __all__ = ["DataLoader", "DataLoaderBuilder", "GenerateDataset", "load_config", "run"]
@@ -19,7 +19,7 @@ _HOMES = {
     "DataLoader": "loader",
     "DataLoaderBuilder": "loader",
     "GenerateDataset": "workloads.conformer.synthetic",
-    "load_config": "config",
+    "load_config": "workloads",
     "run": "execution.runner",
 }
 

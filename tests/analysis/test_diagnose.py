@@ -4,6 +4,7 @@ import pytest
 
 from ipubench import load_config
 from ipubench.analysis.diagnose.advice import Measurements, advise
+from ipubench.backends.registry import backend_named
 from tests.support import workload
 
 WORKERS = "train_iterator.num_workers"
@@ -30,7 +31,15 @@ def diagnosis(rates, busy, workers=2, cores=4, loaders=None):
     config = load_config({}, {WORKERS: workers})
     loaders = {"native": rates[0], **(loaders or {})}
     return advise(
-        Measurements(config, "cpu", "native", dict(zip(names, rates)), dict(zip(names, busy)), cores, loaders)
+        Measurements(
+            config,
+            backend_named("cpu"),
+            "native",
+            dict(zip(names, rates)),
+            dict(zip(names, busy)),
+            cores,
+            loaders,
+        )
     )
 
 

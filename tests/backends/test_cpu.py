@@ -10,15 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from ipubench import load_config
 from ipubench.backends.batches import rows
 from ipubench.backends.eager import passes
 from ipubench.backends.eager.cpu import CpuExecutor
-from ipubench.backends.protocol import Setup
 from ipubench.backends.schedule import learning_rate
-from ipubench.config import Config, nest
 from ipubench.errors import InputError, RunError
 from ipubench.workloads.conformer import costs
-from tests.backends.training import OWN_MODEL, Regression, losses, points, train
+from tests.backends.training import OWN_MODEL, Regression, losses, points, setup_for, train
 from tests.workloads.conformer.model.tiny import relative_error, seeded_model, tiny_config, varied_batch
 
 ACCUMULATION, JOINED = "ipu_options.gradient_accumulation", "benchmark.micro_batches_per_pass"
@@ -41,7 +40,9 @@ def test_it_overfits_a_few_samples(path):
 @pytest.mark.parametrize("limit", [None, 5.0, 1e6])
 def test_a_step_is_adam_with_the_schedule_and_clipping(path, limit):
     counts = {ACCUMULATION: 3, "ipu_options.num_replicas": 2, "ipu_options.device_iterations": 2}
-    config = tiny_config({**counts, "benchmark.path": path, "optimizer.max_grad_norm": limit})
+    config = tiny_config(
+        {**counts, "train_dataset.dtype": "FLOAT16", "benchmark.path": path, "optimizer.max_grad_norm": limit}
+    )
     batches = [varied_batch(config, 24, seed) for seed in range(2)]
     outcomes, model, facts = train(config, batches)
 
@@ -157,7 +158,7 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
     config = tiny_config({"train_dataset.dtype": "FLOAT32"})
     batch = varied_batch(config, 2)
     expected = train(config, [batch])[0][0]
-    with closing(CpuExecutor(Setup(seeded_model(config), config))) as backend:
+    with closing(CpuExecutor(setup_for(seeded_model(config), config))) as backend:
         resident = backend.make_resident(batch)
         batch[1].zero_()
         backend.step(resident)
@@ -169,8 +170,10 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
 @settings(max_examples=40)
 @given(free=st.integers(0, 2**38), accumulation=st.integers(1, 100), enough=st.none() | st.integers(0, 64))
 def test_the_chosen_pass_fits_in_memory_and_divides_the_update(free, accumulation, enough):
-    config = Config.model_validate(nest({ACCUMULATION: accumulation}))
-    joined = passes.micro_batches_per_pass(config, free_bytes=free, bytes_per_value=4, enough_samples=enough)
+    config = load_config({}, {ACCUMULATION: accumulation})
+    joined = passes.micro_batches_per_pass(
+        setup_for(None, config), free_bytes=free, bytes_per_value=4, enough_samples=enough
+    )
     assert accumulation % joined == 0
     if joined > 1:
         assert (
@@ -180,6 +183,9 @@ def test_the_chosen_pass_fits_in_memory_and_divides_the_update(free, accumulatio
 
 
 def test_the_choice_is_steady_while_free_memory_wanders():
-    config = Config.model_validate(nest({ACCUMULATION: 72}))
+    config = load_config({}, {ACCUMULATION: 72})
     free = (gibibytes * 2**30 for gibibytes in range(20, 36))
-    assert {passes.micro_batches_per_pass(config, free_bytes=each, bytes_per_value=4) for each in free} == {9}
+    assert {
+        passes.micro_batches_per_pass(setup_for(None, config), free_bytes=each, bytes_per_value=4)
+        for each in free
+    } == {9}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ipubench.backends.eager import update
-from ipubench.backends.eager.executor import EagerExecutor, Method
+from ipubench.backends.eager.executor import EagerExecutor, StepOptions
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
 from tests.workloads.conformer.model.tiny import relative_error, tiny_config
 
@@ -19,18 +19,18 @@ needs_float16 = pytest.mark.skipif(
 
 
 class AsGpu(EagerExecutor):
-    def __init__(self, setup, **method):
-        super().__init__(setup, Method(CPU, "stand-in", 1, **method))
+    def __init__(self, setup, **options):
+        super().__init__(setup, StepOptions(CPU, "stand-in", 1, **options))
 
     def close(self):
         pass
 
 
-def run(scale, steps, **method):
+def run(scale, steps, **options):
     config = tiny_config(
         {**OWN_MODEL, "optimizer.loss_scaling": scale, "ipu_options.gradient_accumulation": 2}
     )
-    return train(config, [points(4)] * steps, Regression(), partial(AsGpu, **method))
+    return train(config, [points(4)] * steps, Regression(), partial(AsGpu, **options))
 
 
 @needs_float16
@@ -54,7 +54,7 @@ def test_float16_goes_on_backing_off_from_a_scale_far_too_high():
 def test_the_scale_recovers_but_never_beyond_the_configured_one(monkeypatch):
     monkeypatch.setattr(update, "_RECOVERY_UPDATES", 2)
     model = torch.nn.Linear(1, 1, bias=False)
-    updater = update.Updater(model, tiny_config().optimizer, CPU, fused=False, back_off=True)
+    updater = update.Updater(model, tiny_config().optimizer, CPU, fused=False, dynamic_scale=True)
     scales = []
     for gradient in (float("inf"), 1.0, float("nan"), 1.0, 1.0, 1.0, 1.0, 1.0, 1.0):
         model.weight.grad = torch.tensor([[gradient]])
@@ -64,7 +64,7 @@ def test_the_scale_recovers_but_never_beyond_the_configured_one(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_the_rehearsal_for_a_compiler_changes_nothing(mode, monkeypatch):
+def test_the_dry_run_for_a_compiler_changes_nothing(mode, monkeypatch):
     # A real compilation takes longer than all these tests together; the GPU's tests make one.
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
     outcomes, model, _ = run(1024, 3, compile_mode=mode)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ipubench.backends.batches import rows
-from ipubench.backends.eager import exchange
+from ipubench.backends.eager import all_reduce
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
 from tests.workloads.conformer.model.tiny import relative_error, tiny_config, varied_batch
 
@@ -24,8 +24,8 @@ def instance(rank, folder, waiting):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
     place = {"instances": 2, "local_index": rank, "local_instances": 2}
-    found, buckets, send = {}, [], exchange.allreduce_hook
-    exchange.allreduce_hook = lambda group, bucket: buckets.append(bucket.is_last()) or send(group, bucket)
+    found, buckets, send = {}, [], all_reduce.allreduce_hook
+    all_reduce.allreduce_hook = lambda group, bucket: buckets.append(bucket.is_last()) or send(group, bucket)
 
     config = tiny_config({ACCUMULATION: 2, "benchmark.micro_batches_per_pass": 1})
     outcomes, model, _ = train(config, [rows(batch, 4 * rank, 4 * rank + 4) for batch in BATCHES], **place)
@@ -45,7 +45,7 @@ def instance(rank, folder, waiting):
             assert waiting.wait(120)
             time.sleep(DELAY)
 
-    exchange.allreduce_hook = send_and_tell
+    all_reduce.allreduce_hook = send_and_tell
     model.register_forward_hook(lag)
     outcomes, *_ = train(config, [points(8)[4 * rank : 4 * rank + 4]] * 3, model, **place)
     found.update(own_weights=dict(model.named_parameters()), peer_wait=outcomes[-1].peer_wait)

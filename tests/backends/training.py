@@ -9,16 +9,22 @@ from torch import nn
 
 from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.protocol import Setup
+from ipubench.workloads.registry import select
 from tests.workloads.conformer.model.tiny import seeded_model
 
 OWN_MODEL = {"workload.model": "mine:model"}
 
 
-def train(config, batches, model=None, backend=CpuExecutor, **place):
+def setup_for(model, config, **rank):
+    workload = select(config)
+    return Setup(model, config, model_info=workload.model.info(), data_dtype=workload.data.dtype, **rank)
+
+
+def train(config, batches, model=None, backend=CpuExecutor, **rank):
     """The outcome of each step, the model, and the backend's facts."""
     model = seeded_model(config) if model is None else model
     outcomes = []
-    with closing(backend(Setup(model, config, **place))) as device:
+    with closing(backend(setup_for(model, config, **rank))) as device:
         device.compile(batches[0])
         for batch in batches:
             device.step(batch)

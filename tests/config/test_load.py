@@ -1,3 +1,4 @@
+import pickle
 import time
 
 import pytest
@@ -6,10 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipubench import load_config
-from ipubench.config.effects import without_effect
-from ipubench.config.schema import KEYS
+from ipubench.backends.registry import backend_named
+from ipubench.config.fields import Mark
 from ipubench.errors import InputError
+from ipubench.execution.effects import without_effect
+from ipubench.workloads.registry import config_schema
 
+KEYS = config_schema().all_keys()
 ANCHORED = """\
 encoder: {output_size: &width 64}
 decoder: {vocab_size: &vocabulary 30, encoder_output_size: *width}
@@ -179,7 +183,9 @@ def test_extends_and_data_paths_are_relative_to_their_file(write):
 
 
 def test_every_key_is_documented_and_a_resolved_config_loads_again(write):
-    assert all(field.description for field in KEYS.values())
+    assert {key for key, field in KEYS.items() if not field.description} <= {
+        *config_schema().marked(Mark.UNUSED)
+    }
     config = load_config("pod64")
     assert load_config(write(yaml.safe_dump(config.to_dict()))).to_dict() == config.to_dict()
 
@@ -198,5 +204,18 @@ def test_keys_without_effect_depend_on_the_run():
     config = load_config(
         {"ipu_options": {"num_io_tiles": 32, "num_replicas": 2}, "vocab": {"unk": "?", "pad": "_"}}
     )
-    assert without_effect(config, "cpu", "native") == ["ipu_options.num_io_tiles", "vocab.*"]
-    assert without_effect(config, "ipu", "poptorch") == ["vocab.*"]
+    assert without_effect(config, backend_named("cpu"), "native") == ["ipu_options.num_io_tiles", "vocab.*"]
+    assert without_effect(config, backend_named("ipu"), "poptorch") == ["vocab.*"]
+
+
+def test_an_integer_in_exponent_notation():
+    assert load_config({}, {"benchmark.steps": "1e3"}).benchmark.steps == 1000
+    assert load_config({}, {"scheduler.warmup_steps": "2.5E+4"}).scheduler.warmup_steps == 25000
+    for text in ("1e-3", "1.2345e2", "1e999999999"):
+        assert "benchmark.steps" in refusal({}, {"benchmark.steps": text})
+
+
+def test_a_config_can_be_pickled():
+    config = load_config("speech", {"workload.model": "mine:model"})
+    copy = pickle.loads(pickle.dumps(config))
+    assert copy == config and copy.given() == config.given()

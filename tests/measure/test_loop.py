@@ -6,9 +6,10 @@ import pytest
 
 from ipubench.backends.protocol import StepOutcome
 from ipubench.measure import planted
+from ipubench.measure.head_start import had_head_start
 from ipubench.measure.loop import Step, timed_steps
 from ipubench.measure.statistics import rate_interval
-from ipubench.measure.window import Window, figures, had_head_start
+from ipubench.measure.window import Window, timing
 
 
 class Bench:
@@ -32,7 +33,7 @@ class Bench:
 
     def figures(self):
         steps = timed_steps(self._loaded(), self, len, lambda: self.now)
-        return figures([Window("host", list(itertools.islice(steps, len(self._batches))))])
+        return dict(timing([Window("host", list(itertools.islice(steps, len(self._batches))))]))
 
 
 def test_the_rate_is_not_a_mean_of_rates():
@@ -58,9 +59,9 @@ def test_samples_are_counted_as_consumed(sizes):
 def test_all_samples_over_the_slowest_instance():
     waiting = Window("a", [Step(10, 1.9, 0, 1.0, 1, 0, 1.0)] * 2)
     late = Window("b", [Step(10, 2.0, 0.5, 3.0, 1, 0, 0.0)] * 2)
-    found = figures([waiting, late])
+    found = dict(timing([waiting, late]))
     assert (found["samples_per_sec"], found["losses"], found["straggler"]) == (10, [2, 2], 1)
-    assert figures([late, late])["straggler"] is None
+    assert timing([late, late]).straggler is None
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipubench.analysis.records import TrialRow, Tuning
+from ipubench.measure.formatting import number
 from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
 from ipubench.report import ci
-from ipubench.report.figures import number, result_rows
+from ipubench.report.figures import result_rows
 from ipubench.report.findings import Summary
 from tests.analysis.stored import store
 from tests.support import ROOT
@@ -47,7 +48,7 @@ def report(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("probe", "share"), [(0.2, ", 55% of the matrix-product rate"), (0.1, ""), (None, "")]
+    ("probe", "share"), [(0.2, ", MFU 55% (of the measured matmul peak)"), (0.1, ""), (None, "")]
 )
 def test_a_share_needs_a_probe_that_the_run_did_not_outrun(tmp_path, probe, share):
     result = read_record(store(tmp_path / "run.json", tflops=0.11, matmul_tflops=probe), Result)

@@ -13,23 +13,20 @@ from ipubench.config import flatten
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
 from ipubench.trials.client import Turn
+from ipubench.workloads.registry import all_workloads
 
 _WORKLOAD_KEYS = (
     "workload.",
-    "encoder.",
-    "decoder.",
     "train_iterator.batch_size",
     "ipu_options.num_replicas",
     "ipu_options.gradient_accumulation",
     "ipu_options.device_iterations",
     "ipu_options.enable_synthetic_data",
     "train_dataset.dtype",
-    "train_dataset.sample_cost_ms",
     "trainer.dtype",
 )
-_SPEECH_KEYS = ("train_conf.", "train_dataset.data_mode")
 _ASSUMED_FREEDOM = 30
-"""How many runs' worth of trust an assumed noise gets."""
+"""The degrees of freedom given to an assumed noise level, which is treated as all but known."""
 
 
 def compare(
@@ -69,7 +66,7 @@ def _estimate(
     squares = sum((value - fmean(group)) ** 2 for group in groups for value in group)
     deviation = math.sqrt(squares / max(freedom, 1))
     if freedom < 2:
-        # A run is no steadier than its own steps show, so they may raise the assumption, but never lower it.
+        # The variation between a run's own steps can raise the assumed noise, but never lower it.
         deviation = max(
             deviation, noise, *(relative_error(run.step_seconds) for run in [*baseline, *current])
         )
@@ -98,7 +95,6 @@ def _turn(run: Result) -> Turn:
 
 def _identity(run: Result) -> dict[str, Any]:
     """What must be equal for two rates to mean the same."""
-    keys = _WORKLOAD_KEYS + (_SPEECH_KEYS if run.data == "speech" else ())
     return {
         **run.model_dump(include={"mode", "backend", "loader", "data", "compute_dtype", "parameters"}),
         **{f"environment.{name}": getattr(run.environment, name) for name in ("cpu", "cores", "device")},
@@ -106,8 +102,8 @@ def _identity(run: Result) -> dict[str, Any]:
             f"plan.{name}": getattr(run.plan, name)
             for name in ("instances", "samples_per_step", "global_batch_size")
         },
-        **({"corpus length": run.plan.dataset_length} if run.data == "speech" else {}),
-        **{key: value for key, value in flatten(run.config).items() if key.startswith(keys)},
+        **{key: value for key, value in flatten(run.config).items() if key.startswith(_WORKLOAD_KEYS)},
+        **{name: value for workload in all_workloads() for name, value in workload.identity(run).items()},
     }
 
 

@@ -1,1 +1,1 @@
-"""What runs a training step: the protocol, and its CPU, CUDA and IPU forms."""
+"""Where a job runs: the backend protocol, the registry, and one folder for each kind of device."""

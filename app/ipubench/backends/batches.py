@@ -20,6 +20,10 @@ def sample_count(batch: Any) -> int:
         raise InputError(
             f"a batch needs its samples along dimension 0 of every field, but {found}; check workload.dataset"
         )
+    if not lengths[0]:
+        raise InputError(
+            "a batch is empty: its fields have length 0; the dataset's collate_fn must keep a sample"
+        )
     return lengths[0]
 
 

@@ -1,27 +1,35 @@
-"""What the runner needs from a device."""
+"""What a backend supplies: a `Backend` that describes it without torch, and an `Executor` that runs steps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Protocol
-
-import torch
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ContextManager, Iterable, Mapping, Protocol
 
 from ipubench.config import Config
+from ipubench.launch.rank import RankInfo
+from ipubench.planning.model_info import ModelInfo
+
+if TYPE_CHECKING:
+    import torch
+
+    from ipubench.launch.group import Group
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Everything that a backend is built from."""
+    """Everything that an executor is built from."""
 
     model: torch.nn.Module
-    """In FLOAT32 on the host, with the same starting weights in every instance."""
+    """In FLOAT32 on the host, with the same initial weights in every instance."""
     config: Config
     """With the launcher's replica count in `ipu_options.num_replicas`."""
     instances: int = 1
-    """Above 1 on a CPU or GPU, torch.distributed's default group is up, on gloo."""
     local_index: int = 0
     local_instances: int = 1
+    model_info: ModelInfo = field(default_factory=ModelInfo)
+    data_dtype: str | None = None
+    """The type of the dataset's floating-point fields, if the config decides it."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +41,9 @@ class StepOutcome:
     applied: int
     """Weight updates made."""
     skipped: int
-    """Weight updates left out because the gradient overflowed."""
+    """Weight updates skipped because the gradient overflowed."""
     peer_wait: float = 0.0
-    """Seconds spent exchanging gradients, which includes waiting for slower instances."""
+    """Seconds spent in the gradient all-reduce, which includes waiting for slower instances."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,11 @@ class DeviceFacts:
     peak_memory_bytes: int | None = None
     """On the device, where it has memory of its own."""
     notes: tuple[str, ...] = ()
-    """Sentences for the reader, such as that replicas ran in turn."""
+    """Sentences for the reader, such as that replicas ran one after another."""
 
 
 class Executor(Protocol):
-    """Owns the whole host step, because PopTorch compiles forward, backward and update into one call.
+    """Runs the whole training step, because PopTorch compiles forward, backward and update into one call.
 
     A batch is what the loader yields: a tensor, or a sequence or mapping of fields, each with the step's
     samples along dimension 0. The model is called with those fields, by position or by name.
@@ -65,17 +73,110 @@ class Executor(Protocol):
         """Do the one-off work for batches like this one, without changing the weights."""
 
     def make_resident(self, batch: Any) -> Any:
-        """A copy of the batch that outlives the loader, as near to the device as it can be."""
+        """A copy of the batch that outlives the loader, on the device if that is possible."""
 
     def step(self, batch: Any) -> None:
         """Start `device_iterations` updates. The device may still be working when this returns."""
 
     def finish(self) -> StepOutcome:
-        """Wait until the device has done the last step."""
+        """Wait until the device has finished the last step."""
 
     def matmul_flops(self) -> float | None:
-        """Measure the device's rate on large matrix products, in FLOP/s, in well under a second."""
+        """Measure the device's peak rate on large matrix products, in FLOP/s, in well under a second."""
 
     def facts(self) -> DeviceFacts: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why a backend cannot run on this machine."""
+
+    reason: str
+    """A clause, such as "no CUDA GPU is visible"."""
+    fix: str = ""
+    """Shown only to a user who asked for this backend."""
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """Settings that may make a job faster, and a sentence on why."""
+
+    reason: str
+    settings: Mapping[str, Any]
+
+
+class Backend(ABC):
+    """A kind of device. `plan` uses this description too, so torch is imported only inside the methods.
+
+    A new backend sets `name` and implements `build`; the other members have defaults.
+    """
+
+    name: str
+    """Its value of `benchmark.backend`."""
+    default_loader = "native"
+    """What `benchmark.loader: auto` means. Any name but native and torch is built by `open_loader`."""
+    exclusive = False
+    """Only one process at a time can hold the device."""
+    computes_on_host = False
+    """The model uses the host's cores and memory."""
+    runs_eagerly = True
+    """It runs ordinary PyTorch, so a model's tuned path and torch's profiler work on it."""
+    own_keys: tuple[str, ...] = ()
+    """Prefixes of the config keys that no other backend reads."""
+
+    @abstractmethod
+    def build(self, setup: Setup, group: Group) -> Executor:
+        """Every instance of the job calls this at the same point."""
+
+    def is_installed(self) -> bool:
+        """Whether `plan`, which looks for no device, should assume that `auto` chooses this backend."""
+        return False
+
+    def is_required(self, config: Config) -> bool:
+        """Whether the config has a setting that makes sense on this backend alone."""
+        return False
+
+    def why_unavailable(self, config: Config) -> Unavailable | None:
+        return None
+
+    def check(self, config: Config, rank: RankInfo) -> None:
+        """Raise an InputError for a config that this backend cannot run."""
+        return
+
+    def ignored_keys(self, config: Config) -> Iterable[str]:
+        """Prefixes of the keys that make no difference to this run."""
+        return ()
+
+    def plan_rows(self, config: Config, instances: int) -> Iterable[tuple[str, str]]:
+        """Extra lines for `plan`, as labels and values."""
+        return ()
+
+    def only_compiles(self, config: Config) -> bool:
+        return False
+
+    def with_profiling(self, config: Config) -> Config:
+        """The config for `train --profile`, for a device that has a profiler of its own."""
+        return config
+
+    def open_loader(
+        self, config: Config, dataset: Any, rank: RankInfo, splits_itself: bool
+    ) -> ContextManager[Iterable[Any]]:
+        """The loader that `default_loader` names; each iteration over it is an epoch of whole steps.
+
+        `splits_itself` says that the dataset is a stream that shards itself among workers.
+        """
+        raise NotImplementedError
+
+    def loader_device(self, config: Config, rank: RankInfo) -> torch.device | None:
+        """The device to which the native loader should copy batches in advance, if any."""
+        return None
+
+    def leaves_room_for_another(self) -> bool:
+        """After a few steps: whether a second process of the same job would fit on the device."""
+        return not self.exclusive
+
+    def suggest(self, config: Config, cores: int) -> Suggestion | None:
+        """What `diagnose` should advise when the model is the bottleneck."""
+        return None

@@ -1,4 +1,4 @@
-"""The learning rate: a linear warm-up, then a fall with the square root of the step."""
+"""The learning rate: a linear warm-up, then an inverse square root decay."""
 
 from __future__ import annotations
 

@@ -16,11 +16,11 @@ from ipubench.cli.arguments import split_overrides
 from ipubench.cli.outputs import Output
 from ipubench.cli.signals import defer_ignored_interrupts, signal_of
 from ipubench.cli.streams import GuardedStream, guarded_streams
-from ipubench.config.schema import KEYS
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
 from ipubench.measure.files import descriptor_of
 from ipubench.trials.protocol import report_to_parent
+from ipubench.workloads.registry import config_schema
 
 _COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
 _EXIT_CODES = (
@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
 def _key_hint(word: str) -> str:
     """A hint for a config key that was given without its section."""
     name = word.partition("=")[0].lstrip("-").replace("-", "_")
-    keys = [f"--{key}" for key in KEYS if key.endswith(f".{name}")]
+    keys = [f"--{key}" for key in config_schema().all_keys() if key.endswith(f".{name}")]
     return f"; did you mean {' or '.join(keys)}?" if keys else ""
 
 

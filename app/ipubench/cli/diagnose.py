@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 
 from ipubench.cli import outputs, trials
-from ipubench.config import config_files, load_config
+from ipubench.config import config_files
 from ipubench.errors import Exit
 from ipubench.report.findings import of_diagnosis
 from ipubench.report.terminal import summary_lines
+from ipubench.workloads import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from typing import Any, Iterator, List, Optional
 
-from ipubench.backends.ipu.rules import check_rules, ipus_per_replica
+from ipubench.backends.registry import likely_backend
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
-from ipubench.config import Config, config_files, load_config
-from ipubench.config.effects import without_effect
+from ipubench.config import config_files
 from ipubench.errors import Exit
-from ipubench.execution import preflight
-from ipubench.host import memory as capacity
+from ipubench.execution.preflight import Preflight, preflight, under_launcher
+from ipubench.host.memory import size
 from ipubench.launch.rank import find_rank
 from ipubench.measure.records import Record
-from ipubench.planning.plan import Memory, Plan, loader_name, memory
+from ipubench.planning.memory import Memory
+from ipubench.planning.plan import Plan, make_plan
 from ipubench.report.terminal import columns, note_lines
-from ipubench.workloads.conformer import costs
-from ipubench.workloads.custom import user_code as workload
+from ipubench.workloads import load_config
 
 
 class _PlanRecord(Record, extra="allow"):
@@ -45,56 +43,34 @@ def execute(arguments: argparse.Namespace) -> int:
         rank = replace(
             rank, launcher="poprun", world_size=arguments.instances, local_world_size=arguments.instances
         )
-    config, notes = preflight.under_launcher(load_config(arguments.config, arguments.overrides), rank)
+    config, notes = under_launcher(load_config(arguments.config, arguments.overrides), rank)
     outputs.check(config_files(arguments.config), arguments.output)
-    backend = _likely_backend(config)
-    if backend == "ipu":
-        check_rules(config, rank)
-    loader = loader_name(config, backend)
-    plan = preflight.plan_for(config, rank.world_size, preflight.own_dataset(config))
-    if config.workload.model:
-        workload.find(config, "workload.model")
-    need = memory(config, backend, loader)
-    if problem := capacity.shortfall(need, backend, rank.local_world_size):
-        notes.append(f"It would not fit on this machine: {problem}.")
-    if config.workload.dataset or config.workload.model:
+    backend = None if config.benchmark.mode == "loader" else likely_backend(config)
+    run = preflight(config, backend, rank)
+    plan = make_plan(config, rank.world_size, run.workload.data.length(rank.world_size))
+    if run.shortfall:
+        notes.append(f"It would not fit on this machine: {run.shortfall}.")
+    if run.workload.data.sample_bytes is None or (backend and run.model_info.parameters is None):
         notes.append("The memory leaves out your own dataset or model, whose size is not known before a run.")
-    is_conformer = backend and not config.workload.model
     record = _PlanRecord(
         **asdict(plan),
-        parameters=costs.parameters(config) if is_conformer else None,
-        flops_per_sample=costs.flops_per_sample(config) if is_conformer else None,
-        memory_bytes=need,
+        parameters=run.model_info.parameters,
+        flops_per_sample=run.model_info.flops_per_sample,
+        memory_bytes=run.memory,
         notes=notes,
-        no_effect=without_effect(config, backend, loader),
+        no_effect=run.no_effect,
         config=config.to_dict(),
     )
     if rank.index == 0:
-        title = (
-            f"plan for the {backend} backend and the {loader} loader"
-            if backend
-            else f"plan for the {loader} loader"
-        )
-        summary = [
-            title,
-            *columns(_rows(config, plan, record, backend)),
-            *note_lines(notes, record.no_effect),
-        ]
+        title = f"plan for {f'the {backend.name} backend and ' if backend else ''}the {run.loader} loader"
+        summary = [title, *columns(_rows(run, plan)), *note_lines(notes, run.no_effect)]
         outputs.publish(summary, (arguments.output, record.to_json))
     return Exit.OK
 
 
-def _likely_backend(config: Config) -> str | None:
-    """What `auto` would choose takes torch to find out; a CPU needs the most host memory, so it stands in."""
-    if config.benchmark.mode == "loader":
-        return None
-    if config.benchmark.backend != "auto":
-        return config.benchmark.backend
-    return "ipu" if find_spec("poptorch") else "cpu"
-
-
-def _rows(config: Config, plan: Plan, record: _PlanRecord, backend: str | None) -> Iterator[tuple[str, str]]:
-    options, need, size = config.ipu_options, record.memory_bytes, capacity.size
+def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
+    config, backend, memory, model = run.config, run.backend, run.memory, run.model_info
+    options, on_host = config.ipu_options, bool(backend and backend.computes_on_host)
     factors = (
         f"batch {config.train_iterator.batch_size} x accumulation {options.gradient_accumulation} x "
         f"replicas {options.num_replicas} x device iterations {options.device_iterations}"
@@ -105,13 +81,12 @@ def _rows(config: Config, plan: Plan, record: _PlanRecord, backend: str | None) 
     if plan.dataset_length is not None:
         yield "dataset length", f"{plan.dataset_length:,} samples, {plan.steps_per_epoch:,} steps an epoch"
     yield "steps", f"{plan.warmup_steps:,} to warm up, {plan.steps:,} measured"
-    if record.flops_per_sample:
-        yield "model", f"{record.parameters:,} parameters, {record.flops_per_sample / 1e9:.3g} GFLOP a sample"
-    if backend == "ipu":
-        ipus = ipus_per_replica(config)
-        yield "IPUs", f"{ipus * options.num_replicas * plan.instances}, {ipus} in each replica"
-    yield "host memory", f"{size(capacity.host_bytes(need, backend))} in each instance"
-    in_shared = f"; {size(need.shared)} of it in /dev/shm" if need.shared else ""
-    yield "  loader", f"{size(need.loader)}, at {size(need.batch)} a step{in_shared}"
-    yield "  model and Adam", size(need.model)
-    yield "  activations", size(need.activations) + ("" if backend == "cpu" else ", on the device")
+    if model.flops_per_sample:
+        yield "model", f"{model.parameters:,} parameters, {model.flops_per_sample / 1e9:.3g} GFLOP a sample"
+    if backend:
+        yield from backend.plan_rows(config, plan.instances)
+    yield "host memory", f"{size(memory.on_host(on_host))} in each instance"
+    in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""
+    yield "  loader", f"{size(memory.loader)}, at {size(memory.batch)} a step{in_shared}"
+    yield "  model and Adam", size(memory.model)
+    yield "  activations", size(memory.activations) + ("" if on_host else ", on the device")

@@ -11,14 +11,15 @@ from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
 from ipubench.cli.progress import Advance, is_terminal, progress, say
 from ipubench.cli.signals import raise_deferred_interrupt
-from ipubench.config import Config, config_files, load_config
+from ipubench.config import Config, config_files
 from ipubench.errors import Exit, InputError
 from ipubench.execution.observer import Observer
 from ipubench.launch.rank import find_rank
+from ipubench.measure.formatting import duration, number
 from ipubench.measure.result import Compilation
 from ipubench.planning.plan import Plan
-from ipubench.report.figures import duration, number
 from ipubench.report.terminal import note_lines, result_lines
+from ipubench.workloads import load_config
 
 _LONG_SECONDS = 600
 

@@ -16,13 +16,14 @@ from ipubench.analysis.tune.run import Request, tune
 from ipubench.analysis.tune.search import INSTANCES
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, trials
-from ipubench.config import config_files, flatten, load_config, nest
+from ipubench.config import config_files, flatten, nest
 from ipubench.errors import Exit, InputError
 from ipubench.measure.files import is_stream
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
 from ipubench.trials.client import TrialSpec
+from ipubench.workloads import load_config
 
 _MOST_COMBINATIONS = 1000
 _HEADER = "# Written by `ipubench tune`.\n"

@@ -1,6 +1,6 @@
-"""The schema, YAML files and overrides."""
+"""The config's general sections, YAML files and overrides. Workloads add sections of their own."""
 
-from ipubench.config.load import as_text, config_files, find_config, load_config
+from ipubench.config.load import as_text, config_files, find_config
 from ipubench.config.schema import Config, flatten, nest
 
-__all__ = ["Config", "as_text", "config_files", "find_config", "flatten", "load_config", "nest"]
+__all__ = ["Config", "as_text", "config_files", "find_config", "flatten", "nest"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal, Optional, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from typing_extensions import Annotated
@@ -26,10 +28,32 @@ class Section(BaseModel):
     )
 
 
+@dataclass(frozen=True)
+class Follows:
+    """Annotates a key that takes the value of another key unless it is given."""
+
+    key: str
+
+
+class Mark(Enum):
+    """Other annotations of a key."""
+
+    UNUSED = "accepted so that existing config files load, but read by nothing"
+    DATA_FILE = "a path that may be relative to the config file"
+
+
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _exponent_notation(value: Any) -> Any:
+    """Let an integer be written as `1e3`. pydantic then accepts the float only if it is a whole number."""
+    is_exponent = isinstance(value, str) and re.fullmatch(
+        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value.strip()
+    )
+    return float(value) if is_exponent else _not_bool(value)
 
 
 def _dtype(value: Any) -> Any:
@@ -48,14 +72,18 @@ def listed(value: Any) -> Any:
 
 
 _number = BeforeValidator(_not_bool)
+_integer = BeforeValidator(_exponent_notation)
+_T = TypeVar("_T")
 _LARGEST = 2**31 - 1
 
-Count = Annotated[int, Field(ge=1, le=_LARGEST), _number]
-Natural = Annotated[int, Field(ge=0, le=_LARGEST), _number]
-Seed = Annotated[int, Field(ge=0, lt=2**63), _number]
+Count = Annotated[int, Field(ge=1, le=_LARGEST), _integer]
+Natural = Annotated[int, Field(ge=0, le=_LARGEST), _integer]
+Seed = Annotated[int, Field(ge=0, lt=2**63), _integer]
 Positive = Annotated[float, Field(gt=0), _number]
 NonNegative = Annotated[float, Field(ge=0), _number]
 Share = Annotated[float, Field(ge=0, le=1), _number]
 DropRate = Annotated[float, Field(ge=0, lt=1), _number]
 Dtype = Annotated[Literal["FLOAT16", "FLOAT32"], BeforeValidator(_dtype)]
 Reference = Annotated[str, AfterValidator(_reference)]
+DataFile = Annotated[Optional[str], Mark.DATA_FILE]
+Unused = Annotated[_T, Mark.UNUSED]

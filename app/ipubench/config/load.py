@@ -7,35 +7,32 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Union
 
 from ipubench.config.document import Setting, read_file, read_override
-from ipubench.config.problems import check_is_config, validate
-from ipubench.config.schema import KEYS, SECTIONS, Config, flatten
+from ipubench.config.fields import Mark
+from ipubench.config.problems import C, check_is_config, validate
+from ipubench.config.schema import Config, flatten
 from ipubench.errors import InputError
 
 MAX_FILES = 32
-_DATA_FILES = ("train_dataset.data_list", "vocab.vocab_path", "vocab.bpe_model", "normalizer.cmvn")
+Source = Union[str, "os.PathLike[str]", Mapping[str, Any]]
+"""A file, the name of a bundled config, or a dict of sections."""
 
 
-def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] = "train", overrides: Mapping[str, Any] | None = None
-) -> Config:
-    """Read and check a config: a file, the name of a bundled one, or a dict of sections.
-
-    `overrides` maps dotted keys to values. Anything wrong raises a ValueError that names the cause.
-    """
+def load(schema: type[C], source: Source, overrides: Mapping[str, Any] | None = None) -> C:
+    """Read a config and check it against `schema`. `overrides` maps dotted keys to values."""
     if isinstance(source, Mapping):
         own = {key: Setting(value, "config") for key, value in flatten(source).items()}
-        settings = _with_base(own, [])
+        settings = _with_base(schema, own, [])
     else:
-        settings = _read(find_config(source), [])
+        settings = _read(schema, find_config(source), [])
     for key, value in flatten(overrides or {}).items():
-        _apply(settings, _override(key, value))
-    for key in _DATA_FILES:
+        _apply(settings, _override(schema, key, value))
+    for key in schema.marked(Mark.DATA_FILE):
         if key in settings:
             settings[key] = _located(settings[key])
-    return validate(settings)
+    return validate(schema, settings)
 
 
 def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
@@ -69,17 +66,17 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _read(path: Path, chain: list[Path]) -> dict[str, Setting]:
+def _read(schema: type[Config], path: Path, chain: list[Path]) -> dict[str, Setting]:
     if path.resolve() in [earlier.resolve() for earlier in chain]:
         raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, path]))}")
     if len(chain) == MAX_FILES:
         raise InputError(f"{chain[0]}: extends chains over {MAX_FILES} files, the limit")
     own = read_file(path)
-    check_is_config(str(path), own)
-    return _with_base(own, [*chain, path])
+    check_is_config(schema, str(path), own)
+    return _with_base(schema, own, [*chain, path])
 
 
-def _with_base(own: dict[str, Setting], chain: list[Path]) -> dict[str, Setting]:
+def _with_base(schema: type[Config], own: dict[str, Setting], chain: list[Path]) -> dict[str, Setting]:
     base = own.pop("extends", None)
     if base is None or base.value is None:
         return own
@@ -89,21 +86,21 @@ def _with_base(own: dict[str, Setting], chain: list[Path]) -> dict[str, Setting]
         path = find_config(base.value, base.folder or Path())
     except InputError as error:
         raise InputError(f"{base.origin}: extends: {error}") from None
-    settings = _read(path, chain)
+    settings = _read(schema, path, chain)
     _apply(settings, own)
     return settings
 
 
-def _override(key: str, value: Any) -> dict[str, Setting]:
+def _override(schema: type[Config], key: str, value: Any) -> dict[str, Setting]:
     key = key.replace("-", "_")
-    is_list = key in KEYS and isinstance(KEYS[key].default, tuple)
-    if isinstance(value, str) and (is_list or key in SECTIONS):
+    is_list = key in schema.all_keys() and isinstance(schema.all_keys()[key].default, tuple)
+    if isinstance(value, str) and (is_list or key in schema.all_sections()):
         return read_override(key, value)
     return {key: Setting(None if value in ("null", "~") else value, "command line")}
 
 
 def _apply(settings: dict[str, Setting], changes: Mapping[str, Setting]) -> None:
-    """Set keys anew. The aliases of a key follow it, as they would had the file been edited."""
+    """Override keys. The YAML aliases of a key change with it, as they would if the file were edited."""
     for key, setting in settings.items():
         if setting.alias_of and setting.alias_of in changes:
             settings[key] = replace(changes[setting.alias_of], alias_of=setting.alias_of)

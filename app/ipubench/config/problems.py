@@ -1,70 +1,62 @@
-"""Checks settings against the schema, and words what is wrong."""
+"""Checks settings against the schema, and explains what is wrong."""
 
 from __future__ import annotations
 
 import difflib
 import reprlib
-from typing import Any, Mapping
+from typing import Any, Mapping, TypeVar
 
 from pydantic import ValidationError
 
 from ipubench.config.document import Setting
-from ipubench.config.schema import KEYS, SECTIONS, Config, nest
+from ipubench.config.schema import Config, nest
 from ipubench.errors import InputError
 
 _MOST_SHOWN = 8
-_ESPNET_FILES = (
-    "data_root",
-    "feats_file",
-    "feats_length_file",
-    "target_file",
-    "target_length_file",
-    "cached_data_path",
-)
-# Keys of Graphcore's files before SDK 2.6, with what took their place.
-_RETIRED = {
-    "ipu_options.batches_per_step": "ipu_options.device_iterations",
-    "pipeline": "ipu_options.pipeline",
-    "ipu_options.auto_loss_scaling": "optimizer.loss_scaling",
-    "normalizer.stats_file": "normalizer.cmvn",
-    "checkpoints.save_ck_epoch": "checkpoints.save_per_epoch",
-    "wandb.name": "trainer.wandb_run_name",
-    **{
-        f"{section}.{name}": f"{section}.data_list"
-        for section in ("train_dataset", "val_dataset")
-        for name in _ESPNET_FILES
-    },
-}
+C = TypeVar("C", bound=Config)
 
 
-def validate(settings: Mapping[str, Setting]) -> Config:
+def validate(schema: type[C], settings: Mapping[str, Setting]) -> C:
     # A section whose keys are all commented out reads as null.
     settings = {
-        key: found for key, found in settings.items() if key not in SECTIONS or found.value is not None
+        key: found
+        for key, found in settings.items()
+        if key not in schema.all_sections() or found.value is not None
     }
     _refuse(
         [
             f"{settings[key].origin}: {key} is from a layout older than SDK 2.6; use {successor}"
-            for key, successor in _RETIRED.items()
+            for key, successor in schema.retired_keys().items()
             if key in settings
         ]
     )
-    _refuse([f"{found.origin}: {_unknown(key)}" for key, found in settings.items() if key not in KEYS])
+    _refuse(
+        [
+            f"{found.origin}: {_unknown(schema, key)}"
+            for key, found in settings.items()
+            if key not in schema.all_keys()
+        ]
+    )
     try:
-        return Config.model_validate(nest({key: found.value for key, found in settings.items()}))
+        return schema.model_validate(nest({key: found.value for key, found in settings.items()}))
     except ValidationError as error:
         raise InputError(_joined(_wrong_values(error, settings))) from None
 
 
-def check_is_config(name: str, settings: Mapping[str, Setting]) -> None:
+def check_is_config(schema: type[Config], name: str, settings: Mapping[str, Setting]) -> None:
     """Refuse another tool's file in one line, rather than key by key."""
     tops = list(dict.fromkeys(key.partition(".")[0] for key in settings))
-    known = [*SECTIONS, *(key.rpartition(".")[2] for key in KEYS), "extends", "pipeline"]
+    known = [
+        *schema.all_sections(),
+        *(key.rpartition(".")[2] for key in schema.all_keys()),
+        "extends",
+        "pipeline",
+    ]
     strange = [top for top in tops if not difflib.get_close_matches(top, known, cutoff=0.8)]
     if len(strange) > max(1, len(tops) / 2):
         raise InputError(
             f"{name} is not an ipubench config: it has {', '.join(strange[:4])} "
-            "where sections such as encoder, train_iterator and ipu_options should be"
+            "where sections such as benchmark, train_iterator and ipu_options should be"
         )
 
 
@@ -78,23 +70,24 @@ def _joined(problems: list[str]) -> str:
     return "\n".join(problems[:_MOST_SHOWN] + more)
 
 
-def _unknown(key: str) -> str:
-    if key in SECTIONS:
+def _unknown(schema: type[Config], key: str) -> str:
+    keys = schema.all_keys()
+    if key in schema.all_sections():
         return (
-            f"{key} is a section, and holds keys such as {next(k for k in KEYS if k.startswith(key + '.'))}"
+            f"{key} is a section, and holds keys such as {next(k for k in keys if k.startswith(key + '.'))}"
         )
     section, _, name = key.rpartition(".")
-    if section in KEYS:
+    if section in keys:
         return f"{section} takes a value, not the key {name}"
-    siblings = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == section]
+    siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
     guesses = (
         [f"{section}.{near}" for near in difflib.get_close_matches(name, siblings, 1, 0.75)]
-        or difflib.get_close_matches(key, [known for known in KEYS if known.endswith(f".{name}")], 1, 0)
-        or difflib.get_close_matches(key, [*KEYS, "extends"], 1, 0.8)
+        or difflib.get_close_matches(key, [known for known in keys if known.endswith(f".{name}")], 1, 0)
+        or difflib.get_close_matches(key, [*keys, "extends"], 1, 0.8)
     )
     if guesses:
         return f"unknown key {key}; did you mean {guesses[0]}?"
-    return f"unknown key {key}; the choices are {', '.join(siblings or Config.model_fields)}"
+    return f"unknown key {key}; the choices are {', '.join(siblings or schema.model_fields)}"
 
 
 def _wrong_values(error: ValidationError, settings: Mapping[str, Setting]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Sections that describe the device, the measurement and the user's own code."""
+"""The config sections that describe the device and the measurement."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Literal, Optional, Tuple
 from pydantic import BeforeValidator
 from typing_extensions import Annotated
 
-from ipubench.config.fields import Count, Natural, Positive, Reference, Section, Share, listed
+from ipubench.config.fields import Count, Natural, Positive, Section, Share, listed
 
 
 class IpuOptions(Section):
     num_replicas: Count = 1
     """Replicas in one instance. On a CPU or GPU they run in turn. Under PopRun the launcher's count wins."""
     gradient_accumulation: Count = 1
-    """Micro-batches that each replica adds up for one update."""
+    """Micro-batches whose gradients each replica accumulates for one weight update."""
     device_iterations: Count = 1
-    """Updates in one step."""
+    """Weight updates in one step."""
     compile_only: bool = False
     """IPU only: compile without a device, and measure nothing."""
     use_ipu_model: bool = False
@@ -26,17 +26,17 @@ class IpuOptions(Section):
     available_memory_proportion: Annotated[Tuple[Share, ...], BeforeValidator(listed)] = ()
     """IPU only: temporary memory for matrix products; one value for all IPUs of a replica, or one each."""
     optimizer_state_offchip: bool = False
-    """IPU only: keep Adam's state in streaming memory."""
+    """IPU only: keep the optimizer state in streaming memory."""
     replicated_tensor_sharding: bool = False
-    """IPU only: share Adam's state out among an instance's replicas."""
+    """IPU only: shard the optimizer state across an instance's replicas."""
     executable_cache_dir: Optional[str] = None
     """IPU only: where to keep compiled programs; null leaves that to `POPTORCH_CACHE_DIR` or PopRun."""
     enable_half_partials: bool = True
-    """IPU only: add up products in FLOAT16."""
+    """IPU only: accumulate the partial sums of matrix products in FLOAT16."""
     enable_stochastic_rounding: bool = True
-    """IPU only: round FLOAT16 results at random."""
+    """IPU only: use stochastic rounding for FLOAT16 results."""
     enable_synthetic_data: bool = False
-    """IPU only: the device invents its inputs, and returns no loss."""
+    """IPU only: the device generates random inputs, and returns no loss."""
     enable_profiling: bool = False
     """IPU only: write PopVision reports."""
     profile_path: str = "./profiles"
@@ -59,20 +59,22 @@ class Cuda(Section):
 
 
 class Benchmark(Section):
-    backend: Literal["auto", "ipu", "cuda", "cpu"] = "auto"
+    backend: str = "auto"
     """`auto` is the IPU, else CUDA, else the CPU."""
     loader: Literal["auto", "poptorch", "native", "torch"] = "auto"
     """`auto` is PopTorch's on the IPU, else the native one."""
     mode: Literal["train", "loader", "device"] = "train"
-    """End to end; the loader with no model; or the model on one resident batch."""
+    """Measure the whole job, the loader with no model, or the model on one batch that stays on the device."""
     warmup_steps: Natural = 1
-    """Steps before the clock starts."""
+    """Steps to run before the measurement starts."""
     steps: Optional[Count] = None
     """Measured steps; null runs `trainer.num_epochs`."""
     path: Literal["tuned", "plain"] = "tuned"
     """The training step on a CPU or GPU. `plain` is the baseline, and what an IPU always runs."""
     micro_batches_per_pass: Optional[Count] = None
-    """Most micro-batches run as one pass. Null chooses for the tuned Conformer, and is otherwise 1."""
+    """Most micro-batches in one forward pass. Null is 1, except where a tuned path chooses a count."""
+    keep_freed_memory: Optional[bool] = None
+    """Make glibc keep freed memory for the next step. Null does so only for a tuned path on a CPU."""
     threads: Optional[Count] = None
     """Compute threads in each instance; null shares the usable cores among the host's instances."""
     timeout_seconds: Positive = 600.0
@@ -81,7 +83,4 @@ class Benchmark(Section):
 
 
 class Workload(Section):
-    dataset: Optional[Reference] = None
-    """`module:callable` that takes the config as a dict and returns your dataset."""
-    model: Optional[Reference] = None
-    """`module:callable` that returns your model, whose `forward` takes a batch's fields and gives the loss."""
+    """Each workload adds the keys that select it."""

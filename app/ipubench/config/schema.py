@@ -1,26 +1,16 @@
-"""The whole config, and the rules that tie its keys together."""
+"""The sections that every config has, and how the schemas of several workloads combine into one."""
 
 from __future__ import annotations
 
-from functools import reduce
-from typing import Any, Iterator, Mapping
+from functools import lru_cache, reduce
+from typing import Any, Iterator, Mapping, Sequence
 
-from pydantic import model_validator
+from pydantic import create_model, model_validator
 from pydantic.fields import FieldInfo
+from typing_extensions import Self
 
-from ipubench.config import data_keys, model_keys, run_keys
-from ipubench.config.fields import Section
-
-# A key on the left that is not given takes the value of the key on the right.
-FOLLOWS = {
-    "decoder.encoder_output_size": "encoder.output_size",
-    "loss_fn.vocab_size": "decoder.vocab_size",
-    "trainer.dtype": "train_dataset.dtype",
-    "trainer.random_seed": "train_dataset.random_seed",
-    "train_conf.fbank_conf.num_mel_bins": "encoder.input_size",
-    "train_conf.filter_conf.max_length": "encoder.max_len",
-    "train_conf.filter_conf.token_max_length": "decoder.max_len",
-}
+from ipubench.config import data_keys, run_keys, training_keys
+from ipubench.config.fields import Follows, Mark, Section
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -42,27 +32,43 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Config(Section):
-    """A checked, frozen config. Attributes have the names of the YAML keys."""
+    """A checked, frozen config. Attributes have the names of the YAML keys.
+
+    A workload subclasses this to add sections, or to add keys to a section by subclassing that too.
+    """
 
     benchmark: run_keys.Benchmark = run_keys.Benchmark()
     workload: run_keys.Workload = run_keys.Workload()
     ipu_options: run_keys.IpuOptions = run_keys.IpuOptions()
-    train_dataset: data_keys.TrainDataset = data_keys.TrainDataset()
+    train_dataset: data_keys.Dataset = data_keys.Dataset()
     train_iterator: data_keys.TrainIterator = data_keys.TrainIterator()
-    train_conf: data_keys.TrainConf = data_keys.TrainConf()
-    normalizer: data_keys.Normalizer = data_keys.Normalizer()
-    vocab: data_keys.Vocab = data_keys.Vocab()
-    encoder: model_keys.Encoder = model_keys.Encoder()
-    decoder: model_keys.Decoder = model_keys.Decoder()
-    loss_fn: model_keys.LossFn = model_keys.LossFn()
-    loss_weight: model_keys.LossWeight = model_keys.LossWeight()
-    trainer: model_keys.Trainer = model_keys.Trainer()
-    optimizer: model_keys.Optimizer = model_keys.Optimizer()
-    scheduler: model_keys.Scheduler = model_keys.Scheduler()
-    val_dataset: data_keys.Dataset = data_keys.Dataset()
-    val_iterator: data_keys.Iterator = data_keys.Iterator()
-    checkpoints: model_keys.Checkpoints = model_keys.Checkpoints()
-    compute_cer: model_keys.ComputeCer = model_keys.ComputeCer()
+    trainer: training_keys.Trainer = training_keys.Trainer()
+    optimizer: training_keys.Optimizer = training_keys.Optimizer()
+    scheduler: training_keys.Scheduler = training_keys.Scheduler()
+
+    @classmethod
+    def all_keys(cls) -> Mapping[str, FieldInfo]:
+        """Every dotted key of this schema."""
+        return _keys(cls)
+
+    @classmethod
+    def all_sections(cls) -> frozenset[str]:
+        """The dotted name of every section, at any depth."""
+        return _sections(cls)
+
+    @classmethod
+    def marked(cls, mark: Mark) -> list[str]:
+        """The keys that carry this mark, or whose top-level section does."""
+        return [
+            key
+            for key, field in cls.all_keys().items()
+            if mark in (*field.metadata, *cls.model_fields[key.partition(".")[0]].metadata)
+        ]
+
+    @classmethod
+    def retired_keys(cls) -> dict[str, str]:
+        """Keys that older config files have, each with the key that replaced it."""
+        return {}
 
     def to_dict(self) -> dict[str, Any]:
         """Every key with its value, as plain data."""
@@ -72,44 +78,43 @@ class Config(Section):
         """The value of a dotted key."""
         return reduce(getattr, key.split("."), self)
 
+    def quote(self, key: str) -> str:
+        """A key and its value, for a message."""
+        return f"{key} is {self.value(key)}"
+
     def given(self) -> dict[str, Any]:
         """The dotted keys that were set rather than left to their defaults."""
         return flatten(self.model_dump(mode="json", exclude_unset=True))
 
-    def replace(self, values: Mapping[str, Any]) -> Config:
-        """A checked copy with some dotted keys set anew."""
-        return Config.model_validate(nest({**self.given(), **values}))
+    def replace(self, values: Mapping[str, Any]) -> Self:
+        """A checked copy in which some dotted keys have new values."""
+        return self.model_validate(nest({**self.given(), **values}))
 
     @model_validator(mode="after")
-    def _resolve(self) -> Config:
+    def _fill_in_followers(self) -> Self:
         given = self.given()
-        for follower, leader in FOLLOWS.items():
-            if follower not in given:
-                _set_default(self, follower, self.value(leader))
-        problems = list(self._disagreements())
-        if problems:
-            raise ValueError("\n".join(problems))
+        for key, field in self.all_keys().items():
+            for annotation in field.metadata:
+                if isinstance(annotation, Follows) and key not in given:
+                    _set_default(self, key, self.value(annotation.key))
         return self
 
-    def _disagreements(self) -> Iterator[str]:
-        equal = ["decoder.encoder_output_size", "loss_fn.vocab_size"]
-        if not self.train_dataset.use_generated_data:
-            equal.append("train_conf.fbank_conf.num_mel_bins")
-        for key in equal:
-            if self.value(key) != self.value(FOLLOWS[key]):
-                yield f"{self._say(key)} but {self._say(FOLLOWS[key])}; they must be equal"
-        for key in ("encoder.attention_heads", "decoder.attention_heads"):
-            if self.encoder.output_size % self.value(key):
-                yield f"{self._say(key)}, which must divide the width, but {self._say('encoder.output_size')}"
-        if self.encoder.cnn_module_kernel % 2 == 0:
-            yield f"{self._say('encoder.cnn_module_kernel')}; it must be odd"
-        if self.decoder.vocab_size < 3:
-            yield f"{self._say('decoder.vocab_size')}; blank, sos/eos and one label need 3 or more"
-        if not self.decoder.use_output_layer:
-            yield "decoder.use_output_layer is false; the attention loss needs it to be true"
 
-    def _say(self, key: str) -> str:
-        return f"{key} is {self.value(key)}"
+def combine(schemas: Sequence[type[Config]]) -> type[Config]:
+    """One schema with the sections and keys of all these. It is a subclass of each."""
+    shared: dict[str, Any] = {}
+    for name in Config.model_fields:
+        parts = _most_derived([type(schema.model_fields[name].default) for schema in schemas])
+        section = create_model(parts[0].__name__, __base__=parts) if len(parts) > 1 else parts[0]
+        shared[name] = (section, section())
+    combined: type[Config] = create_model("Config", __base__=_most_derived(schemas), **shared)
+    return combined
+
+
+def _most_derived(classes: Sequence[type[Any]]) -> tuple[type[Any], ...]:
+    """Without those that another one extends, and last first, since pydantic lists a last base's fields first."""
+    unique = list(dict.fromkeys(classes))[::-1]
+    return tuple(one for one in unique if not any(one in other.__mro__[1:] for other in unique))
 
 
 def _set_default(section: Section, key: str, value: Any) -> None:
@@ -130,5 +135,11 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
             yield prefix + name, field
 
 
-KEYS = dict(_fields(Config))
-SECTIONS = {key[:at] for key in KEYS for at, letter in enumerate(key) if letter == "."}
+@lru_cache(maxsize=None)
+def _keys(schema: type[Config]) -> Mapping[str, FieldInfo]:
+    return dict(_fields(schema))
+
+
+@lru_cache(maxsize=None)
+def _sections(schema: type[Config]) -> frozenset[str]:
+    return frozenset(key[:at] for key in _keys(schema) for at, letter in enumerate(key) if letter == ".")

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Iterator
 
 from ipubench.backends.batches import sample_count
-from ipubench.backends.protocol import Executor
+from ipubench.backends.protocol import Backend, Executor
 from ipubench.config import Config
+from ipubench.execution.feed import Feed
 from ipubench.launch.group import Group
 from ipubench.measure.loop import Device, Step, timed_steps
 from ipubench.measure.window import check_loss
-from ipubench.planning.plan import Plan, prefetch
+from ipubench.planning.model_info import ModelInfo
+from ipubench.planning.plan import Plan
+from ipubench.planning.prefetch import prefetch
+from ipubench.workloads.registry import Selection
 
 
 @dataclass(frozen=True)
@@ -19,24 +23,30 @@ class Job:
     config: Config
     plan: Plan
     group: Group
-    backend_name: str | None
-    loader_name: str
-    backend: Executor | None
+    workload: Selection
+    model_info: ModelInfo
+    backend: Backend | None
+    """None, like the executor, where the loader is measured alone."""
+    executor: Executor | None
     device: Device
-    """What takes the steps: the backend, if there is one."""
+    """What takes the steps: the executor, if there is one."""
+    loader_name: str
+    feed: Feed
     batches: Iterator[Any]
-    parameters: int | None
     first_batch_seconds: float
     compile_seconds: float
     no_effect: list[str]
     notes: list[str]
 
     @property
+    def backend_name(self) -> str | None:
+        return self.backend.name if self.backend else None
+
+    @property
     def batches_ahead(self) -> int:
-        """The most that the loader can have ready."""
-        return (
-            0 if self.config.benchmark.mode == "device" else prefetch(self.config, self.loader_name).batches
-        )
+        """The most batches that the loader can have prefetched."""
+        is_loading = self.config.benchmark.mode != "device"
+        return prefetch(self.config.train_iterator, self.loader_name).batches if is_loading else 0
 
     def steps(self, batches: Iterator[Any] | None = None) -> Iterator[Step]:
         for step in timed_steps(batches or self.batches, self.device, sample_count):

@@ -1,4 +1,4 @@
-"""How a run tells of its progress."""
+"""How a run reports its progress."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from ipubench.planning.plan import Plan
 
 
 class Observer:
-    """This one stays silent."""
+    """The base class ignores every event."""
 
     def planned(
         self, plan: Plan, backend: str | None, loader: str, notes: list[str], no_effect: list[str]
     ) -> None:
-        """Nothing slow has begun yet. The result will hold these notes too."""
+        """Called before the model is built. The result will hold these notes too."""
 
     def expects(self, seconds: float) -> None:
         """An estimate of the whole run's length; a better one may follow."""

@@ -1,15 +1,31 @@
-"""What is settled about a run before torch is needed."""
+"""What is decided about a run before any data is read. `plan` and `train` share it, and it needs no torch."""
 
 from __future__ import annotations
 
-from typing import Any, Sized
+from dataclasses import dataclass
 
+from ipubench.backends.protocol import Backend
+from ipubench.backends.registry import loader_name
 from ipubench.config import Config
-from ipubench.errors import InputError
+from ipubench.execution.effects import without_effect
 from ipubench.launch.rank import RankInfo
-from ipubench.planning.plan import Plan, make_plan, samples_per_step, synthetic_length
-from ipubench.workloads.conformer.corpus import count_utterances
-from ipubench.workloads.custom import user_code as workload
+from ipubench.planning.memory import Memory, estimate_memory, shortfall
+from ipubench.planning.model_info import ModelInfo
+from ipubench.workloads.registry import Selection, select
+
+
+@dataclass(frozen=True)
+class Preflight:
+    config: Config
+    workload: Selection
+    backend: Backend | None
+    """None where the loader is measured alone."""
+    loader: str
+    model_info: ModelInfo
+    memory: Memory
+    shortfall: str | None
+    """Why the run does not fit in this host's memory, if it does not."""
+    no_effect: list[str]
 
 
 def under_launcher(config: Config, rank: RankInfo) -> tuple[Config, list[str]]:
@@ -23,45 +39,22 @@ def under_launcher(config: Config, rank: RankInfo) -> tuple[Config, list[str]]:
     return config.replace({"ipu_options.num_replicas": rank.replicas}), [note]
 
 
-def data_kind(config: Config) -> str:
-    if config.workload.dataset:
-        return "workload"
-    if not config.train_dataset.use_generated_data:
-        return "speech"
-    return "varied" if config.train_dataset.varied else "synthetic"
-
-
-def own_dataset(config: Config) -> Any:
-    """The user's dataset, or None if the config names none."""
-    if not config.workload.dataset:
-        return None
-    dataset = workload.build(config, "workload.dataset")
-    if not (_is_stream(dataset) or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))):
-        raise InputError(
-            f"workload.dataset: {config.workload.dataset} returned a {type(dataset).__name__}, but should return "
-            "something with __len__ and __getitem__, or a torch IterableDataset"
-        )
-    return dataset
-
-
-def plan_for(config: Config, instances: int, own: Any) -> Plan:
-    """`own` is what `own_dataset` gave."""
-    if own is None:
-        is_speech = data_kind(config) == "speech"
-        length = count_utterances(config) if is_speech else synthetic_length(config, instances)
-        return make_plan(config, instances, length)
-    with workload.blamed(config, f"workload.dataset: len() of {config.workload.dataset}"):
-        own_length = len(own) if isinstance(own, Sized) else None
-    needed = samples_per_step(config) * instances
-    if own_length is not None and own_length < needed:
-        raise InputError(
-            f"workload.dataset: {config.workload.dataset} has {own_length} samples, but one step takes {needed}; "
-            "lower train_iterator.batch_size or ipu_options.gradient_accumulation"
-        )
-    return make_plan(config, instances, own_length)
-
-
-def _is_stream(dataset: Any) -> bool:
-    from torch.utils.data import IterableDataset
-
-    return isinstance(dataset, IterableDataset)
+def preflight(config: Config, backend: Backend | None, rank: RankInfo) -> Preflight:
+    """Raises an InputError for a config that the backend or the workload cannot run."""
+    workload, loader, info = select(config), loader_name(config, backend), ModelInfo()
+    if backend:
+        backend.check(config, rank)
+        workload.model.check(workload.data)
+        info = workload.model.info()
+    on_host = bool(backend and backend.computes_on_host)
+    memory = estimate_memory(config, loader, workload.data.sample_bytes, info, on_host)
+    return Preflight(
+        config=config,
+        workload=workload,
+        backend=backend,
+        loader=loader,
+        model_info=info,
+        memory=memory,
+        shortfall=shortfall(memory, info, on_host, rank.local_world_size),
+        no_effect=without_effect(config, backend, loader),
+    )

@@ -47,7 +47,27 @@ class Speech(Part):
     unreadable: Dict[str, int]
 
 
-class Result(Record):
+class Timing(Part):
+    """The fields of a result that come from the measured steps."""
+
+    samples: int
+    seconds: PositiveFloat
+    samples_per_sec: PositiveFloat
+    interval: Tuple[float, float]
+    loader_wait_fraction: float
+    step_time_percentiles: Dict[str, float]
+    updates_applied: int
+    updates_skipped: int
+    instances: List[Instance]
+    straggler: Optional[int]
+    losses: List[float]
+    step_seconds: List[PositiveFloat] = Field(min_length=1)
+    loader_seconds: List[float]
+
+
+class Result(Timing, Record, extra="allow"):
+    """A workload may add fields of its own."""
+
     kind: str = "train"
     started: str
     mode: str
@@ -59,32 +79,22 @@ class Result(Record):
     parameters: Optional[int]
     micro_batches_per_pass: Optional[int]
     plan: Plan
-    samples: int
-    seconds: PositiveFloat
-    samples_per_sec: PositiveFloat
-    interval: Tuple[float, float]
-    loader_wait_fraction: float
-    step_time_percentiles: Dict[str, float]
     compile_seconds: float
     first_batch_seconds: float
     warmup_seconds: float
-    updates_applied: int
-    updates_skipped: int
     peak_memory_bytes: int
     peak_device_memory_bytes: Optional[int]
-    audio_seconds_per_sec: Optional[float]
+    audio_seconds_per_sec: Optional[float] = None
     tflops: Optional[float]
     matmul_tflops: Optional[float]
-    speech: Optional[Speech]
-    instances: List[Instance]
-    straggler: Optional[int]
+    speech: Optional[Speech] = None
     notes: List[str]
     no_effect: List[str]
     environment: Environment
     config: Dict[str, Any]
-    losses: List[float]
-    step_seconds: List[PositiveFloat] = Field(min_length=1)
-    loader_seconds: List[float]
+
+    def with_notes(self, *notes: str) -> Result:
+        return self.model_copy(update={"notes": [*self.notes, *notes]})
 
 
 class Compilation(Record):

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from itertools import groupby
 from typing import Iterator, Sequence
 
 from ipubench.host.memory import size
+from ipubench.measure.formatting import duration, number
 from ipubench.measure.result import Result
-
-
-def number(value: float) -> str:
-    """At least one decimal and four digits; never an exponent or a separator."""
-    return f"{value:.{max(1, 3 - math.floor(math.log10(abs(value) or 1)))}f}"
-
-
-def duration(seconds: float) -> str:
-    for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * scale:
-            return f"{seconds / scale:.1f} {unit}"
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+from ipubench.workloads.registry import all_workloads
 
 
 def what_ran(result: Result) -> str:
@@ -56,17 +45,14 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         "peak memory",
         size(result.peak_memory_bytes) + (f", {size(on_device)} on the device" if on_device else ""),
     )
-    if result.audio_seconds_per_sec is not None:
-        padding = f", {result.speech.padding_share:.0%} of frames are padding" if result.speech else ""
-        yield "audio", f"{number(result.audio_seconds_per_sec)} seconds per second{padding}"
-    if result.speech:
-        for label, counts in (("filtered", result.speech.filtered), ("unreadable", result.speech.unreadable)):
-            if counts:
-                yield label, ", ".join(f"{count} {reason}" for reason, count in counts.items())
+    for workload in all_workloads():
+        yield from workload.result_rows(result)
     if result.tflops:
-        best = result.matmul_tflops or 0
-        # A probe that the run outran was disturbed, and is no yardstick.
-        share = f", {result.tflops / best:.0%} of the matrix-product rate" if best >= result.tflops else ""
+        peak = result.matmul_tflops or 0
+        # A peak below the run's own rate means that other work disturbed the probe.
+        share = (
+            f", MFU {result.tflops / peak:.0%} (of the measured matmul peak)" if peak >= result.tflops else ""
+        )
         yield "compute", f"{result.tflops:.3g} TFLOP/s{share}; {result.parameters:,} parameters"
 
 

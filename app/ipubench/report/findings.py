@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, Diagnosis, SelfTest, Side, TrialRow, Tuning
 from ipubench.config import as_text
-from ipubench.report.figures import number
+from ipubench.measure.formatting import number
 
 Table = Sequence[Sequence[str]]
 

@@ -9,10 +9,11 @@ import jinja2
 
 from ipubench.analysis.records import Comparison, Diagnosis, SelfTest, Tuning
 from ipubench.config import flatten
+from ipubench.measure.formatting import number
 from ipubench.measure.records import Record
 from ipubench.measure.result import Result
 from ipubench.report import charts, findings
-from ipubench.report.figures import brief_keys, instance_table, number, result_rows
+from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
 
 KINDS = (Result, Comparison, SelfTest, Diagnosis, Tuning)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Sequence
 
+from ipubench.measure.formatting import number
 from ipubench.measure.result import Result
-from ipubench.report.figures import brief_keys, instance_table, number, printable, result_rows
+from ipubench.report.figures import brief_keys, instance_table, printable, result_rows
 from ipubench.report.findings import Summary
 
 

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from ipubench.backends.choose import choose_backend
-from ipubench.config import Config, load_config
+from ipubench.backends.registry import choose_backend
+from ipubench.config import Config
 from ipubench.errors import InputError, RunError
 from ipubench.execution.assembly import assemble
 from ipubench.execution.job import Job
@@ -21,10 +21,9 @@ from ipubench.launch.children import follow_parent
 from ipubench.measure.loop import Step
 from ipubench.measure.window import check_updates
 from ipubench.trials.protocol import PROTOCOL, error_message, send
+from ipubench.workloads import load_config
 
 _JUDGED_STEPS, _FEWEST_JUDGED = 100, 4
-_SHARED_GPU = 0.4
-"""The most of a GPU's memory that a trial may take and still leave room for another."""
 _LOADER_MATTERS = 0.5
 """The loader's time for a batch, over the device's, from which a head start could change the rate."""
 
@@ -50,7 +49,7 @@ def _serve(connection: Connection) -> None:
     config = load_config(request["config"], request["overrides"])
     if config.ipu_options.compile_only:
         raise InputError("ipu_options.compile_only is true, so there would be nothing to measure")
-    if choose_backend(config)[0] != "ipu":
+    if config.benchmark.mode == "loader" or not choose_backend(config)[0].exclusive:
         _take_turns(connection, config)
     send(connection, exclusive=True)
 
@@ -60,7 +59,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
     # Each turn is as long as the caller asks, so the config's own length has no bearing.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
         timing = _warm_up(job)
-        if _fills_gpu(job):
+        if job.backend and not job.backend.leaves_room_for_another():
             return
         stride = timing.parallel if timing.loader_matters else 1
         step_seconds = max(timing.step_seconds, timing.load_seconds)
@@ -123,11 +122,6 @@ def _discard(job: Job, batches: int) -> float:
     for _ in range(batches):
         next(job.batches)
     return time.perf_counter() - start
-
-
-def _fills_gpu(job: Job) -> bool:
-    on_gpu = job.backend_name == "cuda"
-    return on_gpu and torch.cuda.max_memory_reserved() > _SHARED_GPU * torch.cuda.mem_get_info()[1]
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ipubench.config import Config
+from ipubench import load_config
 from ipubench.workloads.conformer import costs
 from ipubench.workloads.conformer.model import build_conformer
 from tests.workloads.conformer.model.tiny import DROPOUT_KEYS, seeded_model, tiny_config, varied_batch
@@ -37,10 +37,10 @@ class ProductCounter(TorchFunctionMode):
 
 
 def test_conformer_medium_has_graphcores_parameter_counts():
-    model = build_conformer(Config(), tuned=False)
+    model = build_conformer(load_config({}), tuned=False)
     parts = [sum(p.numel() for p in part.parameters()) for part in model.children()]
     assert parts == [32_663_040, 10_855_049, 1_087_881]
-    assert costs.parameters(Config()) == sum(parts) == 44_605_970
+    assert costs.parameters(load_config({})) == sum(parts) == 44_605_970
 
 
 @pytest.mark.parametrize("changes", SHAPES)

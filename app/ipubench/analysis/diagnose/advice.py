@@ -8,8 +8,10 @@ from typing import Any, Dict, Literal, Mapping, Tuple
 
 from ipubench.analysis.records import Diagnosis
 from ipubench.analysis.tune.search import MOST_WORKERS, WORKERS
+from ipubench.backends.protocol import Backend
 from ipubench.config import Config
-from ipubench.planning.plan import prefetch
+from ipubench.planning.prefetch import prefetch
+from ipubench.workloads.registry import select
 
 Advice = Tuple[str, Dict[str, Any]]
 
@@ -20,7 +22,7 @@ _CLEARLY = 1.15
 @dataclass(frozen=True)
 class Measurements:
     config: Config
-    backend: str | None
+    backend: Backend
     loader: str
     rates: Mapping[str, float]
     """Of `loader`, `device` and `train`."""
@@ -35,7 +37,7 @@ class Measurements:
 
     @property
     def overlaps(self) -> bool:
-        return prefetch(self.config, self.loader).batches > 0
+        return prefetch(self.config.train_iterator, self.loader).batches > 0
 
     @property
     def loses_together(self) -> bool:
@@ -94,7 +96,7 @@ def _next(found: Measurements, bottleneck: str) -> Advice:
     if found.loses_together and not found.workers:
         return "Loading and training take turns in one process; let workers load ahead.", {WORKERS: 2}
     if found.loses_together:
-        size = 2 * max(prefetch(found.config, found.loader).batches, 2)
+        size = 2 * max(prefetch(found.config.train_iterator, found.loader).batches, 2)
         deeper = {"train_iterator.async_mode": True, "train_iterator.async_options.buffer_size": size}
         return "Batches arrive unevenly; load further ahead.", deeper
     return _for_loader(found) if bottleneck == "balanced" else _for_device(found)
@@ -134,13 +136,11 @@ def _share_cores(found: Measurements) -> Advice:
 def _for_device(found: Measurements) -> Advice:
     config = found.config
     batch, accumulation = config.train_iterator.batch_size, config.ipu_options.gradient_accumulation
-    if found.backend != "ipu" and config.benchmark.path == "plain":
+    if found.backend.runs_eagerly and config.benchmark.path == "plain":
         return "The tuned path is faster.", {"benchmark.path": "tuned"}
-    if found.backend == "cpu" and (config.benchmark.threads or found.cores) < found.cores:
-        return "The model leaves cores unused.", {"benchmark.threads": found.cores}
-    if found.backend == "cuda" and not config.benchmark.cuda.compile:
-        return "Compiling the model may help.", {"benchmark.cuda.compile": True}
-    if accumulation % 2 == 0 and (found.backend == "ipu" or config.workload.model):
+    if suggestion := found.backend.suggest(config, found.cores):
+        return suggestion.reason, dict(suggestion.settings)
+    if accumulation % 2 == 0 and not (found.backend.runs_eagerly and select(config).model.has_tuned_path):
         larger = {
             "train_iterator.batch_size": 2 * batch,
             "ipu_options.gradient_accumulation": accumulation // 2,

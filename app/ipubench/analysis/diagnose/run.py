@@ -9,12 +9,12 @@ from typing import Callable, Sequence
 
 from ipubench.analysis.diagnose.advice import Measurements, advise
 from ipubench.analysis.records import Diagnosis
-from ipubench.backends.choose import choose_backend
 from ipubench.backends.ipu.sdk import import_poptorch
+from ipubench.backends.registry import choose_backend, loader_name
 from ipubench.config import Config
 from ipubench.errors import InputError, RunError
 from ipubench.host.cores import cores_per_rank
-from ipubench.planning.plan import loader_name, prefetch
+from ipubench.planning.prefetch import prefetch
 from ipubench.trials.client import OutOfTime, TrialSpec, Turn, total
 from ipubench.trials.pairs import Trial, TrialRunner, steps_for
 
@@ -33,7 +33,7 @@ class _Usage:
 def diagnose(
     spec: TrialSpec, config: Config, race: bool, deadline: float, log: Callable[[str], None]
 ) -> Diagnosis:
-    backend, _ = choose_backend(config.replace({"benchmark.mode": "train"}))
+    backend, _ = choose_backend(config)
     loader = loader_name(config, backend)
     rivals = [name for name in _available_loaders() if name != loader] if race else []
     specs = [_variant(spec, config, mode, mode, loader) for mode in ("train", "device", "loader")]
@@ -66,7 +66,8 @@ def _round(trials: Sequence[Trial], usage: dict[str, _Usage], deadline: float) -
 def _variant(spec: TrialSpec, config: Config, name: str, mode: str, loader: str) -> TrialSpec:
     # Only whole runs have a length. It must dwarf what the loader can have ready when the clock starts.
     steps = max(
-        config.benchmark.steps or _WHOLE_RUN_STEPS, 10 * prefetch(config, loader).batches * (mode == "loader")
+        config.benchmark.steps or _WHOLE_RUN_STEPS,
+        10 * prefetch(config.train_iterator, loader).batches * (mode == "loader"),
     )
     settings = {"benchmark.mode": mode, "benchmark.loader": loader, "benchmark.steps": steps}
     return replace(spec, name=name, overrides={**spec.overrides, **settings})

@@ -4,43 +4,45 @@ from __future__ import annotations
 
 import torch
 
-from ipubench.backends.eager import allocator, matmul, passes
-from ipubench.backends.eager.executor import EagerExecutor, Method
+from ipubench.backends.eager import matmul, passes
+from ipubench.backends.eager.executor import EagerExecutor, StepOptions
 from ipubench.backends.protocol import Setup
-from ipubench.host import memory as capacity
 from ipubench.host.machine import cpu_name
-from ipubench.workloads.conformer import costs
+from ipubench.host.memory import free_bytes
 
-# Rows of the encoder's matrix products at which a longer pass stops being faster.
-_ENOUGH_FRAMES_PER_THREAD = 1280
+# Matrix products with more rows than this for each thread were measured to be no faster.
+_ENOUGH_ROWS_PER_THREAD = 1280
 
 
 class CpuExecutor(EagerExecutor):
     def __init__(self, setup: Setup) -> None:
-        config = setup.config
-        self._tuned = config.benchmark.path == "tuned"
-        enough_frames = _ENOUGH_FRAMES_PER_THREAD * max(2, torch.get_num_threads())
+        enough_rows = _ENOUGH_ROWS_PER_THREAD * max(2, torch.get_num_threads())
         joined = passes.micro_batches_per_pass(
-            config,
-            free_bytes=capacity.free_bytes() // setup.local_instances,
+            setup,
+            free_bytes=free_bytes() // setup.local_instances,
             bytes_per_value=4,
-            enough_samples=enough_frames // max(1, costs.subsampled(config.encoder.max_len)),
+            enough_samples=enough_rows // max(1, setup.model_info.rows_per_sample),
         )
-        notes: tuple[str, ...] = ()
-        if config.train_dataset.dtype == "FLOAT16" and not config.workload.dataset:
-            notes = ("Data stays FLOAT16, but the CPU computes in FLOAT32.",)
-        elif config.trainer.dtype == "FLOAT16":
-            notes = ("trainer.dtype is FLOAT16, but the CPU computes in FLOAT32.",)
         # Adam has had a fused CPU kernel since torch 2.4.
-        fused = self._tuned and torch.__version__ >= "2.4"
-        method = Method(torch.device("cpu"), cpu_name(), joined, fused_optimizer=fused, notes=notes)
-        super().__init__(setup, method)
-        if self._tuned:
-            allocator.keep_freed_memory()
+        fused = setup.config.benchmark.path == "tuned" and torch.__version__ >= "2.4"
+        options = StepOptions(
+            torch.device("cpu"), cpu_name(), joined, fused_optimizer=fused, notes=_notes(setup)
+        )
+        super().__init__(setup, options)
 
     def matmul_flops(self) -> float:
-        return matmul.best_rate(self._method.device, torch.float32, (512, 1024, 2048, 4096), seconds=0.12)
+        return matmul.best_rate(self._options.device, torch.float32, (512, 1024, 2048, 4096), seconds=0.12)
 
     def close(self) -> None:
-        if self._tuned:
-            allocator.release_freed_memory()
+        pass
+
+
+def _notes(setup: Setup) -> tuple[str, ...]:
+    """Only a FLOAT16 that the user chose is worth a note."""
+    given = setup.config.given()
+    if setup.data_dtype == "FLOAT16" and "train_dataset.dtype" in given:
+        return ("Data stays FLOAT16, but the CPU computes in FLOAT32.",)
+    chosen = [key for key in ("trainer.dtype", "train_dataset.dtype") if given.get(key) == "FLOAT16"]
+    if chosen and setup.config.trainer.dtype == "FLOAT16":
+        return (f"{chosen[0]} is FLOAT16, but the CPU computes in FLOAT32.",)
+    return ()

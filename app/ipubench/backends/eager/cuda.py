@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ipubench.backends.eager import matmul, passes
-from ipubench.backends.eager.executor import EagerExecutor, Method
+from ipubench.backends.eager.executor import EagerExecutor, StepOptions
 from ipubench.backends.eager.gpu_sharing import gpu_sharing
 from ipubench.backends.protocol import DeviceFacts, Setup
 from ipubench.config import Config
@@ -39,12 +39,12 @@ class CudaExecutor(EagerExecutor):
         # What this process has cached from an earlier run would count as taken.
         torch.cuda.empty_cache()
         joined = passes.micro_batches_per_pass(
-            config,
+            setup,
             free_bytes=torch.cuda.mem_get_info(device)[0] // sharing.instances_on_gpu,
             # Autocast leaves norms and softmax in FLOAT32.
             bytes_per_value=4 if dtype == torch.float32 else 3,
         )
-        method = Method(
+        options = StepOptions(
             device,
             torch.cuda.get_device_name(device),
             joined,
@@ -54,15 +54,15 @@ class CudaExecutor(EagerExecutor):
             group=group,
             notes=notes,
         )
-        super().__init__(setup, method)
+        super().__init__(setup, options)
         self._peak_bytes = 0
 
     def matmul_flops(self) -> float:
-        device = self._method.device
-        # The matrices are no part of the training's memory.
+        device = self._options.device
+        # The probe's matrices must not count towards the peak memory of training.
         self._peak_bytes = self._peak()
         with self._memory_errors():
-            rate = matmul.best_rate(device, self._method.compute_dtype, (4096, 8192), seconds=0.2)
+            rate = matmul.best_rate(device, self._options.compute_dtype, (4096, 8192), seconds=0.2)
         torch.cuda.reset_peak_memory_stats(device)
         return rate
 
@@ -70,11 +70,11 @@ class CudaExecutor(EagerExecutor):
         return replace(super().facts(), peak_memory_bytes=self._peak())
 
     def close(self) -> None:
-        if self._method.group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._method.group)
+        if self._options.group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._options.group)
 
     def _peak(self) -> int:
-        return max(self._peak_bytes, torch.cuda.max_memory_allocated(self._method.device))
+        return max(self._peak_bytes, torch.cuda.max_memory_allocated(self._options.device))
 
 
 def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:

@@ -12,20 +12,21 @@ from torch import Tensor, nn
 
 from ipubench.backends import batches
 from ipubench.backends.eager import passes
-from ipubench.backends.eager.exchange import Exchange
-from ipubench.backends.eager.update import Updater
+from ipubench.backends.eager.all_reduce import GradientAllReduce
+from ipubench.backends.eager.update import NO_GRADIENT, Updater
 from ipubench.backends.protocol import DeviceFacts, Setup, StepOutcome
 from ipubench.backends.schedule import learning_rate
 from ipubench.errors import RunError
 
-_MOST_REHEARSALS = 8
+# Each dry run that overflows halves the loss scale, so these cover a scale that is 128 times too high.
+_MOST_DRY_RUNS = 8
 _DTYPE_NAMES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
-# torch has a class only for a GPU's memory, and CUDA's libraries do not use it.
+# torch has an exception class only for its own GPU allocator, so other failures are known by their words.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
-class Method:
+class StepOptions:
     """How a backend wants the step to run."""
 
     device: torch.device
@@ -43,35 +44,37 @@ class Method:
 class EagerExecutor:
     """All of the `Executor` protocol but `matmul_flops` and `close`."""
 
-    def __init__(self, setup: Setup, method: Method) -> None:
+    def __init__(self, setup: Setup, options: StepOptions) -> None:
         self._config = config = setup.config
-        self._method = method
+        self._options = options
         self._steps = 0
         self._loss = torch.zeros(())
         self._overflows: list[Tensor] = []
         with self._memory_errors():
-            self._model = setup.model.to(method.device).train()
+            self._model = setup.model.to(options.device).train()
             self._updater = Updater(
                 self._model,
                 config.optimizer,
-                method.device,
-                fused=method.fused_optimizer,
-                back_off=method.compute_dtype == torch.float16,
+                options.device,
+                fused=options.fused_optimizer,
+                dynamic_scale=options.compute_dtype == torch.float16,
             )
             self._forward: nn.Module = self._model
-            if method.compile_mode:
-                self._forward = torch.compile(self._model, mode=method.compile_mode, dynamic=False)  # type: ignore[assignment]
-            self._exchange = None
+            if options.compile_mode:
+                self._forward = torch.compile(self._model, mode=options.compile_mode, dynamic=False)  # type: ignore[assignment]
+            self._all_reduce = None
             if setup.instances > 1:
-                find_unused = config.workload.model is not None
-                self._exchange = Exchange(self._forward, method.device, method.group, find_unused=find_unused)
-                self._forward = self._exchange.model
-                # Instances were seeded alike for their weights, but must not drop the same units.
+                find_unused = not setup.model_info.uses_every_parameter
+                self._all_reduce = GradientAllReduce(
+                    self._forward, options.device, options.group, find_unused=find_unused
+                )
+                self._forward = self._all_reduce.model
+                # Instances had one seed for their weights, but need different dropout masks.
                 torch.manual_seed(config.trainer.random_seed + 1 + dist.get_rank())
 
     def compile(self, batch: Any) -> None:
-        """Rehearse the first update, to compile the model and to find a loss scale that FLOAT16 can bear."""
-        if not self._method.compile_mode and self._method.compute_dtype != torch.float16:
+        """Dry-run the first update, to compile the model and to find a loss scale that does not overflow."""
+        if not self._options.compile_mode and self._options.compute_dtype != torch.float16:
             return
         with self._memory_errors():
             batch = self._on_device(batch)
@@ -81,26 +84,26 @@ class EagerExecutor:
                     parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             # CUDA graphs warm up in one call, record in the next, and replay from the third.
             fewest = 3 if self._replays_graphs else 1
-            for rehearsal in range(1, _MOST_REHEARSALS + 1):
+            for dry_run in range(1, _MOST_DRY_RUNS + 1):
                 self._accumulate(batch, next(self._updates(batches.sample_count(batch))))
-                suits = self._updater.try_scale()
+                is_finite = self._updater.try_scale()
                 self._clear_gradients()
-                if suits and rehearsal >= fewest:
+                if is_finite and dry_run >= fewest:
                     break
             for buffer, before in zip(self._model.buffers(), buffers):
                 buffer.detach().copy_(before)
-        if self._exchange:
-            self._exchange.take_seconds()
+        if self._all_reduce:
+            self._all_reduce.take_seconds()
 
     def make_resident(self, batch: Any) -> Any:
         with self._memory_errors():
-            return batches.map_tensors(batch, lambda tensor: tensor.to(self._method.device, copy=True))
+            return batches.map_tensors(batch, lambda tensor: tensor.to(self._options.device, copy=True))
 
     def step(self, batch: Any) -> None:
         samples = batches.sample_count(batch)
         rate = learning_rate(self._config, self._steps)
         self._steps += 1
-        self._loss = torch.zeros((), device=self._method.device)
+        self._loss = torch.zeros((), device=self._options.device)
         self._overflows = []
         with self._memory_errors():
             batch = self._on_device(batch)
@@ -112,25 +115,25 @@ class EagerExecutor:
     def finish(self) -> StepOutcome:
         # Reading this waits for everything that the step queued.
         skipped = int(torch.stack(self._overflows).sum())
-        peer_wait = self._exchange.take_seconds() if self._exchange else 0.0
+        peer_wait = self._all_reduce.take_seconds() if self._all_reduce else 0.0
         return StepOutcome(float(self._loss), len(self._overflows) - skipped, skipped, peer_wait)
 
     def facts(self) -> DeviceFacts:
-        method, replicas = self._method, self._config.ipu_options.num_replicas
+        options, replicas = self._options, self._config.ipu_options.num_replicas
         in_turn = (
             (f"The {replicas} replicas of an instance ran in turn on one device.",) if replicas > 1 else ()
         )
         return DeviceFacts(
-            name=method.device_name,
-            compute_dtype=_DTYPE_NAMES[method.compute_dtype],
+            name=options.device_name,
+            compute_dtype=_DTYPE_NAMES[options.compute_dtype],
             path=self._config.benchmark.path,
-            micro_batches_per_pass=method.micro_batches_per_pass,
-            notes=method.notes + in_turn,
+            micro_batches_per_pass=options.micro_batches_per_pass,
+            notes=options.notes + in_turn,
         )
 
     def _on_device(self, batch: Any) -> Any:
         # A blocking copy, because the loader may refill the batch's memory once the step has returned.
-        return batches.map_tensors(batch, lambda tensor: tensor.to(self._method.device))
+        return batches.map_tensors(batch, lambda tensor: tensor.to(self._options.device))
 
     def _updates(self, samples: int) -> Iterator[list[tuple[int, int]]]:
         """The rows of each pass of each update."""
@@ -138,12 +141,12 @@ class EagerExecutor:
         size = micro_batch * options.gradient_accumulation * options.num_replicas
         for start in range(0, samples, size):
             stop = min(start + size, samples)
-            yield list(passes.spans(start, stop, micro_batch, self._method.micro_batches_per_pass))
+            yield list(passes.spans(start, stop, micro_batch, self._options.micro_batches_per_pass))
 
     def _accumulate(self, batch: Any, spans: list[tuple[int, int]]) -> Tensor:
         """Leave one update's gradient in the model, and return the sum of its samples' losses."""
         first, end = spans[0][0], spans[-1][1]
-        total = torch.zeros((), device=self._method.device)
+        total = torch.zeros((), device=self._options.device)
         for start, stop in spans:
             loss = self._pass(
                 batches.rows(batch, start, stop), (stop - start) / (end - first), last=stop == end
@@ -153,27 +156,27 @@ class EagerExecutor:
 
     def _pass(self, batch: Any, share: float, *, last: bool) -> Tensor:
         """Add `share` of this batch's gradient to the update's, and return its loss."""
-        method = self._method
+        options = self._options
         batch = batches.map_tensors(batch, lambda x: x.float() if x.is_floating_point() else x)
         if self._replays_graphs and hasattr(torch, "compiler"):
             torch.compiler.cudagraph_mark_step_begin()
-        reduced = method.compute_dtype != torch.float32
-        with self._exchange.model.no_sync() if self._exchange and not last else nullcontext():
-            with torch.autocast(method.device.type, method.compute_dtype) if reduced else nullcontext():
+        reduced = options.compute_dtype != torch.float32
+        with self._all_reduce.model.no_sync() if self._all_reduce and not last else nullcontext():
+            with torch.autocast(options.device.type, options.compute_dtype) if reduced else nullcontext():
                 loss: Tensor = batches.call_with(self._forward, batch).float().reshape(())
-            if not loss.requires_grad:
-                raise RunError("the loss does not depend on any trainable parameter; check workload.model")
+            if loss.grad_fn is None:
+                raise RunError(NO_GRADIENT)
             loss.backward(self._updater.scale * share)
-        if self._exchange and last:
-            self._exchange.arrived()
+        if self._all_reduce and last:
+            self._all_reduce.backward_returned()
         return loss.detach()
 
     @property
     def _replays_graphs(self) -> bool:
-        return self._method.compile_mode == "reduce-overhead"
+        return self._options.compile_mode == "reduce-overhead"
 
     def _clear_gradients(self) -> None:
-        # An empty gradient would adopt memory that the graph's next replay overwrites.
+        # With CUDA graphs, a gradient set to None would next point at memory that the following replay overwrites.
         self._model.zero_grad(set_to_none=not self._replays_graphs)
 
     @contextmanager
@@ -183,13 +186,13 @@ class EagerExecutor:
         except Exception as error:
             if not _is_out_of_memory(error):
                 raise
-            joined, size = self._method.micro_batches_per_pass, self._config.train_iterator.batch_size
+            joined, size = self._options.micro_batches_per_pass, self._config.train_iterator.batch_size
             advice = (
                 f"lower benchmark.micro_batches_per_pass from {joined}"
                 if joined > 1
                 else f"lower train_iterator.batch_size from {size}, or use a smaller model"
             )
-            raise RunError(f"out of memory on {self._method.device_name}; {advice}") from error
+            raise RunError(f"out of memory on {self._options.device_name}; {advice}") from error
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

@@ -1,4 +1,4 @@
-"""A device's rate on large matrix products: the yardstick for a training step's FLOP/s."""
+"""A device's measured peak on large matrix products, which MFU is a share of."""
 
 from __future__ import annotations
 

@@ -1,32 +1,42 @@
-"""From accumulated gradients to new weights: loss scaling, clipping and Adam."""
+"""From accumulated gradients to new weights: loss scaling, clipping and Adam.
+
+This does what torch's GradScaler and clip_grad_norm_ do together, but those rewrite every gradient twice,
+where this leaves the division to the optimizer's fused kernel; `benchmarks/update.py` measures the difference.
+GradScaler also needs a GPU before torch 2.3.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
 
-from ipubench.config import model_keys
+from ipubench.config import training_keys
+from ipubench.errors import RunError
 
-# Updates without an overflow after which a scale that has backed off doubles again.
+NO_GRADIENT = (
+    "the loss does not depend on any trainable parameter; compute it from the model's outputs, without "
+    ".item(), .detach() or torch.tensor()"
+)
+# Updates without an overflow after which a reduced loss scale doubles again; GradScaler's default.
 _RECOVERY_UPDATES = 2000
 
 
 class Updater:
-    """Its state is tensors on the device, so that with a fused Adam the host never waits for it."""
+    """Its state is kept in tensors on the device, so that with a fused Adam the host never waits for it."""
 
     def __init__(
         self,
         model: nn.Module,
-        keys: model_keys.Optimizer,
+        keys: training_keys.Optimizer,
         device: torch.device,
         *,
         fused: bool,
-        back_off: bool,
+        dynamic_scale: bool,
     ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._adam = torch.optim.Adam(self._parameters, lr=keys.lr, fused=fused or None)
         self._fused = fused
-        self._back_off = back_off
+        self._dynamic_scale = dynamic_scale
         self._norm_limit = keys.max_grad_norm
         self._full_scale = min(keys.loss_scaling, torch.finfo(torch.float32).max)
         self._clean_updates = torch.zeros((), device=device)
@@ -49,16 +59,16 @@ class Updater:
         elif not overflowed:
             torch._foreach_div_(gradients, float(divisor))
             self._adam.step()
-        if self._back_off:
+        if self._dynamic_scale:
             self._adjust_scale(overflowed)
         return overflowed
 
     def try_scale(self) -> bool:
-        """Whether the scale suits these gradients. If not, it backs off. The weights are left alone."""
-        suits = bool(_norm(self._gradients()).isfinite()) or not self._back_off
-        if not suits:
+        """Whether these gradients are finite. If not, the scale is halved. The weights do not change."""
+        is_finite = bool(_norm(self._gradients()).isfinite()) or not self._dynamic_scale
+        if not is_finite:
             self.scale = self.scale / 2
-        return suits
+        return is_finite
 
     def _gradients(self) -> list[Tensor]:
         gradients = []
@@ -67,6 +77,8 @@ class Updater:
                 if parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_dense()
                 gradients.append(parameter.grad)
+        if not gradients:
+            raise RunError(NO_GRADIENT)
         return gradients
 
     def _adjust_scale(self, overflowed: Tensor) -> None:

@@ -7,9 +7,10 @@ from typing import Any, Iterator
 
 from torch.utils.data import IterableDataset
 
-from ipubench.backends.ipu.sdk import import_poptorch
+from ipubench.backends.ipu.sdk import import_poptorch, step_options
 from ipubench.config import Config
 from ipubench.errors import RunError
+from ipubench.launch.rank import RankInfo
 
 _ASYNC_FAILED = (
     "PopTorch's Async loader failed. It takes only flat tensors of fixed shapes, and does not pass on "
@@ -17,7 +18,17 @@ _ASYNC_FAILED = (
 )
 
 
-def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
+@contextlib.contextmanager
+def open_poptorch_loader(config: Config, dataset: Any, rank: RankInfo, splits_itself: bool) -> Iterator[Any]:
+    with async_failures_explained():
+        loader = poptorch_loader(config, dataset, step_options(config, rank), splits_itself)
+        try:
+            yield loader
+        finally:
+            close_poptorch_loader(loader)
+
+
+def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: bool = False) -> Any:
     """Return a loader whose batches are whole steps. It shards a map-style dataset among instances itself.
 
     In Async mode, each `iter()` call in mid-epoch restarts the epoch, and a batch is valid only until the
@@ -32,7 +43,7 @@ def poptorch_loader(config: Config, dataset: Any, options: Any) -> Any:
         arguments = {"mode": poptorch.DataLoaderMode.Async, "async_options": async_options}
     if iterator.num_workers:
         arguments["timeout"] = config.benchmark.timeout_seconds
-    if not config.workload.dataset:
+    if splits_itself:
         # Silences PopTorch's warning that each worker repeats an IterableDataset: ours shard by worker.
         arguments["worker_init_fn"] = None
     if hasattr(dataset, "collate_fn"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ipubench.config import Config
+from ipubench.workloads.conformer.keys import ConformerConfig
 
 
 def subsampled(frames: int) -> int:
@@ -10,7 +10,7 @@ def subsampled(frames: int) -> int:
     return _strided(_strided(frames))
 
 
-def parameters(config: Config) -> int:
+def parameters(config: ConformerConfig) -> int:
     """Trainable values in the model."""
     encoder, decoder = config.encoder, config.decoder
     width, vocabulary = encoder.output_size, decoder.vocab_size
@@ -37,7 +37,7 @@ def parameters(config: Config) -> int:
     return front_end + blocks + last_norms + vocabulary * width + 2 * linear(width, vocabulary)
 
 
-def flops_per_sample(config: Config) -> int:
+def flops_per_sample(config: ConformerConfig) -> int:
     """FLOPs in the plain path's matrix products and convolutions, forward and backward.
 
     The tuned path does a few per cent fewer; one count for both keeps their rates comparable.
@@ -63,7 +63,7 @@ def flops_per_sample(config: Config) -> int:
     return 2 * (3 * inner + 2 * outer)
 
 
-def activation_bytes_per_sample(config: Config, bytes_per_value: int) -> int:
+def activation_bytes_per_sample(config: ConformerConfig, bytes_per_value: int) -> int:
     """An upper estimate of the memory that one sample takes during a pass, on either path."""
     encoder, decoder = config.encoder, config.decoder
     width, frames, tokens = encoder.output_size, subsampled(encoder.max_len), decoder.max_len

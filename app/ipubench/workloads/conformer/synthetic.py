@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ipubench.config import Config, flatten, load_config, nest
+from ipubench.config import Config, flatten, nest
+from ipubench.config.load import load
 from ipubench.errors import InputError
 from ipubench.launch.rank import find_rank
 from ipubench.planning.plan import synthetic_length
 from ipubench.workloads.conformer import costs
+from ipubench.workloads.conformer.keys import ConformerConfig
 
 Sample = Tuple[int, torch.Tensor, int, torch.Tensor, torch.Tensor, int]
 
@@ -47,7 +49,9 @@ class GenerateDataset(Dataset[Sample]):
 
     def __init__(self, config: Mapping[str, Any] | Config) -> None:
         given = config.given() if isinstance(config, Config) else flatten(config)
-        checked = load_config(nest({key: given[key] for key in _KEYS if key in given}))
+        checked = load(ConformerConfig, nest({key: given[key] for key in _KEYS if key in given}))
+        for problem in checked.vocabulary_problems():
+            raise InputError(problem)
         self._length = synthetic_length(checked, _instances(given))
         self._data = data = checked.train_dataset
         self._vocabulary = checked.decoder.vocab_size

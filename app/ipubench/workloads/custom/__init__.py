@@ -1,1 +1,1 @@
-"""The user's own code."""
+"""The user's own dataset and model, named as `module:callable`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ipubench.config import Config, nest
+from ipubench import load_config
 from ipubench.workloads.conformer.model import build_conformer
 
 DROPOUT_KEYS = [
@@ -36,7 +36,7 @@ TINY = {
 
 
 def tiny_config(changes=None):
-    return Config.model_validate(nest({**TINY, **(changes or {})}))
+    return load_config({}, {**TINY, **(changes or {})})
 
 
 def seeded_model(config):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from ipubench.config import Config, nest
+from ipubench import load_config
 from ipubench.workloads.conformer.speech import SpeechDataset, Tally
 from ipubench.workloads.conformer.speech.metadata import EPOCH, UTTERANCE_ID
 
@@ -94,7 +94,7 @@ class Corpus:
         }
 
     def config(self, settings=()):
-        return Config.model_validate(nest({**self.settings(), **dict(settings)}))
+        return load_config({}, {**self.settings(), **dict(settings)})
 
     def read(self, count, settings=PLAIN):
         return take(SpeechDataset(self.config(settings)), count)

@@ -7,8 +7,8 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipubench.config.data_keys import FbankConf
 from ipubench.errors import InputError
+from ipubench.workloads.conformer.keys.data import FbankConf
 from ipubench.workloads.conformer.speech.fbank import Fbank
 from tests.workloads.conformer.speech.corpora import BUNDLED, SAMPLES, needs_samples, noise
 

@@ -11,9 +11,9 @@ from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any, Iterable
 
-from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
+from ipubench.workloads.conformer.keys import ConformerConfig
 
 _SYNTHETIC = "To run on synthetic data instead, pass --train_dataset.use_generated_data true"
 _URL_OR_COMMAND = re.compile(r"\s*([A-Za-z][\w+.-]*://|pipe:|\||.*\|\s*$)")
@@ -26,7 +26,7 @@ _PARSED_UP_FRONT = 10_000
 class Listing:
     """Random access to the lines of a corpus's list. It stores only offsets, as every worker gets a copy."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ConformerConfig) -> None:
         dataset = config.train_dataset
         if dataset.data_list is None or not os.path.isfile(dataset.data_list):
             problem = (

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ipubench.config import Config, model_keys
 from ipubench.workloads.conformer.costs import subsampled
+from ipubench.workloads.conformer.keys import ConformerConfig
+from ipubench.workloads.conformer.keys import model as model_keys
 from ipubench.workloads.conformer.model.layers import (
     Attention,
     Convolution,
@@ -34,7 +35,7 @@ _INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def build_conformer(
-    config: Config, *, tuned: bool, cmvn: tuple[np.ndarray, np.ndarray] | None = None
+    config: ConformerConfig, *, tuned: bool, cmvn: tuple[np.ndarray, np.ndarray] | None = None
 ) -> nn.Module:
     """The model in FLOAT32 on the host. `cmvn` is the features' mean and inverse deviation."""
     model = Conformer(config, TunedForCpu() if tuned else Plain())
@@ -54,7 +55,7 @@ class Conformer(nn.Module):
     mean: Tensor
     inverse_deviation: Tensor
 
-    def __init__(self, config: Config, path: Plain) -> None:
+    def __init__(self, config: ConformerConfig, path: Plain) -> None:
         super().__init__()
         self.path = path
         self.register_buffer("mean", torch.zeros(config.encoder.input_size))

@@ -8,8 +8,8 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from ipubench.config import Config
 from ipubench.errors import InputError
+from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.textfile import read_text
 
 _VARIANCE_FLOOR = 1e-20
@@ -19,7 +19,7 @@ _FIX = (
 )
 
 
-def load_cmvn(config: Config) -> tuple[NDArray[np.float32], NDArray[np.float32]] | None:
+def load_cmvn(config: ConformerConfig) -> tuple[NDArray[np.float32], NDArray[np.float32]] | None:
     """Each bin's mean and inverse standard deviation; None for synthetic data or where no file is named."""
     path = config.normalizer.cmvn
     if path is None or config.train_dataset.use_generated_data:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.planning.plan import samples_per_step
 from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance
+from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.audio import Segment, read_header
 from ipubench.workloads.conformer.speech.dictionary import Dictionary
 from ipubench.workloads.conformer.speech.features import Features
@@ -65,7 +65,7 @@ class SpeechDataset(IterableDataset[Item]):
     Each worker produces whole steps, so the job's steps follow that sequence.
     """
 
-    def __init__(self, config: Config, instance_index: int = 0, instances: int = 1) -> None:
+    def __init__(self, config: ConformerConfig, instance_index: int = 0, instances: int = 1) -> None:
         listing = Listing(config)
         self._path = listing.path
         self._conf = config.train_conf

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Callable
 
-from ipubench.config import Config
 from ipubench.errors import InputError
+from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.textfile import read_text
 from ipubench.workloads.conformer.speech.tokenizer import WORD_START, WordPieces, split_characters
 
@@ -19,7 +19,7 @@ _LINE = re.compile(r"\s*(\S+)\s+(\d{1,10})\s*", re.ASCII)
 
 
 class Dictionary:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ConformerConfig) -> None:
         path, size = config.vocab.vocab_path, config.decoder.vocab_size
         fix = "real speech needs a dictionary of `token id` lines"
         if path is None:

@@ -9,8 +9,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ipubench.config.data_keys import FbankConf
 from ipubench.errors import InputError
+from ipubench.workloads.conformer.keys.data import FbankConf
 
 _PREEMPHASIS = 0.97
 _LOWEST_HZ = 20.0

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.workloads.conformer.corpus import Utterance
 from ipubench.workloads.conformer.costs import subsampled
+from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.audio import Segment, decode
 from ipubench.workloads.conformer.speech.fbank import Fbank
 
@@ -20,7 +20,7 @@ _MAX_MASKS = 1_000
 
 
 class Features:
-    def __init__(self, config: Config, sos_eos: int) -> None:
+    def __init__(self, config: ConformerConfig, sos_eos: int) -> None:
         self._conf = conf = config.train_conf
         self._rate = conf.resample_conf.resample_rate
         self._fbank = Fbank(conf.fbank_conf, self._rate)

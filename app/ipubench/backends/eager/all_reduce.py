@@ -1,4 +1,4 @@
-"""Averaging gradients over instances, and timing how long that holds this one up."""
+"""Averaging gradients over instances with DistributedDataParallel, and timing the wait for that."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 
-class Exchange:
-    """The exchange overlaps the backward pass, so the wait is what remains after the last gradient."""
+class GradientAllReduce:
+    """The all-reduce overlaps the backward pass, so the wait is what remains after the last gradient."""
 
     def __init__(self, model: nn.Module, device: torch.device, group: Any, *, find_unused: bool) -> None:
         self.model = DistributedDataParallel(
@@ -27,8 +27,8 @@ class Exchange:
         self._last_gradient: Any = None
         self._waits: list[tuple[Any, Any]] = []
 
-    def arrived(self) -> None:
-        """Call when the backward pass that exchanges gradients has returned."""
+    def backward_returned(self) -> None:
+        """Call when the backward pass that reduces the gradients has returned."""
         self._waits.append((self._last_gradient, self._now()))
 
     def take_seconds(self) -> float:

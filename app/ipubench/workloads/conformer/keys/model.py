@@ -1,10 +1,21 @@
-"""Sections that describe the Conformer and how it learns. The defaults are Graphcore's Conformer-medium."""
+"""The config sections of the Conformer model. The defaults are those of Graphcore's Conformer-medium."""
 
 from __future__ import annotations
 
 from typing import Literal, Optional
 
-from ipubench.config.fields import Count, DropRate, Dtype, Natural, Positive, Section, Seed, Share
+from typing_extensions import Annotated
+
+from ipubench.config import training_keys
+from ipubench.config.fields import (
+    Count,
+    DropRate,
+    Follows,
+    Natural,
+    Section,
+    Share,
+    Unused,
+)
 
 
 class Encoder(Section):
@@ -28,8 +39,7 @@ class Encoder(Section):
     """Normalise before each branch rather than after it."""
     concat_after: bool = False
     """Add a linear layer over the attention's input and output."""
-    zero_triu: bool = False
-    """No effect."""
+    zero_triu: Unused[bool] = False
     cnn_module_kernel: Count = 15
     """Size of the depthwise convolution; odd."""
     max_len: Count = 1220
@@ -39,7 +49,7 @@ class Encoder(Section):
 class Decoder(Section):
     vocab_size: Count = 4233
     """Tokens, with blank first and sos/eos last."""
-    encoder_output_size: Count = 256
+    encoder_output_size: Annotated[Count, Follows("encoder.output_size")] = 256
     """Follows `encoder.output_size`, and must equal it."""
     dropout_rate: DropRate = 0.1
     """Dropout after each branch and inside the feed-forward layers."""
@@ -66,7 +76,7 @@ class Decoder(Section):
 
 
 class LossFn(Section):
-    vocab_size: Count = 4233
+    vocab_size: Annotated[Count, Follows("decoder.vocab_size")] = 4233
     """Follows `decoder.vocab_size`, and must equal it."""
     smoothing: DropRate = 0.1
     """Label smoothing of the attention loss."""
@@ -79,66 +89,33 @@ class LossWeight(Section):
     """Share of CTC in the loss; the rest is the attention loss."""
 
 
-class Optimizer(Section):
-    lr: Positive = 0.002
-    """Adam's peak learning rate."""
-    loss_scaling: Positive = 1024.0
-    """Factor on the loss that keeps small gradients representable. An update that overflows is skipped."""
-    max_grad_norm: Optional[Positive] = 5.0
-    """Limit on the gradient's norm; null for none."""
-
-
-class Scheduler(Section):
-    warmup_steps: Count = 25000
-    """Steps over which the learning rate rises; after them it falls with the square root of the step."""
-
-
 class Logger(Section):
-    name: Optional[str] = None
-    """No effect."""
-    log_file: Optional[str] = None
-    """No effect."""
-    level: Optional[str] = None
-    """No effect."""
+    name: Unused[Optional[str]] = None
+    log_file: Unused[Optional[str]] = None
+    level: Unused[Optional[str]] = None
 
 
-class Trainer(Section):
-    dtype: Dtype = "FLOAT16"
-    """Type to compute in; follows `train_dataset.dtype`. A CPU always computes in FLOAT32."""
-    num_epochs: Count = 1
-    """Length of the run, warm-up included, when `benchmark.steps` is null."""
-    log_every_n_step: Count = 1
-    """Steps between progress lines, where the output is not a terminal."""
-    random_seed: Seed = 1234
-    """Seed of the weights and of dropout; follows `train_dataset.random_seed`."""
+class Trainer(training_keys.Trainer):
     init_type: Literal["pytorch", "xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal"] = (
         "pytorch"
     )
     """How the weights start."""
-    wandb_project_name: Optional[str] = None
-    """No effect."""
-    wandb_run_name: Optional[str] = None
-    """No effect."""
-    wandb_name: Optional[str] = None
-    """No effect."""
+    wandb_project_name: Unused[Optional[str]] = None
+    wandb_run_name: Unused[Optional[str]] = None
+    wandb_name: Unused[Optional[str]] = None
     logger: Logger = Logger()
 
 
 class Checkpoints(Section):
-    pretrained_checkpoint: Optional[str] = None
-    """No effect: a benchmark loads and saves no weights."""
-    save_checkpoint_path: Optional[str] = None
-    """No effect."""
-    save_per_epoch: Natural = 1
-    """No effect."""
+    pretrained_checkpoint: Unused[Optional[str]] = None
+    """A benchmark loads and saves no weights."""
+    save_checkpoint_path: Unused[Optional[str]] = None
+    save_per_epoch: Unused[Natural] = 1
 
 
 class ComputeCer(Section):
-    average_num: Optional[Natural] = None
-    """No effect: a benchmark scores no transcripts."""
-    decode_mode: Optional[str] = None
-    """No effect."""
-    beam_size: Natural = 10
-    """No effect."""
-    label_text: Optional[str] = None
-    """No effect."""
+    average_num: Unused[Optional[Natural]] = None
+    """A benchmark scores no transcripts."""
+    decode_mode: Unused[Optional[str]] = None
+    beam_size: Unused[Natural] = 10
+    label_text: Unused[Optional[str]] = None

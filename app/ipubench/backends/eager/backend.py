@@ -1,0 +1,70 @@
+"""The CPU and CUDA backends, described without importing torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ipubench.backends.protocol import Backend, Executor, Setup, Suggestion, Unavailable
+from ipubench.config import Config
+from ipubench.launch.rank import RankInfo
+
+if TYPE_CHECKING:
+    import torch
+
+    from ipubench.launch.group import Group
+
+# Two jobs must fit on one GPU, with a fifth of it left for their CUDA contexts and for fragmentation.
+_SHAREABLE_GPU_FRACTION = 0.4
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    computes_on_host = True
+
+    def build(self, setup: Setup, group: Group) -> Executor:
+        from ipubench.backends.eager.cpu import CpuExecutor
+
+        group.start_process_group()
+        return CpuExecutor(setup)
+
+    def is_installed(self) -> bool:
+        return True
+
+    def suggest(self, config: Config, cores: int) -> Suggestion | None:
+        if (config.benchmark.threads or cores) < cores:
+            return Suggestion("The model leaves cores unused.", {"benchmark.threads": cores})
+        return None
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    own_keys = ("benchmark.cuda.",)
+
+    def build(self, setup: Setup, group: Group) -> Executor:
+        from ipubench.backends.eager.cuda import CudaExecutor
+
+        group.start_process_group()
+        return CudaExecutor(setup)
+
+    def why_unavailable(self, config: Config) -> Unavailable | None:
+        import torch
+
+        if torch.cuda.is_available():
+            return None
+        reason = "no CUDA GPU is visible" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        return Unavailable(reason, "install a CUDA build of torch, or set benchmark.backend to cpu")
+
+    def loader_device(self, config: Config, rank: RankInfo) -> torch.device | None:
+        from ipubench.backends.eager.cuda import device_for
+
+        return device_for(rank.local_index) if config.benchmark.cuda.overlap_copies else None
+
+    def leaves_room_for_another(self) -> bool:
+        import torch
+
+        return torch.cuda.max_memory_reserved() <= _SHAREABLE_GPU_FRACTION * torch.cuda.mem_get_info()[1]
+
+    def suggest(self, config: Config, cores: int) -> Suggestion | None:
+        if config.benchmark.cuda.compile:
+            return None
+        return Suggestion("Compiling the model may help.", {"benchmark.cuda.compile": True})

@@ -1,0 +1,107 @@
+"""The IPU backend, described without importing torch or the Poplar SDK."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ContextManager, Iterable, Iterator
+
+from ipubench.backends.ipu.rules import check_rules, ipus_per_replica
+from ipubench.backends.protocol import Backend, Executor, Setup, Unavailable
+from ipubench.config import Config
+from ipubench.config.run_keys import IpuOptions
+from ipubench.errors import InputError
+from ipubench.launch.rank import RankInfo
+
+if TYPE_CHECKING:
+    import torch
+
+    from ipubench.launch.group import Group
+
+# These set the size of a step on every backend.
+_STEP_SIZE = ("num_replicas", "gradient_accumulation", "device_iterations")
+
+
+class IpuBackend(Backend):
+    name = "ipu"
+    default_loader = "poptorch"
+    exclusive = True
+    runs_eagerly = False
+    own_keys = tuple(f"ipu_options.{key}" for key in IpuOptions.model_fields if key not in _STEP_SIZE)
+
+    def build(self, setup: Setup, group: Group) -> Executor:
+        from ipubench.backends.ipu.executor import IpuExecutor
+        from ipubench.backends.ipu.sdk import device_options
+
+        # DistributedDataParallel would broadcast instance 0's weights. The SDK assumes that they are equal.
+        if setup.instances > 1:
+            group.check_same("model", {"the digest of its starting weights": _digest(setup.model)})
+
+        def barrier() -> float:
+            start = time.perf_counter()
+            group.gather("the next step")
+            return time.perf_counter() - start
+
+        return IpuExecutor(setup, device_options(setup.config, group.rank), barrier)
+
+    def is_installed(self) -> bool:
+        return find_spec("poptorch") is not None
+
+    def is_required(self, config: Config) -> bool:
+        return config.ipu_options.compile_only or config.ipu_options.use_ipu_model
+
+    def why_unavailable(self, config: Config) -> Unavailable | None:
+        from ipubench.backends.ipu.executor import is_simulated
+        from ipubench.backends.ipu.sdk import import_poptorch
+
+        try:
+            poptorch = import_poptorch()
+        except InputError as error:
+            # Someone who installed PopTorch wants to know how to repair it; anyone else needs no advice.
+            wants_advice = (
+                self.is_installed() or self.is_required(config) or config.benchmark.backend == self.name
+            )
+            return Unavailable(str(error) if wants_advice else "PopTorch is not installed")
+        if config.ipu_options.compile_only or is_simulated(config) or poptorch.ipuHardwareIsAvailable():
+            return None
+        return Unavailable(
+            "PopTorch finds no IPU",
+            "check `gc-monitor`, or set ipu_options.use_ipu_model or ipu_options.compile_only to do without one",
+        )
+
+    def check(self, config: Config, rank: RankInfo) -> None:
+        check_rules(config, rank)
+
+    def ignored_keys(self, config: Config) -> Iterator[str]:
+        options = config.ipu_options
+        if not options.enable_profiling:
+            yield "ipu_options.profile_path"
+        if options.replicated_tensor_sharding and options.num_replicas == 1:
+            yield "ipu_options.replicated_tensor_sharding"
+        if options.use_ipu_model:
+            yield "ipu_options.executable_cache_dir"
+
+    def plan_rows(self, config: Config, instances: int) -> Iterator[tuple[str, str]]:
+        ipus = ipus_per_replica(config)
+        yield "IPUs", f"{ipus * config.ipu_options.num_replicas * instances}, {ipus} in each replica"
+
+    def only_compiles(self, config: Config) -> bool:
+        return config.ipu_options.compile_only
+
+    def with_profiling(self, config: Config) -> Config:
+        return config.replace({"ipu_options.enable_profiling": True})
+
+    def open_loader(
+        self, config: Config, dataset: Any, rank: RankInfo, splits_itself: bool
+    ) -> ContextManager[Iterable[Any]]:
+        from ipubench.backends.ipu.loader import open_poptorch_loader
+
+        return open_poptorch_loader(config, dataset, rank, splits_itself)
+
+
+def _digest(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().float().numpy().tobytes())
+    return digest.hexdigest()[:16]

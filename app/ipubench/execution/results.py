@@ -1,0 +1,105 @@
+"""Collecting every instance's measurement, and making the stored result from them."""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from typing import Dict, Iterable, List
+
+import torch
+
+from ipubench.execution.caveats import caveats
+from ipubench.execution.job import Job
+from ipubench.execution.windows import Measurement
+from ipubench.host.machine import peak_memory_bytes
+from ipubench.measure.loop import Step
+from ipubench.measure.machine import environment
+from ipubench.measure.records import Part
+from ipubench.measure.result import Compilation, Environment, Result
+from ipubench.measure.window import Window, check_updates, timing
+from ipubench.workloads.protocol import Consumed, Totals
+
+
+class _InstanceReport(Part):
+    """What each instance sends to the others at the end of the run."""
+
+    host: str
+    steps: List[Step]
+    measured_totals: Dict[str, float]
+    discarded_totals: Dict[str, float]
+    peak_memory_bytes: int
+    core_wait_seconds: float
+
+
+def make_result(job: Job, started: str, measurement: Measurement) -> Result:
+    """Every instance must call this."""
+    reports = _gather_reports(job, measurement)
+    check_updates(measurement.measured.steps)
+    timed = timing([Window(report.host, report.steps) for report in reports])
+    measured = _summed(report.measured_totals for report in reports)
+    whole_run = _summed([measured, *(report.discarded_totals for report in reports)])
+    executor, sample_flops = job.executor, job.model_info.flops_per_sample
+    facts = executor.facts() if executor else None
+    matmul_flops = executor.matmul_flops() if executor and sample_flops else None
+    result = Result(
+        **dict(timed),
+        **job.workload.data.figures(Consumed(timed.samples_per_sec, timed.seconds, measured, whole_run)),
+        started=started,
+        mode=job.config.benchmark.mode,
+        backend=job.backend_name,
+        loader=job.loader_name,
+        data=job.workload.data.kind,
+        path=facts.path if facts else None,
+        compute_dtype=facts.compute_dtype if facts else None,
+        parameters=job.model_info.parameters,
+        micro_batches_per_pass=facts.micro_batches_per_pass if facts else None,
+        plan=job.plan,
+        compile_seconds=job.compile_seconds,
+        first_batch_seconds=job.first_batch_seconds,
+        warmup_seconds=sum(step.seconds for run in measurement.discarded for step in run.steps),
+        peak_memory_bytes=max(report.peak_memory_bytes for report in reports),
+        peak_device_memory_bytes=facts.peak_memory_bytes if facts else None,
+        tflops=timed.samples_per_sec * sample_flops / 1e12 if sample_flops else None,
+        matmul_tflops=matmul_flops * job.plan.instances / 1e12 if matmul_flops else None,
+        notes=[*job.notes, *(facts.notes if facts else ()), *job.feed.notes()],
+        no_effect=job.no_effect,
+        environment=_environment(job),
+        config=job.config.to_dict(),
+    )
+    core_wait = max(report.core_wait_seconds for report in reports)
+    notes = [*caveats(result, job, core_wait), *job.workload.data.caveats(result), measurement.note]
+    return result.with_notes(*filter(None, notes))
+
+
+def make_compilation(job: Job) -> Compilation:
+    return Compilation(
+        compile_seconds=job.compile_seconds,
+        plan=job.plan,
+        environment=_environment(job),
+        config=job.config.to_dict(),
+    )
+
+
+def _gather_reports(job: Job, measurement: Measurement) -> list[_InstanceReport]:
+    own = _InstanceReport(
+        host=socket.gethostname(),
+        steps=measurement.measured.steps,
+        measured_totals=dict(measurement.measured.totals),
+        discarded_totals=_summed(run.totals for run in measurement.discarded),
+        peak_memory_bytes=peak_memory_bytes(),
+        core_wait_seconds=measurement.measured.core_wait_seconds,
+    )
+    gathered = job.group.gather("the end of the run", own.model_dump(mode="json"))
+    return [_InstanceReport.model_validate(report) for report in gathered]
+
+
+def _summed(parts: Iterable[Totals]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for part in parts:
+        totals.update(part)
+    return dict(totals)
+
+
+def _environment(job: Job) -> Environment:
+    device = job.executor.facts().name if job.executor else None
+    return environment(device, torch.get_num_threads(), job.group.rank.launcher)

@@ -1,0 +1,86 @@
+"""The known workloads, the config schema that they make together, and which of them a config selects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, Mapping, Sequence
+
+from pydantic import Field, create_model, model_validator
+from typing_extensions import Self
+
+from ipubench.backends.registry import all_backends
+from ipubench.config import Config, nest
+from ipubench.config.load import Source, load
+from ipubench.config.run_keys import Benchmark
+from ipubench.config.schema import combine
+from ipubench.workloads.conformer.workload import ConformerWorkload
+from ipubench.workloads.custom.workload import CustomWorkload
+from ipubench.workloads.protocol import DataSpec, ModelSpec, Workload
+
+# A later workload takes precedence. The first one supplies whatever no other does.
+_WORKLOADS: list[Workload[Any]] = [ConformerWorkload(), CustomWorkload()]
+
+
+def register_workload(workload: Workload[Any]) -> None:
+    _WORKLOADS.append(workload)
+
+
+def all_workloads() -> Sequence[Workload[Any]]:
+    return _WORKLOADS
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The dataset and the model that a config selects."""
+
+    data: DataSpec
+    model: ModelSpec
+
+    @property
+    def user_modules(self) -> tuple[str, ...]:
+        return self.data.user_modules + self.model.user_modules
+
+
+def select(config: Config) -> Selection:
+    data = next(filter(None, (workload.data(config) for workload in reversed(_WORKLOADS))))
+    model = next(filter(None, (workload.model(config) for workload in reversed(_WORKLOADS))))
+    return Selection(data, model)
+
+
+def load_config(source: Source = "train", overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read and check a config: a file, the name of a bundled one, or a dict of sections.
+
+    `overrides` maps dotted keys to values. Anything wrong raises a ValueError that names the cause.
+    """
+    return load(config_schema(), source, overrides)
+
+
+def config_schema() -> type[Config]:
+    """The schema with every workload's sections, and every backend's name."""
+    schemas: Any = tuple(workload.schema for workload in _WORKLOADS)
+    return _schema(schemas, tuple(backend.name for backend in all_backends()))
+
+
+class _CheckedConfig(Config):
+    @model_validator(mode="after")
+    def _check_selection(self) -> Self:
+        selection = select(self)
+        if problems := dict.fromkeys([*selection.data.problems(), *selection.model.problems()]):
+            raise ValueError("\n".join(problems))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle cannot find a class that was made at run time by its name.
+        return load_config, (nest(self.given()),)
+
+
+@lru_cache(maxsize=None)
+def _schema(schemas: tuple[type[Config], ...], backends: tuple[str, ...]) -> type[Config]:
+    description = Benchmark.model_fields["backend"].description
+    choices: Any = Literal[("auto", *backends)]
+    benchmark = create_model(
+        "Benchmark", __base__=Benchmark, backend=(choices, Field("auto", description=description))
+    )
+    general = create_model("Config", __base__=_CheckedConfig, benchmark=(benchmark, benchmark()))
+    return combine([general, *schemas])

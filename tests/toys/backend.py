@@ -1,0 +1,54 @@
+"""A complete backend in one file: plain SGD on the host."""
+
+from ipubench.backends.protocol import Backend, DeviceFacts, StepOutcome
+from ipubench.backends.registry import register_backend
+from ipubench.errors import InputError
+
+
+class Abacus(Backend):
+    name = "abacus"
+
+    def check(self, config, rank):
+        if rank.world_size > 1:
+            raise InputError("the abacus runs one instance only")
+
+    def plan_rows(self, config, instances):
+        yield "rods", "13"
+
+    def build(self, setup, group):
+        return AbacusExecutor(setup)
+
+
+class AbacusExecutor:
+    def __init__(self, setup):
+        import torch
+
+        self.model = setup.model
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=setup.config.optimizer.lr)
+
+    def compile(self, batch):
+        pass
+
+    def make_resident(self, batch):
+        return [field.clone() for field in batch]
+
+    def step(self, batch):
+        self.optimizer.zero_grad()
+        self.loss = self.model(*batch)
+        self.loss.backward()
+        self.optimizer.step()
+
+    def finish(self):
+        return StepOutcome(self.loss.item(), applied=1, skipped=0)
+
+    def matmul_flops(self):
+        return None
+
+    def facts(self):
+        return DeviceFacts("an abacus", "FLOAT32", "plain")
+
+    def close(self):
+        pass
+
+
+register_backend(Abacus())
