@@ -96,7 +96,7 @@ def _set_popart_memory_options(options: Any) -> None:
     options._Popart.set("disableGradAccumulationTensorStreams", True)
     # Accumulate each gradient as soon as it is ready, so that its memory can be reused.
     options._Popart.set("scheduleNonWeightUpdateGradientConsumersEarly", True)
-    # Choose in-place operations by the IPU's own priorities.
+    # Do an addition in place in the output of a matrix product or convolution, where there is a choice.
     options._Popart.setPatterns({"UpdateInplacePrioritiesForIpu": True})
 
 
