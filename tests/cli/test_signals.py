@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from ipubench.cli.progress import progress
+from ipubench.cli.signals import defer_ignored_interrupts
 from ipubench.trials.client import LiveTrial, TrialSpec
 from tests.support import IPUBENCH, Processes
 
-# The signal arrives while Python runs a hook, whose exceptions it drops.
+# The signal arrives while Python runs a hook, whose exceptions it ignores.
 DURING_A_FORK = """
 import os, signal, sys
 from ipubench.cli import main
@@ -27,6 +29,20 @@ def test_a_signal_that_arrives_as_a_trial_starts_is_not_lost(tiny, tmp_path, num
     assert (code, output) == (128 + number, "ipubench: interrupted\n")
 
 
+def test_an_interrupt_in_a_finalizer_is_raised_at_the_next_progress_report(capsys):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    with defer_ignored_interrupts(), progress() as advance:
+        Interrupted()
+        with pytest.raises(KeyboardInterrupt):
+            advance(0.5, "a trial ended")
+    with pytest.raises(KeyboardInterrupt), defer_ignored_interrupts():
+        Interrupted()
+    assert capsys.readouterr() == ("", "")
+
+
 def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatch):
     def interrupted(_command, **options):
         started.append(popen(["sleep", "60"], **options))
@@ -39,7 +55,7 @@ def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatc
     assert started[0].wait(30) == -signal.SIGKILL
 
 
-def test_the_result_is_written_though_nobody_reads_the_output(tiny, tmp_path):
+def test_the_result_is_written_even_if_standard_output_is_closed(tiny, tmp_path):
     command = [*IPUBENCH, "plan", "--config", tiny, "--output=plan.json"]
     with Processes(tmp_path) as processes, processes.start(command) as process:
         process.stdout.close()

@@ -88,13 +88,13 @@ def test_an_invalid_run_gives_no_rate(cli, tiny, flags, cause):
     assert done.json is None and "throughput" not in done.out
 
 
-def test_batches_loaded_during_a_slow_start_do_not_flatter_the_rate(cli, tiny, monkeypatch):
+def test_batches_loaded_during_a_slow_start_do_not_inflate_the_rate(cli, tiny, monkeypatch):
     monkeypatch.setenv("SAMPLE_SECONDS", "0.05")
     result = cli("train", "--config", tiny, *workload("Numbers", "SlowStart"), "--benchmark.steps=6").json
     assert result["samples_per_sec"] < 1.2 / 0.05 and len(result["losses"]) == 6
 
 
-def test_a_stall_that_looks_like_a_head_start_stays_in_the_rate(cli, tiny):
+def test_a_stall_is_not_mistaken_for_prefetched_batches(cli, tiny):
     steady, stalled = (
         cli("train", "--config", tiny, *workload(dataset, "Linear")) for dataset in ("Numbers", "Stalls")
     )

@@ -15,11 +15,15 @@ from tests.support import ROOT, Processes
 
 
 @pytest.mark.parametrize("name", ["result", "comparison", "diagnosis", "tuning", "tune_state"])
-def test_version_1_files_open_whole(name):
+def test_version_1_files_load_without_losing_a_field(name):
     path = ROOT / f"tests/fixtures/{name}_v1.json"
     stored = json.loads(path.read_text())
     opened = read_record(path, *KINDS, TuneState).model_dump(mode="json")
     assert {key: opened[key] for key in stored} == stored
+
+
+def test_a_version_that_another_tool_rewrote_as_a_float_is_read(tmp_path):
+    assert read_record(store(tmp_path / "run.json", schema_version=1.0), *KINDS).schema_version == 1
 
 
 def test_a_later_version_is_refused_by_name(tmp_path):

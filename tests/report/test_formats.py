@@ -50,7 +50,7 @@ def report(cli, tmp_path):
 @pytest.mark.parametrize(
     ("probe", "share"), [(0.2, ", MFU 55% (of the measured matmul peak)"), (0.1, ""), (None, "")]
 )
-def test_a_share_needs_a_probe_that_the_run_did_not_outrun(tmp_path, probe, share):
+def test_mfu_is_shown_only_when_the_measured_peak_is_plausible(tmp_path, probe, share):
     result = read_record(store(tmp_path / "run.json", tflops=0.11, matmul_tflops=probe), Result)
     assert dict(result_rows(result))["compute"].startswith(f"0.11 TFLOP/s{share};")
 
@@ -60,7 +60,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     links = [value for _, found in page.tags for name, value in found.items() if name in ("src", "href")]
     assert len(links) >= 6 and all(link.startswith("data:") for link in links)
     assert "script" not in {tag for tag, _ in page.tags} and HOSTILE in page.text
-    assert "80.00 samples/s in the latest of 2 runs, -20.0% on the first" in page.text
+    assert "80.00 samples/s in the latest of 2 runs, -20.0% from the first" in page.text
     assert "what differsrun 1run 2\noptimizer.lr0.0020.5" in page.text
 
 
@@ -94,10 +94,10 @@ def test_a_report_refuses_what_is_not_a_result(cli, tiny):
 
 @given(st.text())
 def test_markdown_and_junit_stay_well_formed_for_any_text(text):
-    section = Summary("pass", [("base", text)])
-    (row,) = ci.markdown(section).splitlines()[4:]
+    summary = Summary("pass", [("base", text)])
+    (row,) = ci.markdown(summary).splitlines()[4:]
     assert "<" not in row and row.replace("\\\\", "").replace("\\|", "").count("|") == 3
-    assert ElementTree.fromstring(ci.junit("gate", "pass", section, 1).encode()).tag == "testsuites"
+    assert ElementTree.fromstring(ci.junit("gate", "pass", summary, 1).encode()).tag == "testsuites"
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,8 @@ def test_junit_has_all_that_ants_and_jenkinss_schemas_require(verdict, tags):
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", suite.get("timestamp"))
     assert suite.get("time") == "1234.568"
     assert case.attrib == {"classname": "ipubench.gate", "name": "throughput", "time": "1234.568"}
-    assert [(child.tag, child.get("type")) for child in case] == [(tag, verdict) for tag in tags]
+    assert [child.tag for child in case] == tags
+    assert all(("type" in child.attrib) == (child.tag != "skipped") for child in case)
 
 
 def test_csv_cells_are_not_evaluated_as_formulas():

@@ -13,7 +13,7 @@ from typing import Callable, Iterable
 
 from ipubench.cli.progress import say
 from ipubench.errors import InputError, RunError
-from ipubench.measure.files import is_stream, write_whole
+from ipubench.measure.files import descriptor_of, is_stream, write_whole
 from ipubench.measure.records import is_record
 
 
@@ -97,7 +97,7 @@ def check(inputs: Iterable[Path], *outputs: Output | None) -> None:
         path, target = output.path, os.path.realpath(output.path)
         fix = f"name another file with {output.flag}"
         try:
-            if path.exists() and not os.access(path, os.W_OK):
+            if path.exists() and descriptor_of(path) is None and not os.access(path, os.W_OK):
                 raise InputError(f"cannot write {path}: it is read-only; {fix}")
             if is_stream(path):
                 continue

@@ -64,7 +64,7 @@ def read_records(name: str, *kinds: type[R]) -> tuple[dict[Path, R], list[str]]:
 
 def read_record(path: Path, *kinds: type[R]) -> R:
     data = _read_fields(path)
-    if str(data["schema_version"]) != str(SCHEMA_VERSION):
+    if data["schema_version"] not in (SCHEMA_VERSION, str(SCHEMA_VERSION)):
         raise InputError(
             f"{path} has schema_version {data['schema_version']!r}, and this release reads {SCHEMA_VERSION}; "
             "upgrade ipubench"

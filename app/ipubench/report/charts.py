@@ -1,4 +1,4 @@
-"""Charts, as SVG pictures in data URIs."""
+"""Charts, as SVG images in data URIs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from ipubench.analysis.records import Comparison
 from ipubench.measure.result import Result
 
 _BLUE, _ORANGE, _RED, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#64748b"
-_MOST_POINTS = 400
-_MOST_TICKS = 12
+_MAX_POINTS = 400
+_MAX_TICKS = 12
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Chart:
 
 def step_times(result: Result) -> Chart:
     figure, axes = _figure("step", "milliseconds")
-    edges, whole = _thinned(result.step_seconds)
-    loader_edges, loader = _thinned(result.loader_seconds)
-    axes.stairs(1000 * whole, edges, fill=True, color=_BLUE, alpha=0.8, label="device")
+    edges, total = _downsample(result.step_seconds)
+    loader_edges, loader = _downsample(result.loader_seconds)
+    axes.stairs(1000 * total, edges, fill=True, color=_BLUE, alpha=0.8, label="device")
     axes.stairs(1000 * loader, loader_edges, fill=True, color=_ORANGE, label="waiting for the loader")
     axes.set_xlim(edges[0], edges[-1])
     return _chart("Step time", figure)
@@ -37,7 +37,7 @@ def step_times(result: Result) -> Chart:
 
 def losses(result: Result) -> Chart:
     figure, axes = _figure("step", "loss")
-    edges, values = _thinned(result.losses)
+    edges, values = _downsample(result.losses)
     axes.plot((edges[1:] + edges[:-1]) / 2, values, color=_BLUE, marker="." if len(values) < 60 else "")
     return _chart("Loss", figure)
 
@@ -47,7 +47,7 @@ def trend(results: Sequence[Result], labels: Sequence[str]) -> Chart:
     rates = np.array([result.samples_per_sec for result in results])
     spread = np.abs(np.array([result.interval for result in results]).T - rates)
     axes.errorbar(range(len(rates)), rates, spread, color=_BLUE, marker="o", capsize=3)
-    every = -(-len(labels) // _MOST_TICKS)
+    every = -(-len(labels) // _MAX_TICKS)
     axes.set_xticks(range(0, len(labels), every), labels[::every], parse_math=False)
     axes.set_ylim(0, 1.15 * rates.max())
     return _chart("Throughput by commit, with each run's interval", figure)
@@ -65,15 +65,15 @@ def pairs(found: Comparison) -> Chart:
     return _chart("Candidate against base", figure)
 
 
-def _thinned(values: Sequence[float]) -> tuple[Any, Any]:
-    """A long run as the means of neighbouring steps, with the edges of each group."""
-    groups = np.array_split(np.asarray(values), min(len(values), _MOST_POINTS))
+def _downsample(values: Sequence[float]) -> tuple[Any, Any]:
+    """Average consecutive steps into bins. Returns the bin edges and the means."""
+    groups = np.array_split(np.asarray(values), min(len(values), _MAX_POINTS))
     return 0.5 + np.cumsum([0, *map(len, groups)]), np.array([group.mean() for group in groups])
 
 
-def _figure(across: str, up: str, wide: bool = False) -> tuple[Figure, Any]:
+def _figure(xlabel: str, ylabel: str, wide: bool = False) -> tuple[Figure, Any]:
     figure = Figure(figsize=(10 if wide else 5, 2.7), layout="constrained")
-    axes = figure.add_subplot(xlabel=across, ylabel=up, axisbelow=True)
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(axis="y", color="#e2e8f0")
@@ -83,6 +83,6 @@ def _figure(across: str, up: str, wide: bool = False) -> tuple[Figure, Any]:
 def _chart(title: str, figure: Figure) -> Chart:
     if figure.axes[0].get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode())
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())

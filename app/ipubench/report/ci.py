@@ -54,7 +54,10 @@ def junit(command: str, verdict: Verdict, summary: Summary, seconds: float) -> s
     )
     detail = "\n".join(map(printable, summary_lines(summary)))
     if tag:
-        ElementTree.SubElement(case, tag, type=verdict, message=printable(summary.headline)).text = detail
+        outcome = ElementTree.SubElement(case, tag, message=printable(summary.headline))
+        outcome.text = detail
+        if tag != "skipped":  # Ant's schema requires a type on the other two, and forbids it here
+            outcome.set("type", verdict)
     ElementTree.SubElement(suite, "system-out").text = detail
     ElementTree.SubElement(suite, "system-err")
     return (

@@ -17,80 +17,83 @@ from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
 
 KINDS = (Result, Comparison, SelfTest, Diagnosis, Tuning)
-_MOST_IN_FULL = 12
-"""Runs that get a card of their own, the latest first; the trend covers all."""
+_MAX_RUN_CARDS = 12
+"""Only the latest runs get a card of their own. The trend covers all runs."""
 
 
 @dataclass(frozen=True)
 class _Card:
     name: str
-    section: Summary
-    tone: str = ""
+    summary: Summary
+    css_class: str = ""
     charts: Sequence[charts.Chart] = ()
-    folded: Sequence[tuple[str, Table]] = ()
+    collapsed: Sequence[tuple[str, Table]] = ()
 
 
 def page(records: Sequence[tuple[str, Record]]) -> str:
-    """Each record comes with the name to show for it."""
-    runs = sorted(((name, one) for name, one in records if isinstance(one, Result)), key=_order)
-    cards = [_analysis(name, one) for name, one in records if not isinstance(one, Result)]
+    """Render (display name, record) pairs as HTML."""
+    runs = sorted(((name, one) for name, one in records if isinstance(one, Result)), key=_commit_order)
+    cards = [_analysis_card(name, one) for name, one in records if not isinstance(one, Result)]
     if len(runs) > 1:
-        cards.append(_trend(runs))
-    cards += [_run(name, one) for name, one in runs[::-1][:_MOST_IN_FULL]]
+        cards.append(_trend_card(runs))
+    cards += [_run_card(name, one) for name, one in runs[::-1][:_MAX_RUN_CARDS]]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ipubench.report", ""), autoescape=True)
     return environment.get_template("page.html").render(cards=cards)
 
 
-def _order(run: tuple[str, Result]) -> tuple[int, str]:
+def _commit_order(run: tuple[str, Result]) -> tuple[int, str]:
     commit = run[1].environment.commit
     return commit.time if commit else 0, run[1].started
 
 
-def _analysis(name: str, record: Record) -> _Card:
+def _analysis_card(name: str, record: Record) -> _Card:
     if isinstance(record, Comparison):
         return _Card(name, findings.of_comparison(record), record.verdict, _pair_charts(record))
     if isinstance(record, SelfTest):
-        drawn = _pair_charts(record.unchanged, record.planted)
-        return _Card(name, findings.of_self_test(record), record.verdict, drawn)
+        plots = _pair_charts(record.unchanged, record.planted)
+        return _Card(name, findings.of_self_test(record), record.verdict, plots)
     if isinstance(record, Diagnosis):
         return _Card(name, findings.of_diagnosis(record))
     assert isinstance(record, Tuning)
-    tone = "pass" if record.outcome == "faster" else ""
-    return _Card(name, findings.of_tuning(record), tone, _pair_charts(record.confirmation))
+    css_class = "pass" if record.outcome == "faster" else ""
+    return _Card(name, findings.of_tuning(record), css_class, _pair_charts(record.confirmation))
 
 
 def _pair_charts(*comparisons: Comparison | None) -> list[charts.Chart]:
     return [charts.pairs(one) for one in comparisons if one and one.pair_changes_percent]
 
 
-def _run(name: str, result: Result) -> _Card:
+def _run_card(name: str, result: Result) -> _Card:
     notes = [
         *result.notes,
         *([f"No effect on this run: {brief_keys(result.no_effect)}"] if result.no_effect else []),
     ]
-    section = Summary(
+    summary = Summary(
         f"{number(result.samples_per_sec)} samples/s", [*result_rows(result)], [instance_table(result)], notes
     )
-    drawn = [charts.step_times(result)] if result.loader_seconds else []
-    drawn += [charts.losses(result)] if result.losses else []
-    folded = [("Machine", _listing(result.environment.model_dump())), ("Config", _listing(result.config))]
+    plots = [charts.step_times(result)] if result.loader_seconds else []
+    plots += [charts.losses(result)] if result.losses else []
+    collapsed = [
+        ("Machine", _key_value_table(result.environment.model_dump())),
+        ("Config", _key_value_table(result.config)),
+    ]
     return _Card(
-        f"{name}, {_commit(result)}" if result.environment.commit else name, section, "", drawn, folded
+        f"{name}, {_commit(result)}" if result.environment.commit else name, summary, "", plots, collapsed
     )
 
 
-def _trend(runs: Sequence[tuple[str, Result]]) -> _Card:
+def _trend_card(runs: Sequence[tuple[str, Result]]) -> _Card:
     results = [result for _, result in runs]
     first, last = results[0].samples_per_sec, results[-1].samples_per_sec
     headline = (
-        f"{number(last)} samples/s in the latest of {len(runs)} runs, {last / first - 1:+.1%} on the first"
+        f"{number(last)} samples/s in the latest of {len(runs)} runs, {last / first - 1:+.1%} from the first"
     )
     rows = [
         [str(at), name, _commit(result), number(result.samples_per_sec), f"{result.loader_wait_fraction:.0%}"]
         for at, (name, result) in enumerate(runs, 1)
     ]
     tables: list[Table] = [[["run", "result", "commit", "samples/s", "loader wait"], *rows]]
-    differing = list(_differing(results))
+    differing = list(_differing_settings(results))
     if differing:
         tables.append([["what differs", *(f"run {row[0]}" for row in rows)], *differing])
     labels = [f"{at}\n{_commit(result)[:7]}" for at, result in enumerate(results, 1)]
@@ -100,7 +103,7 @@ def _trend(runs: Sequence[tuple[str, Result]]) -> _Card:
     return _Card("trend", Summary(headline, (), tables, [note]), "", [charts.trend(results, labels)])
 
 
-def _differing(results: Sequence[Result]) -> Iterator[list[str]]:
+def _differing_settings(results: Sequence[Result]) -> Iterator[list[str]]:
     described = [
         {
             "backend": one.backend,
@@ -121,5 +124,5 @@ def _commit(result: Result) -> str:
     return f"{commit.hash[:7]} {commit.subject}{' (with changes)' * commit.dirty}" if commit else ""
 
 
-def _listing(tree: dict[str, Any]) -> Table:
+def _key_value_table(tree: dict[str, Any]) -> Table:
     return [["key", "value"], *([key, str(value)] for key, value in flatten(tree).items())]

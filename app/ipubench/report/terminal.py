@@ -24,15 +24,15 @@ def note_lines(notes: Sequence[str], no_effect: Sequence[str] = ()) -> Iterator[
 
 
 def result_lines(result: Result) -> Iterator[str]:
-    # Graphcore's benchmark runner averages every match of this line's form, so no other may have it.
+    # Graphcore's benchmark runner averages every match of this line's form, so only this line may have that form.
     yield f"throughput: {number(result.samples_per_sec)} samples/sec"
     yield from columns(result_rows(result))
     if len(result.instances) > 1:
         yield from columns(instance_table(result))
 
 
-def summary_lines(section: Summary) -> Iterator[str]:
-    yield section.headline
-    for table in (section.rows, *section.tables):
+def summary_lines(summary: Summary) -> Iterator[str]:
+    yield summary.headline
+    for table in (summary.rows, *summary.tables):
         yield from columns(table)
-    yield from note_lines(section.notes)
+    yield from note_lines(summary.notes)
