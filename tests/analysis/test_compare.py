@@ -74,7 +74,8 @@ def test_a_missing_or_damaged_baseline(cli, tmp_path):
     (tmp_path / "empty").mkdir()
     store(tmp_path / "nan.json", float("nan"))
     store(tmp_path / "zero.json", 0)
-    for name in ("absent.json", "cut.json", "list.json", "empty", "nan.json", "zero.json"):
+    store(tmp_path / "none.json", samples=0)
+    for name in ("absent.json", "cut.json", "list.json", "empty", "nan.json", "zero.json", "none.json"):
         for sides in ((name, good), (good, name)):
             done = cli("compare", *sides)
             assert done.code == 2 and name in done.err and done.json is None

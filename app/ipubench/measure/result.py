@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Optional, Tuple
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ipubench.measure.records import Part, Record
 from ipubench.planning.plan import Plan
@@ -50,7 +50,7 @@ class Speech(Part):
 class Timing(Part):
     """The fields of a result that come from the measured steps."""
 
-    samples: int
+    samples: PositiveInt
     seconds: PositiveFloat
     samples_per_sec: PositiveFloat
     interval: Tuple[float, float]
