@@ -8,6 +8,7 @@ import pickle
 import pytest
 import sentencepiece
 
+from ipubench.config import nest
 from ipubench.errors import InputError
 from ipubench.workloads.conformer.speech import SpeechDataset
 from tests.workloads.conformer.speech.corpora import BUNDLED, PLAIN, dropped, same, take
@@ -87,6 +88,23 @@ def test_without_the_model_a_note_names_the_key(corpus):
     assert not dropped(take(vocabulary.dataset(), 2))
 
 
+def test_if_splitting_by_character_filters_everything_the_error_names_the_key(corpus):
+    with pytest.raises(InputError, match=r"(?s)too_many_tokens: 1.*vocab.bpe_model"):
+        Vocabulary(corpus.add(1, LONG)).dataset({"vocab.bpe_model": None})
+
+
+def test_the_command_finds_the_model_beside_the_config_and_stores_the_note(corpus, cli):
+    vocabulary = Vocabulary(corpus.add(1, LONG).add(1, "A"))
+    settings = {"decoder.vocab_size": len(vocabulary.tokens), "vocab.bpe_model": "../pieces.model"}
+    (corpus.folder / "configs").mkdir()
+    (corpus.folder / "configs/job.yaml").write_text(json.dumps(nest({**corpus.settings(), **settings})))
+    words = "train", "--config=configs/job.yaml", "--benchmark.mode=loader", "--benchmark.steps=4"
+    words += ("--train_iterator.num_workers=0",)
+    pieces, characters = cli(*words).json, cli(*words, "--vocab.bpe_model=null").json
+    assert not pieces["speech"]["filtered"] and "bpe_model" not in str(pieces["notes"])
+    assert characters["speech"]["filtered"] and "vocab.bpe_model" in str(characters["notes"])
+
+
 def test_a_dictionary_of_characters_gets_no_note(corpus):
     vocabulary = Vocabulary(corpus.add())
     vocabulary.write_dictionary(["<blank>", "<unk>", "[NOISE]", "▁", "a", "b", "OK", "<sos/eos>"])
@@ -125,7 +143,7 @@ def test_the_dataset_can_be_sent_to_a_spawned_worker(corpus):
     assert same(take(pickle.loads(pickle.dumps(dataset)), 1), take(dataset, 1))
 
 
-@pytest.mark.parametrize("content", [None, b"", b"<unk>\t0\n<s>\t0\n", slice(500)], ids=repr)
+@pytest.mark.parametrize("content", [None, b"", b"<unk>\t0\n<s>\t0\n", slice(-1000)], ids=repr)
 def test_a_bad_model_file_is_explained(corpus, content):
     vocabulary = Vocabulary(corpus.add())
     whole = vocabulary.path.read_bytes()

@@ -48,7 +48,7 @@ class Encoder(Section):
 
 class Decoder(Section):
     vocab_size: Count = 4233
-    """Tokens, with blank first and sos/eos last."""
+    """Tokens in the dictionary, including blank (id 0) and sos/eos."""
     encoder_output_size: Annotated[Count, Follows("encoder.output_size")] = 256
     """Follows `encoder.output_size`, and must equal it."""
     dropout_rate: DropRate = 0.1

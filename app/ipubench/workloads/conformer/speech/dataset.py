@@ -191,7 +191,7 @@ class SpeechDataset(IterableDataset[Item]):
         counts = ", ".join(f"{reason}: {count}" for reason, count in dropped.most_common())
         lines = [f"No usable utterance among {sum(dropped.values())} read from {self._path} ({counts})."]
         if any(reason.startswith("filtered") for reason in dropped):
-            lines.append(f"{self._features.describe_limits()}.")
+            lines += [f"{self._features.describe_limits()}.", *self._dictionary.notes]
         if error:
             lines.append(f"For example, {error}")
         return InputError("\n".join(lines))
