@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Protocol
+from typing import Any, Callable, Iterator, Optional, Protocol
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Step:
     seconds: float
     """From the end of the step before, so that steps add up to the wall time."""
     loader_seconds: float
-    loss: float | None
+    loss: Optional[float]  # pydantic evaluates this annotation, also on Python 3.8
     applied: int
     skipped: int
     peer_seconds: float
