@@ -9,7 +9,8 @@ from torch import nn
 
 
 def instance():
-    return int(os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
+    names = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
 def delay(name):
@@ -79,13 +80,15 @@ class Linear(nn.Module):
 
 
 class Faulty(Linear):
-    """In its third call, instance 1 meets the fate named by FAULT."""
+    """In its third call, instance 1 fails in the way that FAULT names."""
 
     def forward(self, values, index):
         if self.calls == 2 and instance() == 1:
             if os.environ["FAULT"] == "hang":
                 time.sleep(3600)
-            os.kill(os.getpid(), signal.SIGKILL)
+            if os.environ["FAULT"] == "raise":
+                raise KeyError("label")
+            os.kill(os.getpid(), 35 if os.environ["FAULT"] == "signal 35" else signal.SIGKILL)
         return super().forward(values, index)
 
 

@@ -3,8 +3,11 @@ from __future__ import annotations
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ipubench.host import cores
+from ipubench.host.cores import CoreLimits, core_share
 
 V1 = "3:cpuset:/\n2:cpu,cpuacct:{}\n0::/\n"
 V2 = "0::{}\n"
@@ -64,6 +67,36 @@ def test_local_ranks_share_the_quota(machine):
 def test_without_cgroups_the_affinity_counts(machine):
     assert cores.usable_cores() == 64
     assert cores.cores_per_rank(4) == 16
+
+
+@pytest.mark.parametrize(
+    ("masks", "expected"),
+    [
+        ([range(8 * rank, 8 * rank + 8) for rank in range(8)], [8] * 8),
+        ([range(64)] * 8, [8] * 8),
+        ([range(32), range(32), range(32, 64)], [16, 16, 32]),
+        ([range(6)] * 3, [2] * 3),
+        ([range(1)] * 2, [1, 1]),
+    ],
+    ids=["bound to cores", "unbound", "bound to sockets", "thirds", "oversubscribed"],
+)
+def test_cores_are_divided_only_among_the_ranks_that_may_use_them(masks, expected):
+    ranks = [CoreLimits("host", mask, {}) for mask in masks]
+    elsewhere = CoreLimits("another host", range(64), {})
+    assert [core_share(rank, [*ranks, elsewhere]) for rank in ranks] == expected
+
+
+def test_a_quota_is_divided_only_among_the_ranks_in_its_cgroup():
+    ranks = [CoreLimits("host", range(64), {pod: 8}) for pod in "aab"]
+    assert [core_share(rank, ranks) for rank in ranks] == [4, 4, 8]
+
+
+@given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=1, max_size=6))
+def test_no_core_is_handed_out_twice(masks):
+    ranks = [CoreLimits("host", sorted(mask), {}) for mask in masks]
+    shares = [core_share(rank, ranks) for rank in ranks]
+    assert all(1 <= share <= len(mask) for share, mask in zip(shares, masks))
+    assert sum(share for share in shares if share > 1) <= len(set().union(*masks))
 
 
 def test_this_machine():

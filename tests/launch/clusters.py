@@ -48,7 +48,11 @@ def two_hosts():
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("may not make network namespaces here")
         for number, name in enumerate(names, 1):
-            for setting in (f"address add 192.0.2.{number}/24 dev wire", "link set wire up", "link set lo up"):
+            for setting in (
+                f"address add 192.0.2.{number}/24 dev wire",
+                "link set wire up",
+                "link set lo up",
+            ):
                 subprocess.run(["ip", "-n", name, *setting.split()], check=True)
         yield names
 
@@ -56,18 +60,22 @@ def two_hosts():
 @contextlib.contextmanager
 def slurm(hosts=(None,)):
     """Runs SLURM with a node on each host and its controller on the first. Yields its clients' variables."""
-    programs = {name: shutil.which(name, path=_SEARCH_PATH) for name in ("munged", "slurmctld", "slurmd", "srun")}
+    programs = {
+        name: shutil.which(name, path=_SEARCH_PATH) for name in ("munged", "slurmctld", "slurmd", "srun")
+    }
     if not all(programs.values()) or os.getuid():
         pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
     # Not pytest's folder, whose path is too long for a socket.
     with tempfile.TemporaryDirectory(prefix="slurm") as name, Processes(name) as processes:
         folder = Path(name)
         variables = {"SLURM_CONF": str(_configure(folder, hosts)), **OFFLINE}
-        munge = [f"--{option}={folder / option}" for option in ("socket", "key-file", "pid-file", "seed-file")]
+        munge = [
+            f"--{option}={folder / option}" for option in ("socket", "key-file", "pid-file", "seed-file")
+        ]
         commands = [
             [programs["munged"], "--foreground", "--force", *munge],
             [*on(hosts[0]), programs["slurmctld"], "-D"],
-            *([*on(host), programs["slurmd"], "-D", "-N", f"node{n:02}"] for n, host in enumerate(hosts, 1)),
+            *([*on(host), programs["slurmd"], "-D", "-N", node] for host, node in zip(hosts, _nodes(hosts))),
         ]
 
         def output_of(*command):
@@ -87,15 +95,23 @@ def slurm(hosts=(None,)):
                 _wait_for(lambda: not output_of("squeue", "-h"), folder)
 
 
+def _host_name():
+    return socket.gethostname().partition(".")[0]
+
+
+def _nodes(hosts):
+    """A single node has this machine's name, by which MPI launchers see that it is the local one."""
+    return [f"node{number:02}" if host else _host_name() for number, host in enumerate(hosts, 1)]
+
+
 def _configure(folder, hosts):
     key = folder / "key-file"
     key.touch(0o600)
     key.write_bytes(secrets.token_bytes(128))
     addresses = [f"192.0.2.{number}" if host else "127.0.0.1" for number, host in enumerate(hosts, 1)]
-    name = socket.gethostname().partition(".")[0]
     settings = [
         "ClusterName=test",
-        f"SlurmctldHost={name}({addresses[0]})",
+        f"SlurmctldHost={_host_name()}({addresses[0]})",
         f"SlurmctldPort={free_port()}",
         *([] if hosts[0] else ["CommunicationParameters=NoCtldInAddrAny,NoInAddrAny"]),
         f"AuthInfo=socket={folder}/socket",
@@ -107,12 +123,13 @@ def _configure(folder, hosts):
         "ProctrackType=proctrack/linuxproc",
         "TaskPlugin=task/affinity",
         "SelectType=select/cons_tres",
+        "SelectTypeParameters=CR_CPU",
+        "SchedulerParameters=batch_sched_delay=0",
         "SlurmdParameters=config_overrides",
         "MessageTimeout=60",
         *(
-            f"NodeName=node{number:02} NodeAddr={address} Port={free_port()} CPUs={max(psutil.cpu_count(), 2)}"
-            + ("" if hosts[0] else " NodeHostname=localhost")
-            for number, address in enumerate(addresses, 1)
+            f"NodeName={node} NodeAddr={address} Port={free_port()} CPUs={max(psutil.cpu_count(), 2)}"
+            for node, address in zip(_nodes(hosts), addresses)
         ),
         "PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE",
     ]

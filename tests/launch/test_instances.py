@@ -1,78 +1,37 @@
-"""Real launches. Leaving a `Processes` block checks that no process is left."""
+"""Real launches on one host. Leaving a `Processes` block checks that no process is left."""
 
-import contextlib
-import importlib.util
-import json
-import shutil
-import socket
-import subprocess
+import os
 import sys
-import uuid
+from pathlib import Path
 
 import pytest
 
-from tests.support import IPUBENCH, Processes, read_until, workload
-
-needs_mpi = pytest.mark.skipif(
-    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="needs Open MPI and mpi4py"
+from ipubench.host.cores import usable_cores
+from tests.launch.launchers import (
+    LOOPBACK,
+    MPIEXEC,
+    MPIRUN,
+    assert_one_job,
+    launch,
+    mpiexec,
+    needs_mpi,
+    needs_mpich,
+    own_launcher,
+    poprun,
+    torchrun,
+    train,
 )
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(*words):
-    options = "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"
-    return [sys.executable, "-m", "torch.distributed.run", *options, "-m", "ipubench", *words]
-
-
-def poprun(*words, replicas=1, second=()):
-    """mpirun, with the variables that PopRun gives each instance."""
-    command = [
-        "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "--mca",
-        "btl",
-        "self,vader",
-    ]
-    for index, own in enumerate([(), second]):
-        found = {
-            "NUM_TOTAL_REPLICAS": 2 * replicas,
-            "NUM_LOCAL_REPLICAS": replicas,
-            "REPLICA_INDEX_OFFSET": index * replicas,
-        }
-        variables = [f"POPDIST_{name}={value}" for name, value in found.items()]
-        command += [*[":"] * index, "-np", "1", "env", *variables, *IPUBENCH, *words, *own]
-    return command
-
-
-def own_launcher(*words):
-    return [*IPUBENCH, *words, "--instances", "2"]
-
-
-def launch(folder, command, **variables):
-    with Processes(folder) as processes:
-        code, output = processes.run(command, **LOOPBACK, **variables)
-    path = folder / "result.json"
-    return code, output, json.loads(path.read_text()) if path.exists() else None
-
-
-def train(config, *flags):
-    return ["train", "--config", config, "--output=result.json", *flags]
+from tests.support import IPUBENCH, Processes, read_until, workload
 
 
 def seen(folder, index):
     return [int(word) for word in (folder / f"seen{index}").read_text().split()]
 
 
-@pytest.mark.parametrize("launcher", [torchrun, own_launcher, pytest.param(poprun, marks=needs_mpi)])
+@pytest.mark.parametrize(
+    "launcher",
+    [torchrun, own_launcher, pytest.param(poprun, marks=needs_mpi), pytest.param(mpiexec, marks=needs_mpich)],
+)
 def test_two_instances_learn_what_one_does_with_twice_the_accumulation(cli, tiny, tmp_path, launcher):
     flags = "--train_dataset.varied=true", "--ipu_options.device_iterations=2"
     code, output, result = launch(
@@ -110,7 +69,7 @@ def test_the_launchers_replicas_win_and_the_data_is_split_once(tiny, tmp_path, s
     assert result["straggler"] == 1 and "Instance 1" in output
 
 
-def test_a_stream_is_shared_out(tiny, tmp_path):
+def test_a_stream_is_sharded(tiny, tmp_path):
     code, output, _ = launch(tmp_path, own_launcher(*train(tiny, *workload("Stream", "Linear"))), SEEN="seen")
     assert code == 0 and "Warning" not in output, output
     assert sorted(seen(tmp_path, 0) + seen(tmp_path, 1)) == list(range(24))
@@ -118,13 +77,26 @@ def test_a_stream_is_shared_out(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "fault"),
-    [(own_launcher, "die"), (own_launcher, "hang"), pytest.param(poprun, "hang", marks=needs_mpi)],
+    [
+        (own_launcher, "die"),
+        (own_launcher, "hang"),
+        pytest.param(poprun, "hang", marks=needs_mpi),
+        pytest.param(mpiexec, "hang", marks=[needs_mpich, pytest.mark.slow]),
+        pytest.param(mpiexec, "raise", marks=[needs_mpich, pytest.mark.slow]),
+    ],
 )
 def test_a_lost_instance_ends_the_job_and_is_named(tiny, tmp_path, launcher, fault):
     words = train(tiny, *workload("Numbers", "Faulty"), "--benchmark.timeout_seconds=5")
     code, output, result = launch(tmp_path, launcher(*words), FAULT=fault)
     assert code == 5 and "instance 1 " in output and "Traceback" not in output, output
     assert result is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals")
+def test_an_instance_that_ends_on_a_signal_without_a_name(tiny, tmp_path):
+    words = train(tiny, *workload("Numbers", "Faulty"))
+    code, output, _ = launch(tmp_path, own_launcher(*words), FAULT="signal 35")
+    assert code == 5 and "instance 1 was killed by signal 35" in output and "Traceback" not in output, output
 
 
 @needs_mpi
@@ -145,45 +117,72 @@ def test_instances_die_with_their_launcher(tiny, tmp_path):
             process.kill()
 
 
-@pytest.fixture
-def hosts():
-    """Two network namespaces joined by veth."""
-    names = [f"ipubench-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    with contextlib.ExitStack() as stack:
-        try:
-            for name in names:
-                subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
-                stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-            pair = f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}"
-            subprocess.run(pair.split(), check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("may not make network namespaces here")
-        for number, name in enumerate(names, 1):
-            for setting in (
-                f"address add 192.0.2.{number}/24 dev wire",
-                "link set wire up",
-                "link set lo up",
-            ):
-                subprocess.run(["ip", "-n", name, *setting.split()], check=True)
-        yield names
+@needs_mpich
+def test_mpiexec_passes_on_the_exit_code_of_a_regression(tiny, tmp_path):
+    code, output, result = launch(tmp_path, mpiexec(*train(tiny, "--min-throughput=1e12")))
+    assert code == 1 and "BAD TERMINATION" not in output, output
+    assert result["environment"]["launcher"] == "mpiexec"
 
 
-def test_two_hosts(cli, tiny, tmp_path, hosts):
-    words = train(tiny, "--train_dataset.varied=true")
-    # These hosts have no name server, so a look-up would only wait.
-    offline = {"GLOO_SOCKET_IFNAME": "wire", "RES_OPTIONS": "attempts:0"}
-    with Processes(tmp_path) as processes:
-        started = []
-        for index, name in enumerate(hosts):
-            options = "--nnodes=2", f"--node_rank={index}", "--master_addr=192.0.2.1", "--master_port=29500"
-            launcher = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "ipubench"]
-            started.append(processes.start(["ip", "netns", "exec", name, *launcher, *words], **offline))
-        outputs = [process.communicate(timeout=200)[0] for process in started]
-    assert [process.returncode for process in started] == [0, 0], outputs
-    assert [output.count("throughput:") for output in outputs] == [1, 0]
-    alone = cli(
-        "train", "--config", tiny, "--train_dataset.varied=true", "--ipu_options.gradient_accumulation=2"
+@needs_mpich
+def test_bad_input_on_one_instance_stops_the_others_at_once(tiny, tmp_path):
+    (tmp_path / "data.py").write_text(
+        "from tests.user_code import Numbers, instance\n"
+        "def build(config):\n"
+        "    return None if instance() else Numbers(config)\n"
     )
-    assert json.loads((tmp_path / "result.json").read_text())["losses"] == pytest.approx(
-        alone.json["losses"], abs=1e-3
+    words = train(tiny, "--workload.dataset=data:build", *workload(model="Linear"))
+    code, output, _ = launch(tmp_path, mpiexec(*words))
+    assert code == 2 and "[instance 0] stopped because instance 1 failed" in output, output
+    assert "[instance 1] workload.dataset" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "library"),
+    [
+        pytest.param([*MPIRUN, "-np", 2], "libmpi.so.40", marks=needs_mpi),
+        pytest.param([MPIEXEC, "-n", 2], "libmpich.so.12", marks=[needs_mpi, needs_mpich]),
+    ],
+)
+def test_a_program_may_use_mpi_itself_and_make_several_runs(tiny, tmp_path, launcher, library):
+    (tmp_path / "program.py").write_text(
+        "import sys, ipubench\n"
+        "from mpi4py import MPI\n"
+        "for steps in (2, 3):\n"
+        "    result = ipubench.run(ipubench.load_config(sys.argv[1], {'benchmark.steps': steps}))\n"
+        "    assert MPI.COMM_WORLD.allgather(result.samples) == [4 * steps] * 2\n"
     )
+    code, output, _ = launch(tmp_path, [*launcher, sys.executable, "program.py", tiny], MPI4PY_LIBMPI=library)
+    assert code == 0, output
+
+
+@pytest.mark.slow
+@needs_mpi
+@needs_mpich
+def test_mpirun_loads_open_mpi_even_where_mpi4py_would_find_mpich_first(tiny, tmp_path):
+    (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    command = [*MPIRUN, "-np", 2, *IPUBENCH, *train(tiny)]
+    assert_one_job(launch(tmp_path, command, LD_LIBRARY_PATH=str(tmp_path)), "mpirun")
+
+
+@needs_mpich
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or usable_cores() < 2, reason="needs two cores")
+def test_an_instance_keeps_the_cores_that_no_other_may_use(tmp_path):
+    """Two real cores cannot show a second division, so each instance reports four for each that it is bound to."""
+    (tmp_path / "program.py").write_text(
+        "import os\n"
+        "from ipubench.host import cores\n"
+        "from ipubench.launch.group import joined\n"
+        "from ipubench.launch.rank import find_rank\n"
+        "real, cores._quotas = os.sched_getaffinity, list\n"
+        "os.sched_getaffinity = lambda pid: {4 * core + n for core in real(pid) for n in range(4)}\n"
+        "with joined(find_rank(), 200) as group:\n"
+        "    print(group.gather('the end', group.core_share()))\n"
+    )
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    bound = [
+        ["-n", 1, "taskset", "-c", core, sys.executable, "program.py"] for core in (first, second, second)
+    ]
+    code, output, _ = launch(tmp_path, [MPIEXEC, *bound[0], ":", *bound[1], ":", *bound[2]])
+    assert code == 0 and "[4, 2, 2]" in output, output

@@ -18,6 +18,7 @@ from ipubench.cli.signals import defer_ignored_interrupts, signal_of
 from ipubench.cli.streams import GuardedStream, guarded_streams
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.launch.children import follow_parent
+from ipubench.launch.rank import error_prefix
 from ipubench.measure.files import descriptor_of
 from ipubench.trials.protocol import report_to_parent
 from ipubench.workloads.registry import config_schema
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             report_to_parent(error)
             if os.environ.get("IPUBENCH_TRACEBACK"):
                 traceback.print_exc()
-            print(f"ipubench: {_instance_prefix()}{error}", file=sys.stderr, flush=True)
+            print(f"ipubench: {error_prefix()}{error}", file=sys.stderr, flush=True)
             return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
         except KeyboardInterrupt as interrupt:
             print("ipubench: interrupted", file=sys.stderr)
@@ -103,9 +104,3 @@ def _key_hint(word: str) -> str:
     name = word.partition("=")[0].lstrip("-").replace("-", "_")
     keys = [f"--{key}" for key in config_schema().all_keys() if key.endswith(f".{name}")]
     return f"; did you mean {' or '.join(keys)}?" if keys else ""
-
-
-def _instance_prefix() -> str:
-    """An error may occur in only one instance, so each instance prints its own errors, with its index."""
-    index = os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
-    return f"[instance {index}] " if index else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from typing import Callable, Iterable, Iterator
 
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ipubench.cli.signals import raise_deferred_interrupt
+from ipubench.launch.rank import output_is_forwarded
 
 Advance = Callable[[float, str], None]
 """Reports progress: the fraction completed, and a line that describes the latest work."""
@@ -21,8 +21,8 @@ def say(lines: Iterable[str]) -> None:
 
 
 def is_terminal() -> bool:
-    """Whether a bar can be drawn. Under mpirun and poprun, stdout is a terminal but is forwarded line by line."""
-    return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+    """Whether a bar can be drawn. Some launchers give a process a terminal that only forwards its output."""
+    return sys.stdout.isatty() and not output_is_forwarded()
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Which instance this process is, and how instances talk to each other."""
+"""This process's rank in a job of several instances, and how the instances communicate."""

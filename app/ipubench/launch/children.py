@@ -12,7 +12,7 @@ _PARENT = "IPUBENCH_PARENT"
 
 
 def child_variables(*first: Path) -> dict[str, str]:
-    """Variables with which a child imports from the folders `first`, and else finds this copy of ipubench."""
+    """A child's environment variables: it imports from the folders `first`, then from this copy of ipubench."""
     home = Path(__file__).resolve().parents[2]
     installed = home.name in ("site-packages", "dist-packages")
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -24,7 +24,7 @@ def child_variables(*first: Path) -> dict[str, str]:
 
 
 def follow_parent() -> None:
-    """In a process started with `child_variables`, see that it dies with its parent, even a killed one."""
+    """Make a process that was started with `child_variables` exit when its parent does, even by SIGKILL."""
     if os.environ.pop(_PARENT, None) != str(os.getppid()):
         return
     parent = os.getppid()

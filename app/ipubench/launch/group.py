@@ -1,50 +1,82 @@
-"""The instances of a job, together: they exchange figures, and name one that is lost."""
+"""The instances of a job as a group: they exchange values, and name an instance that fails or hangs."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
 import re
 import threading
 import time
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch.distributed as dist
 
 from ipubench.errors import InputError, RunError
 from ipubench.host.cores import CoreLimits, core_limits, core_share
-from ipubench.launch.mailboxes import Mailbox, MpiMailbox, StoreMailbox
+from ipubench.launch import network
+from ipubench.launch.channels import Channel, MpiChannel, StoreChannel
 from ipubench.launch.rank import RankInfo
+from ipubench.launch.rendezvous import rendezvous
 
-START_SECONDS = 60.0
+_START_SECONDS = 60.0
 """The least time that instances get to start, however short the timeout."""
-ROLL_CALL_SECONDS = 5.0
-_ROLL_CALL = 0
-_BROKEN_EXCHANGE = re.compile(r"gloo|nccl|ddp_comm_hooks", re.IGNORECASE)
+_ANSWER_SECONDS = 5.0
+"""How long a live instance may take to answer once the run has ended or failed."""
+_STATUS_TAG = 0
+"""Under this tag an instance whose run has failed sends a `_Failure`, or None if it does not know the cause."""
+_COLLECTIVE_ERROR = re.compile(r"gloo|nccl|ddp_comm_hooks", re.IGNORECASE)
+
+
+class _Failure(NamedTuple):
+    instance: int
+    is_bad_input: bool
+
+    def error(self) -> Exception:
+        """For the other instances to raise. It is of the same kind, so that all exit with the same code."""
+        kind = InputError if self.is_bad_input else RunError
+        return kind(f"stopped because instance {self.instance} failed; its own message gives the cause")
 
 
 class Group:
-    def __init__(self, rank: RankInfo, mailbox: Mailbox | None, timeout: float) -> None:
+    """Every instance must call the same methods in the same order.
+
+    torchrun and mpirun end a job when one instance fails. srun and mpiexec do not, so under them an instance
+    tells the others of its failure, and a job with an instance that hangs is ended through `abort`.
+    """
+
+    def __init__(
+        self, rank: RankInfo, channel: Channel | None, timeout: float, abort: Callable[[], None] | None = None
+    ) -> None:
         self.rank = rank
-        self._mailbox = mailbox
+        self._channel = channel
         self._timeout = timeout
-        self._meetings = 0
+        self._abort = abort
+        self._last_tag = _STATUS_TAG
+        self._failure: _Failure | None = None
+        self._timed_out = False
         self._owns_process_group = False
 
-    def gather(self, occasion: str, value: Any = None) -> list[Any]:
-        """Every instance's value, which must be plain data. Also a barrier."""
-        if self._mailbox is None:
+    def gather(self, stage: str, value: Any = None) -> list[Any]:
+        """An all-gather of plain data, and so also a barrier. `stage` names this point of the run in errors."""
+        if self._channel is None:
             return [value]
-        timeout = self._timeout if self._meetings else max(self._timeout, START_SECONDS)
-        self._meetings += 1
-        values = self._collect(self._meetings, value, timeout)
-        if len(values) < self.rank.world_size:
-            raise RunError(
-                f"{self._absent(values)} did not reach {occasion} within {timeout:g} s "
-                "(benchmark.timeout_seconds), so it hangs or has died"
-            )
-        return [values[index] for index in range(self.rank.world_size)]
+        is_first = self._last_tag == _STATUS_TAG
+        timeout = max(self._timeout, _START_SECONDS) if is_first else self._timeout
+        self._last_tag += 1
+        values = self._exchange(self._last_tag, value, timeout)
+        if len(values) == self.rank.world_size:
+            return [values[index] for index in range(self.rank.world_size)]
+        if self._failure:
+            raise self._failure.error()
+        if not self._timed_out:
+            raise RunError(f"instance 0 ended before {stage}")
+        raise RunError(
+            f"{self._missing(values)} did not reach {stage} within {timeout:g} s "
+            "(benchmark.timeout_seconds), so it hangs or has died"
+        )
 
     def check_same(self, what: str, values: Mapping[str, Any]) -> None:
         """Refuse to go on unless every instance holds the values that instance 0 does."""
@@ -56,98 +88,131 @@ class Group:
             if other.get(key) != first.get(key)
         ]
         if differences:
-            self.leave()
+            self.close()
             raise InputError("\n".join(differences[:8]))
 
     def core_share(self) -> int:
-        """How many cores this instance has to itself, going by the affinity masks and CPU quotas of the
-        instances on its host. Every instance must call this."""
+        """How many cores this instance has to itself, by the affinity masks and CPU quotas on its host."""
         own = core_limits()
         ranks = self.gather("the division of the cores", asdict(own))
         return core_share(own, [CoreLimits(**limits) for limits in ranks])
 
     def start_process_group(self) -> None:
-        """Bring up torch.distributed's default group, for DistributedDataParallel."""
-        if self._mailbox is not None and not dist.is_initialized():
-            self.gather("the start of training")
-            dist.init_process_group(
-                "gloo",
-                store=self._mailbox.store(),
-                rank=self.rank.index,
-                world_size=self.rank.world_size,
-                timeout=timedelta(seconds=self._timeout),
-            )
-            self._owns_process_group = True
+        """Initialise torch.distributed's default group, for DistributedDataParallel."""
+        if self._channel is None or dist.is_initialized():
+            return
+        hosts = self.gather("the start of training", network.own_addresses())
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (
+            interface := network.gloo_interface([address for host in hosts for address in host])
+        ):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+        dist.init_process_group(
+            "gloo",
+            store=self._channel.store(),
+            rank=self.rank.index,
+            world_size=self.rank.world_size,
+            timeout=timedelta(seconds=self._timeout),
+        )
+        self._owns_process_group = True
 
-    def leave(self) -> None:
-        """Part in good order. Instance 0 may hold the store, so it goes last."""
-        if self._mailbox is None:
+    def close(self) -> None:
+        """Shut down together, since instance 0 may host the store that the others are still reading."""
+        if self._channel is None:
             return
         if self._owns_process_group:
             dist.destroy_process_group()
-        self._meetings += 1
-        self._collect(self._meetings, None, ROLL_CALL_SECONDS)
-        self._mailbox.close()
+        self._exchange(self._last_tag + 1, None, _ANSWER_SECONDS)
+        self._channel.close()
+        self._channel = None
 
-    def explain(self, error: Exception) -> RunError:
-        """After an exchange of gradients broke, find out who is no longer there."""
-        present = self._collect(_ROLL_CALL, None, ROLL_CALL_SECONDS)
-        if len(present) == self.rank.world_size:
+    def fail(self, error: BaseException) -> BaseException:
+        """Leave a run that raised `error` on this instance, and return the error to report."""
+        if self._channel is None:
+            return error
+        is_torchs = isinstance(error, RuntimeError) and not isinstance(error, RunError)
+        if is_torchs and _COLLECTIVE_ERROR.search(str(error)):
+            error = self._explain_failed_collective(error)
+        elif self._abort and not self._timed_out:
+            failure = self._failure or _Failure(self.rank.index, isinstance(error, InputError))
+            # Instance 0 keeps the store up until the others have read this.
+            self._exchange(_STATUS_TAG, failure, 0 if self.rank.index else _ANSWER_SECONDS)
+            return error
+        if self._abort and self._timed_out:
+            atexit.register(self._abort)  # by then the error has been printed
+        return error
+
+    def _explain_failed_collective(self, error: BaseException) -> Exception:
+        statuses = self._exchange(_STATUS_TAG, None, _ANSWER_SECONDS)
+        for status in filter(None, statuses.values()):
+            return _Failure(*status).error()
+        if len(statuses) == self.rank.world_size:
             return RunError(f"exchanging gradients failed, though every instance answers: {error}")
         return RunError(
-            f"{self._absent(present)} has died, or gave no gradients for {self._timeout:g} s "
+            f"{self._missing(statuses)} has died, or sent no gradients for {self._timeout:g} s "
             "(benchmark.timeout_seconds)"
         )
 
-    def _absent(self, present: Mapping[int, Any]) -> str:
-        # Without even its own value back, this instance has lost the store, and so its holder.
-        absent = [index for index in range(self.rank.world_size) if index not in present] if present else [0]
-        return ", ".join(f"instance {index}" for index in absent)
+    def _missing(self, values: Mapping[int, Any]) -> str:
+        # An instance that lacks even its own value has lost the store, and so instance 0, which hosts it.
+        missing = [index for index in range(self.rank.world_size) if index not in values] if values else [0]
+        return ", ".join(f"instance {index}" for index in missing)
 
-    def _collect(self, number: int, value: Any, timeout: float) -> dict[int, Any]:
-        mailbox = self._mailbox
+    def _exchange(self, tag: int, value: Any, timeout: float) -> dict[int, Any]:
+        """Send `value`, and return the values by sender that arrive before the timeout or a failure."""
         values: dict[int, Any] = {}
-        assert mailbox is not None
         start = time.monotonic()
 
-        def poll() -> None:
-            mailbox.post(number, value)
-            while len(values) < self.rank.world_size and time.monotonic() < start + timeout:
-                for sender in range(self.rank.world_size):
-                    if sender not in values and mailbox.has(number, sender):
-                        values[sender] = mailbox.read(number, sender)
-                time.sleep(min((time.monotonic() - start) / 20, 0.02))
-            mailbox.flush(start + timeout)
-
         def poll_store() -> None:
-            with contextlib.suppress(RuntimeError):
-                poll()
+            with contextlib.suppress(RuntimeError):  # the store has closed
+                self._poll(tag, value, values, start + timeout)
 
         if self.rank.over_mpi:
-            poll()
+            self._poll(tag, value, values, start + timeout)
         else:
-            # A call to a store whose holder is frozen never returns.
+            # A call to a store whose host process is frozen never returns.
             thread = threading.Thread(target=poll_store, daemon=True)
             thread.start()
             thread.join(timeout + 1)
-        return dict(values)
+        arrived = dict(values)
+        self._timed_out = len(arrived) < self.rank.world_size and time.monotonic() >= start + timeout
+        return arrived
+
+    def _poll(self, tag: int, value: Any, values: dict[int, Any], deadline: float) -> None:
+        channel, start = self._channel, time.monotonic()
+        assert channel is not None
+        channel.send(tag, value)
+        while len(values) < self.rank.world_size and time.monotonic() < deadline:
+            for sender in set(range(self.rank.world_size)) - set(values):
+                if channel.has_arrived(tag, sender):
+                    values[sender] = channel.receive(tag, sender)
+                elif self._abort and tag != _STATUS_TAG and channel.has_arrived(_STATUS_TAG, sender):
+                    self._failure = _Failure(*channel.receive(_STATUS_TAG, sender) or (sender, False))
+                    return
+            # Backing off adds at most 5% to the wait.
+            time.sleep(min((time.monotonic() - start) / 20, 0.02))
+        channel.flush(deadline)
 
 
 @contextlib.contextmanager
 def joined(rank: RankInfo, timeout: float) -> Iterator[Group]:
-    mailbox: Mailbox | None = None
-    if rank.world_size > 1:
-        patience = max(timeout, START_SECONDS)
-        try:
-            mailbox = MpiMailbox(rank, patience) if rank.over_mpi else StoreMailbox(patience)
-        except (RuntimeError, OSError) as error:
-            late = "instance 0 did not answer" if rank.index else "not every instance came"
-            raise RunError(f"the {rank.world_size} instances could not meet, as {late}: {error}") from None
-    group = Group(rank, mailbox, timeout)
+    """The group of this process and the job's other instances, for one run."""
+    group = _connect(rank, timeout) if rank.world_size > 1 else Group(rank, None, timeout)
     try:
         yield group
-    except RuntimeError as error:
-        if mailbox and not isinstance(error, RunError) and _BROKEN_EXCHANGE.search(str(error)):
-            raise group.explain(error) from None
-        raise
-    group.leave()
+    except (Exception, SystemExit) as error:
+        reported = group.fail(error)
+        if reported is error:
+            raise
+        raise reported from None
+    group.close()
+
+
+def _connect(rank: RankInfo, timeout: float) -> Group:
+    start_timeout = max(timeout, _START_SECONDS)
+    try:
+        if rank.over_mpi:
+            return Group(rank, MpiChannel(rank, start_timeout), timeout)
+        found = rendezvous(rank, start_timeout)
+        return Group(rank, StoreChannel(found.store, rank.index), timeout, found.abort)
+    except (RuntimeError, OSError) as error:
+        raise RunError(f"the {rank.world_size} instances could not connect to each other: {error}") from None

@@ -1,4 +1,4 @@
-"""Several instances on this host, through torch's own launcher."""
+"""`--instances N`: starts several instances on this host, through the launcher behind torchrun."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ipubench.launch.children import child_variables
 def launch_instances(count: int, arguments: Sequence[str]) -> int:
     """Run `ipubench ARGUMENTS` in `count` instances, and return the job's exit code."""
     os.environ.update(child_variables())
-    # The launcher would log each failure as a page of its own, after the instance has given the cause.
+    # The launcher would log a long report of each failure, after the instance has already given the cause.
     logging.disable(logging.ERROR)
     settings = LaunchConfig(
         min_nodes=1,
@@ -44,7 +44,7 @@ def launch_instances(count: int, arguments: Sequence[str]) -> int:
         index = min(codes, key=lambda index: (codes[index] == -signal.SIGTERM, codes[index] > 0))
         if codes[index] in (Exit.BAD_INPUT, Exit.FAILED) or (index, codes[index]) == (0, Exit.REGRESSION):
             return int(codes[index])
-        if codes[index] < 0 and Exit.FAILED in codes.values():  # a frozen one, killed by the launcher
+        if codes[index] < 0 and Exit.FAILED in codes.values():  # it hung, so the launcher killed it
             raise RunError(f"instance {index} was ended by {signal_name(-codes[index])}") from None
         raise RunError(f"instance {index} {how_it_ended(codes[index])}") from None
     return Exit.OK
