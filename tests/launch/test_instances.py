@@ -24,6 +24,16 @@ from tests.launch.launchers import (
 from tests.support import IPUBENCH, Processes, read_until, workload
 
 
+@pytest.fixture
+def libmpich(tmp_path, monkeypatch):
+    """Puts Debian's MPICH library on the search path, under the name that it has elsewhere."""
+    found = list(Path("/usr/lib").glob("*/libmpich.so.12"))
+    if not found:
+        pytest.skip("needs Debian's MPICH")
+    (tmp_path / "libmpi.so.12").symlink_to(found[0])
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+
+
 def seen(folder, index):
     return [int(word) for word in (folder / f"seen{index}").read_text().split()]
 
@@ -142,10 +152,10 @@ def test_bad_input_on_one_instance_stops_the_others_at_once(tiny, tmp_path):
     ("launcher", "library"),
     [
         pytest.param([*MPIRUN, "-np", 2], "libmpi.so.40", marks=needs_mpi),
-        pytest.param([MPIEXEC, "-n", 2], "libmpich.so.12", marks=[needs_mpi, needs_mpich]),
+        pytest.param([MPIEXEC, "-n", 2], "libmpi.so.12", marks=[needs_mpi, needs_mpich]),
     ],
 )
-def test_a_program_may_use_mpi_itself_and_make_several_runs(tiny, tmp_path, launcher, library):
+def test_a_program_may_use_mpi_itself_and_make_several_runs(tiny, tmp_path, libmpich, launcher, library):
     (tmp_path / "program.py").write_text(
         "import sys, ipubench\n"
         "from mpi4py import MPI\n"
@@ -160,10 +170,9 @@ def test_a_program_may_use_mpi_itself_and_make_several_runs(tiny, tmp_path, laun
 @pytest.mark.slow
 @needs_mpi
 @needs_mpich
-def test_mpirun_loads_open_mpi_even_where_mpi4py_would_find_mpich_first(tiny, tmp_path):
-    (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+def test_mpirun_loads_open_mpi_even_where_mpi4py_would_find_mpich_first(tiny, tmp_path, libmpich):
     command = [*MPIRUN, "-np", 2, *IPUBENCH, *train(tiny)]
-    assert_one_job(launch(tmp_path, command, LD_LIBRARY_PATH=str(tmp_path)), "mpirun")
+    assert_one_job(launch(tmp_path, command), "mpirun")
 
 
 @needs_mpich
