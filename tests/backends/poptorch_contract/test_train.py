@@ -86,3 +86,9 @@ def test_the_speech_corpus_loads_alike_in_both_modes(poptorch, cli):
             "train", *flags, "--benchmark.loader=poptorch", f"--train_iterator.async_mode={async_mode}"
         )
         assert done.code == 0 and done.json["losses"] == pytest.approx(expected), done.err
+
+
+def test_a_datasets_error_gets_out_of_the_async_loader(poptorch, cli, tiny):
+    flags = "--workload.dataset=tests.user_code:Broken", "--train_iterator.num_workers=1"
+    done = cli("train", "--config", tiny, *RECORD_INDICES, *flags)
+    assert done.code == 5 and "KeyError: 'label'" in done.err and "user_code.py" in done.err

@@ -13,8 +13,8 @@ from ipubench.errors import RunError
 from ipubench.launch.rank import RankInfo
 
 _ASYNC_FAILED = (
-    "PopTorch's Async loader failed. It takes only flat tensors of fixed shapes, and does not pass on "
-    "a dataset's error; try --train_iterator.async_mode false or --benchmark.loader native"
+    "PopTorch's Async loader failed. Its batches must be flat sequences or dicts of tensors, always of the "
+    "same shapes; try --train_iterator.async_mode false or --benchmark.loader native"
 )
 
 
