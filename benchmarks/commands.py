@@ -17,7 +17,7 @@ def ipubench(*words: object, folder: Path = ROOT) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "output.json")
         command = [sys.executable, "-m", "ipubench", *map(str, words), f"--output={output}"]
-        variables = {**os.environ, "PYTHONPATH": str(folder / "app")}
+        variables = {**os.environ, "PYTHONPATH": str(ROOT / "app")}
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
         if not output.exists():
             sys.exit(done.stdout + done.stderr)

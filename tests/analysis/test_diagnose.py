@@ -1,10 +1,16 @@
 import shlex
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ipubench import load_config
 from ipubench.analysis.diagnose.advice import Measurements, advise
+from ipubench.analysis.diagnose.run import _variant
 from ipubench.backends.registry import backend_named
+from ipubench.execution.assembly import keeps_freed_memory
+from ipubench.report.findings import of_diagnosis
+from ipubench.trials.trial import TrialSpec
 from tests.support import workload
 
 WORKERS = "train_iterator.num_workers"
@@ -12,11 +18,11 @@ WORKERS = "train_iterator.num_workers"
 
 @pytest.mark.parametrize(
     ("variable", "bottleneck", "planted", "race"),
-    [("SAMPLE_SECONDS", "loader", 1 / 0.05, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.05, [])],
+    [("SAMPLE_SECONDS", "loader", 1 / 0.02, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.02, [])],
 )
 def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
     monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
-    monkeypatch.setenv(variable, "0.05")
+    monkeypatch.setenv(variable, "0.02")
     done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
     assert done.json["bottleneck"] == bottleneck
     # A sleep bounds the rate from above, but only the machine from below; benchmarks/ has the accuracy.
@@ -62,6 +68,26 @@ def test_a_fight_over_cores():
         {"benchmark.threads": 2},
     )
     assert not diagnosis((105, 100, 60), (0.1, 1, 0.7)).fight_over_cores
+
+
+@given(st.tuples(*[st.floats(10, 1000)] * 3), st.sampled_from([0, 2]), st.sampled_from([0.1, 4]))
+def test_the_model_is_blamed_only_where_a_perfect_loader_would_gain_little(rates, workers, busy):
+    found = diagnosis(rates, [busy] * 3, workers)
+    assert found.bottleneck != "device" or found.perfect_loader_gain_percent <= 15.001
+
+
+def test_a_fast_loader_that_does_not_overlap_the_model_is_the_bottleneck():
+    found = diagnosis((320, 100, 76), (1, 1, 1), workers=0)
+    assert (found.bottleneck, found.try_next) == ("loader", {WORKERS: 2}) and "not overlap" in found.notes[0]
+    assert of_diagnosis(diagnosis((320, 100, 99), (1, 1, 1))).headline == "bottleneck: the model"
+
+
+def test_every_part_is_measured_with_the_same_allocator_setting(tiny):
+    for model, expected in (({}, True), ({"workload.model": "tests.user_code:Linear"}, False)):
+        spec = TrialSpec("run", tiny, {**model, "benchmark.loader": "torch"})
+        config = load_config(tiny, spec.overrides)
+        parts = [_variant(spec, config, mode, mode, "torch") for mode in ("train", "device", "loader")]
+        assert {keeps_freed_memory(load_config(tiny, part.overrides)) for part in parts} == {expected}
 
 
 def test_a_faster_loader_is_recommended():

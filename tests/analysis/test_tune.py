@@ -7,11 +7,15 @@ import signal
 import pytest
 
 from ipubench import load_config
+from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.baseline import Baseline
 from ipubench.analysis.tune.run import judge
 from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
-from ipubench.analysis.verdict import Estimate, Evidence
+from ipubench.analysis.tune.state import SavedSearch
+from ipubench.analysis.verdict import Estimate
+from ipubench.trials.trial import OutOfTime
+from tests.analysis.repositories import write_work
 from tests.support import IPUBENCH, Processes, read_until, workload
 
 
@@ -67,7 +71,7 @@ def test_a_gain_is_claimed_only_when_confirmed(mean, margin, is_cheaper, outcome
 
 
 def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("ipubench.trials.pairs._PAIR_SECONDS", (0.5, 0.5))
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.5, 0.5))
     monkeypatch.setenv("SAMPLE_SECONDS", "0.02")
     words = "tune", "--config", tiny, *workload("Numbers"), "--benchmark.mode=loader", f"--vary={WORKERS}=0,4"
     with Processes(tmp_path) as processes, processes.start([*IPUBENCH, *words]) as process:
@@ -89,6 +93,52 @@ def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, m
     assert "faster" in (tmp_path / "trials.html").read_text() and not (tmp_path / "tiny.tuned.state").exists()
 
 
+@pytest.fixture
+def cut_short(cli, tiny, monkeypatch):
+    """Runs a search whose time is up after the starting config."""
+    measure = Baseline.measure
+
+    def only_the_start(baseline, settings, **options):
+        if settings:
+            raise OutOfTime("run", 0)
+        return measure(baseline, settings, **options)
+
+    monkeypatch.setattr(Baseline, "measure", only_the_start)
+    return lambda *flags: cli("tune", "--config", tiny, *workload("Numbers", "Linear"), *flags)
+
+
+def test_an_unfinished_search_is_unconfirmed_and_its_state_expires_with_the_models_speed(
+    cut_short, monkeypatch
+):
+    monkeypatch.setenv("FORWARD_SECONDS", "0.04")
+    first = cut_short()
+    assert first.json["outcome"] == "unconfirmed" and "already the best" not in first.out
+    monkeypatch.setenv("FORWARD_SECONDS", "0.2")
+    second = cut_short()
+    assert "resuming" not in second.out and "discarded, because the starting config gave" in second.out
+    assert second.json["trials"][0]["samples_per_sec"] < 1.05 * 2 / 0.2
+
+
+def test_the_state_expires_with_the_repositorys_code(repo, tmp_path):
+    SavedSearch(tmp_path / "state", "search").add(TrialRow(settings={}, status="ok", seconds=1))
+    (repo / "notes.md").write_text("no code")
+    assert len(SavedSearch(tmp_path / "state", "search").rows) == 1
+    write_work(repo, compute=0.031)
+    stale = SavedSearch(tmp_path / "state", "search")
+    assert not stale.rows and "discarded" in stale.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"schema_version": 1, "kind": "tune_state", "tri', '{"schema_version": 1, "kind": "tune_state"}', "\0"],
+)
+def test_a_damaged_state_is_refused_with_the_fix(cli, tiny, tmp_path, text):
+    (tmp_path / "tiny.tuned.state").write_text(text)
+    done = cli("tune", "--config", tiny)
+    assert done.code == 2 and "tiny.tuned.state" in done.err and "delete it" in done.err
+    assert (tmp_path / "tiny.tuned.state").read_text() == text
+
+
 def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeypatch):
     def impatient(baseline, settings, **options):
         """Only the last trial gets a limit that a busy machine could exceed."""
@@ -106,8 +156,8 @@ def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeyp
     assert (done.code, done.json["best"]) == (0, {BATCH: 2}) and "no gain" in done.out
 
 
-def test_instance_counts_give_a_scaling_table(cli, tiny, monkeypatch):
-    monkeypatch.setattr("ipubench.analysis.tune.run.fresh_pairs", lambda *_: iter(()))
+def test_instance_counts_give_a_scaling_table(cli, tiny, few_pairs):
+    few_pairs(0)
     done = cli("tune", "--config", tiny, "--benchmark.mode=loader", "--vary=instances=1,2")
     one, two = done.json["scaling"]
     assert (one["efficiency"], two["instances"]) == (1, 2) and "efficiency" in done.out

@@ -1,107 +1,190 @@
-"""The gate's statistics, on a simulated machine with drift, bursts and an offset for each process."""
+"""The gate's whole decision rule, on a simulated machine with drift, bursts and an offset for each process."""
 
+import functools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ipubench.analysis.verdict import RISK, Estimate, sequential_estimate, until_clear
-from ipubench.trials.client import Turn
-from ipubench.trials.pairs import Pair, rounds
+from ipubench.analysis.evidence import until_clear
+from ipubench.analysis.verdict import RISK, Estimate, sequential_estimate
+from ipubench.trials.trial import Turn
+from ipubench.trials.turns import Pair
 
-PAIRS, ROUNDS = 16, 12  # what fits the default budget on two cores
-
-
-class Machine:
-    def __init__(self, seed, pair_noise):
-        self.random = np.random.default_rng(seed)
-        # Offsets make up what the noise of turns leaves of a pair's deviation.
-        self.offset_noise = math.sqrt((pair_noise**2 - 0.019**2) / 2)
-        self.level = 0.0
-
-    def slowness(self):
-        """The speed wanders by 13.5% from run to run, and one turn in twenty meets a burst."""
-        self.level = 0.99 * self.level + self.random.normal(0, 0.019)
-        burst = self.random.uniform(0.2, 1) if self.random.random() < 0.05 else 0
-        return math.exp(self.level + burst + self.random.normal(0, 0.03))
+THRESHOLD = 3
+SHORT, LONG, START, BUDGET = 12, 60, 6, 600
+"""In rounds: a short pair, a long one, starting a pair's processes, and the gate's time."""
+# The standard deviations of a turn's time and of a process's offset.
+NOISE = {
+    "quiet": (0.02, 0.003),
+    "shared": (0.06, 0.01),
+    "busy": (0.15, 0.03),
+    "wild": (0.5, 0.08),
+    "hopeless": (2, 0.08),
+}
 
 
-class Process:
-    stride, step_seconds = 1, 1.0
-
-    def __init__(self, machine, slowdown=0.0, stall_every=0):
-        self.machine, self.stall_every, self.turns = machine, stall_every, 0
-        self.cost = math.exp(machine.random.normal(0, machine.offset_noise)) / (1 - slowdown)
-
-    def turn(self, steps, deadline):
-        self.turns += 1
-        stall = 4 if self.stall_every and self.turns % self.stall_every == 0 else 1
-        return Turn(steps, steps * self.cost * stall * self.machine.slowness(), 0)
-
-
-def pairs(machine, count=PAIRS, **fault):
-    for number in range(count):
-        turns = rounds(Process(machine), Process(machine, **fault), number % 2 == 0, math.inf)
-        yield Pair.of([next(turns) for _ in range(ROUNDS)])
+def slowness(kind, rounds, size, random):
+    """The candidate's time for each round. Over a long pair, every kind loses the share `size` of the rate."""
+    times, extra = np.ones(rounds), LONG * size / (1 - size)
+    if kind == "every step":
+        times += extra / LONG
+    elif kind == "epoch start":
+        times[19::20] += extra / 3
+    elif kind == "one stall":
+        times[45:46] += extra
+    elif kind == "late steps":
+        times[SHORT:] += extra / (LONG - SHORT)
+    elif kind == "stalls at random":
+        times[random.integers(15) :: 15] += extra / 4
+    return times
 
 
-def verdicts(pair_noise, trials, **fault):
-    return Counter(
-        until_clear(pairs(Machine(seed, pair_noise), **fault), 5).verdict for seed in range(trials)
+@functools.lru_cache(maxsize=None)
+def stock(noise, kind, size, rounds):
+    """Pairs without offsets, reduced from their turns by the real code. One turn in fifty meets a burst."""
+    random, pairs = np.random.default_rng(rounds), []
+    for _ in range(150):
+        drift = np.cumsum(random.normal(0, noise / 3, rounds))
+        bursts = 1 + (random.random((2, rounds)) < 0.02) * random.uniform(0, 15 * noise, (2, rounds))
+        times = np.exp(drift + random.normal(0, noise, (2, rounds))) * bursts
+        cost = slowness(kind, rounds, size, random)
+        # Each draw serves both ways round, so that the stock as a whole favours neither side.
+        for ours, theirs in (times, times[::-1]):
+            taken = [(Turn(1, base, 0), Turn(1, other, 0)) for base, other in zip(ours, theirs * cost)]
+            pairs.append(replace(Pair.of(taken), is_long=rounds == LONG))
+    return pairs
+
+
+class SimulatedPairs:
+    def __init__(self, seed, noise, kind="every step", size=0.0, budget=BUDGET, only_long=False):
+        self.random, (self.noise, self.offset) = np.random.default_rng(seed), noise
+        self.fault, self.budget, self.only_long, self.spent = (kind, size), budget, only_long, Counter()
+
+    def seconds_spent(self, long):
+        return self.spent[long]
+
+    def measure(self, long):
+        long = long or self.only_long
+        rounds = LONG if long else SHORT
+        if sum(self.spent.values()) + START + rounds > self.budget:
+            return None
+        self.spent[long] += START + rounds
+        pairs = stock(self.noise, *self.fault, rounds)
+        pair, offset = (
+            pairs[self.random.integers(len(pairs))],
+            self.random.normal(0, self.offset * math.sqrt(2)),
+        )
+        other = Turn(pair.other.samples, pair.other.seconds * math.exp(-offset), 0)
+        return replace(pair, other=other, typical=pair.typical + offset)
+
+
+def shares(gates, noise, **options):
+    found = Counter(
+        until_clear(SimulatedPairs(seed, noise, **options), THRESHOLD).verdict for seed in range(gates)
     )
+    return Counter({verdict: count / gates for verdict, count in found.items()})
 
 
-@pytest.mark.parametrize("pair_noise", [0.027, 0.057])
-def test_false_alarms_and_catches(pair_noise):
-    simulated = np.std([pair.typical for pair in pairs(Machine(0, pair_noise), 2000)])
-    assert pair_noise * 0.97 < simulated < pair_noise * 1.2
-    unchanged = verdicts(pair_noise, 1000)
-    assert unchanged["regression"] <= 10
-    assert unchanged["pass"] >= (950 if pair_noise < 0.03 else 500)
-    assert verdicts(pair_noise, 1000, slowdown=0.1)["regression"] >= 950
+KINDS = "every step", "epoch start", "one stall", "late steps", "stalls at random"
+
+
+@pytest.mark.parametrize("level", NOISE)
+def test_false_alarms_and_missed_slowdowns_are_rare_at_every_noise_level(level):
+    unchanged = shares(400, NOISE[level])
+    slowed = [shares(100, NOISE[level], kind=kind, size=2 * THRESHOLD / 100) for kind in KINDS]
+    assert unchanged["regression"] < 0.01
+    assert np.mean([found["pass"] for found in slowed]) < 0.005
+    if level == "quiet":
+        assert min(unchanged["pass"], *(found["regression"] for found in slowed)) > 0.9
+    if level == "hopeless":
+        assert unchanged["inconclusive"] > 0.98
+
+
+@pytest.mark.parametrize("level", NOISE)
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_so_they_are_with_time_for_only_a_few_pairs(level, count):
+    options = {"only_long": True, "budget": count * (START + LONG)}
+    assert shares(1000, NOISE[level], **options)["regression"] < 0.01
+    assert shares(1000, NOISE[level], size=2 * THRESHOLD / 100, **options)["pass"] < 0.005
 
 
 def test_a_slowdown_well_under_the_threshold_is_seldom_called_one():
-    assert verdicts(0.027, 300, slowdown=0.025)["regression"] <= 300 * RISK
+    assert shares(200, NOISE["shared"], size=THRESHOLD / 200)["regression"] <= RISK
 
 
-def test_a_machine_that_is_too_noisy_is_inconclusive():
-    found = verdicts(0.4, 100)
-    assert found["inconclusive"] >= 90 and found["regression"] <= 2
+@pytest.mark.parametrize("level", ["quiet", "busy"])
+def test_a_halving_is_called_after_two_pairs(level):
+    found = [until_clear(SimulatedPairs(seed, NOISE[level], size=0.5), THRESHOLD) for seed in range(100)]
+    assert {one.verdict for one in found} == {"regression"}
+    assert np.mean([len(one.pairs) == 2 for one in found]) > 0.95
 
 
-def test_trimming_does_not_hide_a_rare_stall():
-    assert verdicts(0.027, 50, stall_every=10) == {"regression": 50}
+class GivenPairs:
+    def __init__(self, pairs):
+        self.pairs = iter(pairs)
+
+    def measure(self, long):
+        return next(self.pairs, None)
+
+    def seconds_spent(self, long):
+        return 1
+
+
+def pair_of(*changes, is_long=True):
+    return replace(
+        Pair.of([(Turn(1, 1, 0), Turn(1, 1 / (1 + change), 0)) for change in changes]), is_long=is_long
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ([-0.46, -0.34], "regression"),
+        ([-0.5], "regression"),
+        ([-0.2], "inconclusive"),
+        ([0.5], "inconclusive"),
+        ([], "inconclusive"),
+    ],
+)
+def test_one_or_two_pairs_prove_only_a_gross_slowdown(changes, verdict):
+    assert until_clear(GivenPairs(map(pair_of, changes)), 5).verdict == verdict
+
+
+@pytest.mark.parametrize(("stalled", "verdict"), [(1, "inconclusive"), (3, "regression")])
+def test_a_stall_counts_once_it_comes_again_and_blocks_a_pass_until_then(stalled, verdict):
+    steady = [0.001, -0.001] * 25
+    short = [pair_of(*steady[:10], is_long=False)] * 8
+    long = [pair_of(*steady, -0.9)] * stalled
+    assert until_clear(GivenPairs([*short, *long]), 5).verdict == verdict
+
+
+def test_short_pairs_alone_never_pass_while_there_is_time_for_a_long_one():
+    found = until_clear(SimulatedPairs(0, (0.001, 0.0001)), THRESHOLD)
+    assert found.verdict == "pass" and any(pair.is_long for pair in found.pairs)
 
 
 @pytest.mark.parametrize(("scatter", "verdict"), [(0.0, "regression"), (0.1, "inconclusive")])
 def test_a_few_pairs_that_agree_are_no_surer_than_their_own_rounds(scatter, verdict):
-    def pair(change):
-        ratios = change + np.linspace(-scatter, scatter, ROUNDS)
-        return Pair.of([(Turn(1, 1, 0), Turn(1, math.exp(-ratio), 0)) for ratio in ratios])
-
-    changes = (-0.056, -0.055, -0.048, -0.059, 0.03, 0.01)
-    assert until_clear(map(pair, changes), 5).verdict == verdict
+    changes = (-0.066, -0.065, -0.064, -0.066, 0.03, 0.01)
+    pairs = (pair_of(*(change + np.linspace(-scatter, scatter, 12))) for change in changes)
+    assert until_clear(GivenPairs(pairs), 5).verdict == verdict
 
 
-def test_the_interval_holds_at_every_look():
-    random, missed = np.random.default_rng(1), 0
-    for _ in range(1000):
-        ratios = random.normal(0, 1, 12).tolist()
-        looks = [
-            sequential_estimate(ratios[:count], last=count == len(ratios))
-            for count in range(1, len(ratios) + 1)
-        ]
-        missed += any(abs(one.mean) > one.margin for one in looks)
-    assert 0 < missed <= 1000 * RISK
+@pytest.mark.parametrize("count", [5, 60])
+def test_the_interval_holds_over_all_checks_together(count):
+    values = np.random.default_rng(1).normal(0, 1, (4000, count))
+    missed = np.zeros(len(values), bool)
+    for taken in range(2, count + 1):
+        errors = values[:, :taken].std(axis=1, ddof=1) / math.sqrt(taken)
+        margin = sequential_estimate(0, 1, taken - 1, last=taken == count).margin
+        missed |= abs(values[:, :taken].mean(axis=1)) > margin * errors
+    assert RISK / 2 < missed.mean() <= RISK
 
 
-def test_too_few_pairs_never_pass():
-    assert until_clear([], 5).verdict == until_clear(pairs(Machine(0, 0.027), 1), 5).verdict == "inconclusive"
-
-
-def test_the_smallest_slowdown_is_what_the_rule_would_call_one():
-    smallest = Estimate(0, 0.1).detectable(5)
-    assert Estimate(math.log1p(-smallest / 100) - 1e-6, 0.1).verdict(5, last=True) == "regression"
-    assert Estimate(math.log1p(-smallest / 100) + 1e-6, 0.1).verdict(5, last=True) == "inconclusive"
+def test_the_sensitivity_is_what_the_rule_would_call_a_regression():
+    smallest = math.log1p(-Estimate(0, 0.1, 0.12).detectable(5) / 100)
+    assert Estimate(smallest - 1e-6, 0.1, 0.12).verdict(5, last=True) == "regression"
+    assert Estimate(smallest + 1e-6, 0.1, 0.12).verdict(5, last=True) == "inconclusive"

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -7,7 +8,8 @@ import pytest
 
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import defer_ignored_interrupts
-from ipubench.trials.client import LiveTrial, TrialSpec
+from ipubench.trials.client import LiveTrial
+from ipubench.trials.trial import TrialSpec
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it ignores.
@@ -50,8 +52,8 @@ def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatc
 
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        LiveTrial(TrialSpec("run", tiny, {}))
+    with pytest.raises(KeyboardInterrupt), contextlib.closing(LiveTrial(TrialSpec("run", tiny, {}))) as trial:
+        trial.start(None, 0)
     assert started[0].wait(30) == -signal.SIGKILL
 
 

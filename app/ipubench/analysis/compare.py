@@ -12,7 +12,7 @@ from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
-from ipubench.trials.client import Turn
+from ipubench.trials.trial import Turn
 from ipubench.workloads.registry import all_workloads
 
 _WORKLOAD_KEYS = (

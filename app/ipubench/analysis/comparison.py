@@ -1,13 +1,14 @@
-"""Two sides' measurements, put together as one record."""
+"""Build the stored record of a comparison from its two sides' measurements."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, Mapping, Sequence
+from typing import Any, Callable, Literal, Mapping, Sequence
 
-from ipubench.analysis.records import Comparison, Side, Verdict
-from ipubench.analysis.verdict import Estimate, Evidence, percent
+from ipubench.analysis.evidence import Evidence
+from ipubench.analysis.records import Comparison, Coverage, Side, Verdict
+from ipubench.analysis.verdict import Estimate, percent
 from ipubench.config import flatten
-from ipubench.trials.client import Turn, total
+from ipubench.trials.trial import TrialInfo, Turn, total
 
 
 def side(label: str, runs: Sequence[Turn]) -> Side:
@@ -38,20 +39,65 @@ def comparison(
 
 
 def of_evidence(
-    labels: tuple[str, str], found: Evidence, whole_runs: bool, notes: Sequence[str]
+    labels: tuple[str, str],
+    found: Evidence,
+    whole_runs: bool,
+    notes: Sequence[str],
+    shorten: Callable[[str], str] = str,
 ) -> Comparison:
+    """`shorten` is applied to the configs' text values before they are compared."""
     pairs = found.pairs
+    configs = [
+        {
+            key: shorten(value) if isinstance(value, str) else value
+            for key, value in flatten(info.config).items()
+        }
+        for pair in pairs[-1:]
+        for info in pair.infos
+    ]
+    longest = max(pairs, key=lambda pair: pair.other.steps, default=None)
+    covered = coverage_of(longest.infos[1], longest.other.steps) if longest else None
+    # Short pairs miss the stalls, so they would flatter the rates and hide where the time went.
+    whole = [pair for pair in pairs if pair.is_long] or pairs
+    base, candidate = (
+        side(labels[0], [pair.base for pair in whole]),
+        side(labels[1], [pair.other for pair in whole]),
+    )
     return comparison(
-        side(labels[0], [pair.base for pair in pairs]),
-        side(labels[1], [pair.other for pair in pairs]),
+        base.model_copy(update={"runs": len(pairs)}),
+        candidate.model_copy(update={"runs": len(pairs)}),
         found.verdict,
         found.estimate,
         found.threshold,
         method="whole runs" if whole_runs else "turns",
-        pair_changes_percent=[percent(pair.typical) for pair in pairs],
-        differences=differences(*map(flatten, pairs[0].configs)) if pairs else [],
-        notes=notes,
+        pair_changes_percent=[percent(pair.overall) for pair in pairs],
+        differences=differences(*configs) if pairs else [],
+        coverage=covered,
+        notes=[*notes, *(coverage_notes(covered) if covered and found.verdict != "regression" else ())],
     )
+
+
+def pair_line(found: Evidence) -> str:
+    """A line of progress about the latest pair."""
+    pair = found.pairs[-1]
+    return f"pair {len(found.pairs)}: {percent(pair.overall):+.1f}% over {pair.other.steps:,} steps"
+
+
+def coverage_of(info: TrialInfo, steps: int) -> Coverage:
+    epochs = steps / info.steps_per_epoch if info.steps_per_epoch else None
+    return Coverage(steps=steps, epochs=epochs, configured_steps=info.run_steps)
+
+
+def coverage_notes(covered: Coverage) -> list[str]:
+    notes = []
+    if covered.steps < (covered.configured_steps or 0):
+        notes.append(
+            f"Only {covered.steps:,} of the configured {covered.configured_steps:,} steps were covered, so a cost "
+            "that comes less often would go unnoticed; raise --max-seconds."
+        )
+    if covered.epochs is not None and covered.epochs < 1:
+        notes.append("No whole epoch was covered, so a cost that comes once an epoch would go unnoticed.")
+    return notes
 
 
 def differences(base: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Literal, Optional, Tuple
 
+from pydantic import Field
+
 from ipubench.measure.records import Part, Record
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
@@ -14,6 +16,15 @@ class Side(Part):
     runs: int
     samples_per_sec: Optional[float]
     loader_wait_fraction: Optional[float]
+
+
+class Coverage(Part):
+    """How much of the job the longest measurement ran through."""
+
+    steps: int
+    epochs: Optional[float]
+    """None if the length of an epoch is unknown."""
+    configured_steps: Optional[int]
 
 
 class Comparison(Record):
@@ -30,6 +41,11 @@ class Comparison(Record):
     pair_changes_percent: List[float]
     differences: List[str]
     notes: List[str]
+    coverage: Optional[Coverage] = None
+    micro_batches_per_pass: Optional[int] = None
+    """The pass size to which the gate pinned both sides."""
+    packages: List[str] = Field(default_factory=list)
+    """The versions that differ between the sides' Python environments."""
 
 
 class SelfTest(Record):
@@ -54,6 +70,7 @@ class Diagnosis(Record):
     try_next: Dict[str, Any]
     notes: List[str]
     config: Dict[str, Any]
+    coverage: Optional[Coverage] = None
 
 
 class TrialRow(Part):
@@ -87,5 +104,5 @@ class Tuning(Record):
 class TuneState(Record):
     kind: str = "tune_state"
     search: str
-    """A digest of the config, the machine and what is searched."""
+    """A digest of the config, the machine and the searched values."""
     trials: List[TrialRow]

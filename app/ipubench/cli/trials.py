@@ -15,7 +15,7 @@ from ipubench.cli.signals import termination_as_interrupt
 from ipubench.config import find_config
 from ipubench.errors import InputError
 from ipubench.launch.rank import find_rank
-from ipubench.trials.client import TrialSpec
+from ipubench.trials.trial import TrialSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
@@ -51,7 +51,7 @@ def spec_from(arguments: argparse.Namespace) -> TrialSpec:
 
 @contextlib.contextmanager
 def budget(arguments: argparse.Namespace) -> Iterator[tuple[float, Callable[[str], None]]]:
-    """The deadline, and a way to tell of progress towards it."""
+    """The deadline, and a function that prints a line of progress."""
     start = time.monotonic()
     with termination_as_interrupt(), progress(keep_lines=True) as advance:
         yield (

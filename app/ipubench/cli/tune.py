@@ -22,7 +22,7 @@ from ipubench.measure.files import is_stream
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
-from ipubench.trials.client import TrialSpec
+from ipubench.trials.trial import TrialSpec
 from ipubench.workloads import load_config
 
 _MOST_COMBINATIONS = 1000

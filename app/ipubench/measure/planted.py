@@ -1,5 +1,7 @@
-"""A real slowdown for the gate's self-test to find. Loader and device both do extra work, so it shows
-whichever of them limits the job."""
+"""A real slowdown for the gate's self-test to find.
+
+Both the loader and the model do extra work, so it shows whichever of them limits the job.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +24,7 @@ def note() -> str | None:
 
 
 def _share() -> float:
-    """The share of its rate that this process is to give up."""
+    """The fraction by which this process's throughput is to drop."""
     return float(os.environ.get(VARIABLE, 0))
 
 
@@ -44,5 +46,5 @@ class _SlowDevice:
 
 
 def wasteful(batches: Iterator[Any], share: float) -> Iterator[Any]:
-    """Throw that share of the batches away."""
+    """Discard that fraction of the batches, evenly spaced."""
     return (batch for at, batch in enumerate(batches) if int((at + 1) * share) == int(at * share))

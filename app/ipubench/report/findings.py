@@ -1,16 +1,20 @@
-"""The analyses' records in words, as sections that every format lays out in its own way."""
+"""Describe the records of gate, compare, diagnose and tune, as summaries that each output format lays out."""
 
 from __future__ import annotations
 
+import math
 import shlex
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-from ipubench.analysis.records import Comparison, Diagnosis, SelfTest, Side, TrialRow, Tuning
+from ipubench.analysis.records import Comparison, Coverage, Diagnosis, SelfTest, Side, TrialRow, Tuning
 from ipubench.config import as_text
 from ipubench.measure.formatting import number
 
 Table = Sequence[Sequence[str]]
+
+_MOST_PACKAGES = 8
+_PARTS = {"loader": "the loader", "device": "the model", "balanced": "both the loader and the model"}
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,19 @@ def of_comparison(found: Comparison) -> Summary:
         if found.method == "stored results":
             runs = f"{found.base.runs} against {found.candidate.runs} stored runs"
         rows += [("threshold", f"{found.threshold_percent:g}%"), ("evidence", runs)]
-    if found.detectable_percent is not None:
-        rows.append(("smallest slowdown", f"{found.detectable_percent:.1f}% could have shown here"))
+    if found.coverage:
+        rows.append(("covered", _coverage(found.coverage)))
+    if found.micro_batches_per_pass:
+        rows.append(("micro-batches a pass", f"{found.micro_batches_per_pass} on both sides"))
+    if found.detectable_percent is not None and found.verdict != "regression":
+        rows.append(("sensitivity", f"slowdowns under {found.detectable_percent:.1f}% would go unnoticed"))
     if found.cause:
         slower = (found.change_percent or 0) < 0
-        rows.append(("time went to" if slower else "time was saved in", f"the {found.cause}"))
+        rows.append(("time went to" if slower else "time was saved in", _PARTS[found.cause]))
     rows += [("differs", line) for line in found.differences]
+    rows += [("package", line) for line in found.packages[:_MOST_PACKAGES]]
+    if rest := found.packages[_MOST_PACKAGES:]:
+        rows.append(("package", f"and {len(rest)} more, which the JSON lists"))
     headline = (
         "not comparable: the workloads or machines differ" if unlike else f"{found.verdict}: {change(found)}"
     )
@@ -75,21 +86,16 @@ def of_diagnosis(found: Diagnosis) -> Summary:
         cores = "" if busy is None else f", {busy:.1f} of {found.usable_cores} cores busy"
         return f"{number(found.rates[name])} samples/s{cores}"
 
-    rows = [("loader alone", rate("loader")), ("device alone", rate("device")), ("together", rate("train"))]
+    rows = [("loader alone", rate("loader")), ("model alone", rate("device")), ("together", rate("train"))]
     rows += [
         ("a perfect loader", f"would gain {found.perfect_loader_gain_percent:.0f}%"),
         ("advice", found.advice),
     ]
+    rows += [("covered", _coverage(found.coverage))] if found.coverage else []
     rows += [("try next", as_flags(found.try_next))] if found.try_next else []
     race = sorted(found.loaders.items(), key=lambda entry: -entry[1])
     tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
-    headline = "balanced: neither side is clearly the bottleneck"
-    return Summary(
-        headline if found.bottleneck == "balanced" else f"bottleneck: the {found.bottleneck}",
-        rows,
-        tables,
-        found.notes,
-    )
+    return Summary(f"bottleneck: {_PARTS[found.bottleneck]}", rows, tables, found.notes)
 
 
 def of_tuning(found: Tuning) -> Summary:
@@ -117,6 +123,16 @@ def trial_cells(row: TrialRow) -> list[str]:
     what = as_flags(row.settings) or "the starting config"
     why = f": {row.error.splitlines()[0]}" if row.error else ""
     return [number(row.samples_per_sec) if row.samples_per_sec else "-", row.status, what + why]
+
+
+def _coverage(covered: Coverage) -> str:
+    steps = "1 step" if covered.steps == 1 else f"{covered.steps:,} steps"
+    configured = f"; the configured run has {covered.configured_steps:,}" if covered.configured_steps else ""
+    if covered.epochs is None:
+        return f"{steps}, with epochs of unknown length{configured}"
+    # Rounded down, so that most of an epoch never reads as a whole one.
+    epochs = f"{math.floor(100 * covered.epochs) / 100:,.2f}".rstrip("0").rstrip(".")
+    return f"{steps} ({epochs} {'epoch' if epochs == '1' else 'epochs'}){configured}"
 
 
 def _side(side: Side) -> str:

@@ -1,136 +1,134 @@
-"""Starting trials side by side, and letting two of them take turns."""
+"""Measure two jobs in pairs of fresh processes.
+
+Many short pairs give the precision, because each process has a speed offset of its own. A few long pairs give
+the coverage: they run through the configured steps, and so meet the epoch starts and the rare stalls.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Any, Iterator, Mapping, Sequence, Union
+from collections import Counter
+from dataclasses import replace
+from statistics import median
+from typing import Callable, Protocol, Sequence
 
-import numpy as np
+from ipubench.trials.coverage import steps_to_cover
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.trial import OutOfTime, Trial, TrialInfo, TrialSpec
+from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
 
-from ipubench.errors import RunError
-from ipubench.trials.client import Exclusive, LiveTrial, OutOfTime, TrialSpec, Turn, WholeRuns, total
-
-Trial = Union[LiveTrial, WholeRuns]
-
-_TURN_SECONDS = 0.1
-_LOADER_TURN_SECONDS = 0.4
-"""Once a side has waited for its loader: a read that spans the end of a turn is partly lost to the clock."""
-_SOME_WAIT = 0.1
-_HANGS = 3
-_PAIR_SECONDS = (1.0, 6.0)
-_PAIR_SHARE = 1 / 30
-"""A pair measures for this share of the budget; starting its processes takes about as long again."""
-_TRIM = 0.2
+_SHORT_SECONDS = (1.0, 6.0)
+_SHORT_OVER_START = 3
+"""A short pair measures for this many times as long as its processes took to start, within those limits."""
+_LONG_SHARE = 0.4
+"""The most of the budget that one long pair is planned to take."""
+_OVERRUN_SHARE = 0.6
+"""Stalls make a long pair longer than planned. At this share of the budget it is cut short."""
 
 
-class TrialRunner:
-    """Opens trials, as live processes until it learns that they cannot share the device."""
+class PairSource(Protocol):
+    def measure(self, long: bool) -> Pair | None:
+        """Another pair, or None if there is no time for it. It may be long although a short one was asked for."""
 
-    def __init__(self, specs: Sequence[TrialSpec]) -> None:
-        self.whole_runs = any(spec.instances > 1 or spec.launcher for spec in specs)
-        self._opened: list[Trial] = []
-
-    @property
-    def longest_answer(self) -> float:
-        """The longest that any trial has taken to start or to end a turn."""
-        return max((trial.longest_answer for trial in self._opened), default=0.0)
-
-    @contextlib.contextmanager
-    def open(self, specs: Sequence[TrialSpec], deadline: float) -> Iterator[Sequence[Trial]]:
-        with contextlib.ExitStack() as stack:
-            try:
-                if not self.whole_runs:
-                    # They import side by side, but only one at a time reaches for the device and warms up.
-                    live = [stack.enter_context(contextlib.closing(LiveTrial(spec))) for spec in specs]
-                    self._opened += live
-                    for trial in live:
-                        trial.warm(deadline)
-            except Exclusive:
-                stack.close()
-                self._opened.clear()
-                self.whole_runs = True
-            if self.whole_runs:
-                self._opened += map(WholeRuns, specs)
-            yield self._opened[-len(specs) :]
+    def seconds_spent(self, long: bool) -> float:
+        """The time that pairs of this kind have taken so far."""
 
 
-def steps_for(trials: Sequence[Trial], seconds: float) -> int:
-    """Steps that take about this long, in whole bursts of every trial's workers."""
-    stride = max(trial.stride for trial in trials)
-    step_seconds = max(trial.step_seconds for trial in trials)
-    return stride * max(1, math.ceil(seconds / (step_seconds * stride)))
+class FreshPairs:
+    def __init__(
+        self,
+        runner: TrialRunner,
+        specs: tuple[TrialSpec, TrialSpec],
+        deadline: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` is called when a pair's processes are warm, and again when they have been measured."""
+        self.specs = specs
+        self.known = (TrialInfo(), TrialInfo())
+        """What to assume of a side that is too old to give the length of its run."""
+        self._runner, self._deadline, self._check = runner, deadline, check
+        self._budget = deadline - time.monotonic()
+        self._short_seconds = _SHORT_SECONDS[0]
+        self._turn_steps: int | None = None
+        self._step_seconds = 0.0
+        """The wall time in which both sides take one step."""
+        self._affordable_steps = 0.0
+        self._counts: Counter[bool] = Counter()
+        self._spent = {False: 0.0, True: 0.0}
+        self._latest = {False: 0.0, True: 0.0}
 
+    def seconds_spent(self, long: bool) -> float:
+        return self._spent[long]
 
-def rounds(base: Trial, other: Trial, base_first: bool, deadline: float) -> Iterator[tuple[Turn, Turn]]:
-    """The same steps on each side, in the order AB, BA, AB, ..., in which a steady drift cancels."""
-    seconds = _TURN_SECONDS
-    for forwards in itertools.cycle([base_first, not base_first]):
-        steps = steps_for([base, other], seconds)
-        order = 1 if forwards else -1
-        first, second = [trial.turn(steps, deadline) for trial in (base, other)[::order]][::order]
-        if any(turn.loader_seconds > _SOME_WAIT * turn.seconds for turn in (first, second)):
-            seconds = _LOADER_TURN_SECONDS
-        yield first, second
+    def measure(self, long: bool) -> Pair | None:
+        start = time.monotonic()
+        if long and start + self._latest[True] > self._deadline:
+            return None
+        try:
+            pair = self._pair(long, base_first=self._counts[long] % 2 == long)
+        except OutOfTime as late:
+            self._runner.check_hang(late)
+            return None
+        self._counts[long] += 1
+        self._latest[pair.is_long] = time.monotonic() - start
+        self._spent[pair.is_long] += self._latest[pair.is_long]
+        return pair
 
+    def _pair(self, long: bool, base_first: bool) -> Pair:
+        order, start = 1 if base_first else -1, time.monotonic()
+        with self._runner.open(self.specs[::order], self._deadline) as opened:
+            base, other = opened[::order]
+            self._check()
+            if self._runner.whole_runs:
+                taken, long = [next(rounds(base, other, base_first, self._deadline))], True
+            else:
+                if sum(self._counts.values()) == 1:  # the first pair also waited for the fork server
+                    wanted = _SHORT_OVER_START * (time.monotonic() - start)
+                    self._short_seconds = min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
+                taken, long = self._take_rounds(base, other, base_first, long)
+            self._check()
+        return replace(Pair.of(taken), is_long=long, infos=self._infos(base, other))
 
-@dataclass(frozen=True)
-class Pair:
-    """What one pair of processes showed. Ratios are logarithms of the other's rate over the base's."""
-
-    base: Turn
-    other: Turn
-    typical: float
-    """The trimmed mean over rounds, which a burst of outside load hardly moves."""
-    configs: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
-    """As the two sides resolved them."""
-    error: float = 0.0
-    """The standard error of `typical`, from the scatter of its rounds; 0 if there is only one."""
-
-    @property
-    def overall(self) -> float:
-        """Over all steps, so that a rare but long stall counts in full."""
-        return math.log(self.other.rate / self.base.rate)
-
-    @classmethod
-    def of(cls, taken: Sequence[tuple[Turn, Turn]]) -> Pair:
-        ratios = sorted(math.log(other.rate / base.rate) for base, other in taken)
-        cut = int(len(ratios) * _TRIM)
-        kept = ratios[cut : len(ratios) - cut]
-        # Tukey and McLaughlin's error of a trimmed mean.
-        scatter = float(np.std(np.clip(ratios, kept[0], kept[-1]), ddof=1)) if len(ratios) > 1 else 0.0
-        error = scatter * math.sqrt(len(ratios)) / len(kept)
-        bases, others = zip(*taken)
-        return cls(total(bases), total(others), float(np.mean(kept)), error=error)
-
-
-def fresh_pairs(runner: TrialRunner, base: TrialSpec, other: TrialSpec, deadline: float) -> Iterator[Pair]:
-    """Pair after pair of new processes, until the deadline."""
-    seconds = float(np.clip((deadline - time.monotonic()) * _PAIR_SHARE, *_PAIR_SECONDS))
-    try:
-        for base_first in itertools.cycle([True, False]):
-            yield _pair(runner, base, other, base_first, seconds, deadline)
-    except OutOfTime as late:
-        # Pipelines let an inconclusive gate through, and must not do so for a side that hangs.
-        if runner.longest_answer and late.waited > _HANGS * runner.longest_answer:
-            raise RunError(
-                f"{late.name} hangs: it gave no answer in {late.waited:.0f} s, "
-                f"where no other took over {runner.longest_answer:.1f} s"
-            ) from None
-
-
-def _pair(
-    runner: TrialRunner, base: TrialSpec, other: TrialSpec, base_first: bool, seconds: float, deadline: float
-) -> Pair:
-    order = 1 if base_first else -1
-    with runner.open((base, other)[::order], deadline) as trials:
-        ours, theirs = trials[::order]
-        taken, end = [], time.monotonic() + seconds
-        for turns in rounds(ours, theirs, base_first, deadline):
+    def _take_rounds(
+        self, base: Trial, other: Trial, base_first: bool, long: bool
+    ) -> tuple[list[Round], bool]:
+        totals = self._totals(base, other) if self._turn_steps else None
+        # A run that is hardly longer than a short pair is always run in full.
+        if totals and not long and max(totals) * self._step_seconds > 2 * self._short_seconds:
+            totals = None
+        seconds = self._budget * _OVERRUN_SHARE if totals else self._short_seconds
+        end, taken = time.monotonic() + seconds, []
+        for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
             taken.append(turns)
-            if runner.whole_runs or (len(taken) % 2 == 0 and time.monotonic() > end):
+            if len(taken) % 2 == 0 and time.monotonic() > end:
                 break
-    return replace(Pair.of(taken), configs=(ours.config, theirs.config))
+        if not self._turn_steps:
+            self._choose_turn_steps(taken, max(base.stride, other.stride))
+        return taken, totals is not None
+
+    def _choose_turn_steps(self, taken: Sequence[Round], stride: int) -> None:
+        """Chosen once, so that a stall falls in the same round of each pair, while the order alternates."""
+        turns = [turn for both in taken for turn in both]
+        slower = median(max(turn.seconds / turn.steps for turn in both) for both in taken)
+        self._turn_steps = steps = stride * math.ceil(turn_seconds(turns) / (slower * stride))
+        self._step_seconds = median(
+            sum(turn.seconds / turn.steps + turn.untimed_seconds / steps for turn in both) for both in taken
+        )
+
+    def _totals(self, base: Trial, other: Trial) -> tuple[int, int]:
+        """The steps of a long pair's sides. A very short run is repeated, to last as long as a short pair."""
+        if not self._spent[True]:  # later long pairs get the same length, so that they can be compared
+            seconds = min(self._budget * _LONG_SHARE, (self._deadline - time.monotonic()) * _OVERRUN_SHARE)
+            self._affordable_steps = seconds / self._step_seconds
+        first, second = (steps_to_cover(info, self._affordable_steps) for info in self._infos(base, other))
+        least = max(self._short_seconds / self._step_seconds, 2 * (self._turn_steps or 1))
+        repeats = math.ceil(least / max(first, second))
+        return first * repeats, second * repeats
+
+    def _infos(self, base: Trial, other: Trial) -> tuple[TrialInfo, TrialInfo]:
+        first, second = (
+            trial.info if trial.info.run_steps else replace(known, config=trial.info.config)
+            for trial, known in zip((base, other), self.known)
+        )
+        return first, second

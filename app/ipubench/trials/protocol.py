@@ -1,4 +1,4 @@
-"""What is said to `python -m ipubench.trial DESCRIPTOR`, and what it answers.
+"""The trial protocol: the requests to `python -m ipubench.trial DESCRIPTOR`, and its answers.
 
 A gate talks to trials of other revisions, so the protocol is tiny. Within a version, fields may be added
 but not changed. Messages are JSON objects, on the multiprocessing connection with that descriptor:
@@ -10,6 +10,11 @@ but not changed. Messages are JSON objects, on the multiprocessing connection wi
     out  {"samples": N, "seconds": S, "loader_seconds": S}, and so on, turn after turn
 
 Any answer may be {"error": TEXT, "bad_input": BOOL} instead.
+
+The first release lacks these fields, so a client must do without them:
+
+    when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass"
+    after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started
 """
 
 from __future__ import annotations

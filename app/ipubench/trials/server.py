@@ -1,4 +1,4 @@
-"""A job that takes steps when told to: the far end of `analysis.trials`."""
+"""The server's end of the trial protocol: a job that takes steps on request."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ from ipubench.measure.window import check_updates
 from ipubench.trials.protocol import PROTOCOL, error_message, send
 from ipubench.workloads import load_config
 
-_JUDGED_STEPS, _FEWEST_JUDGED = 100, 4
+_CHECKED_STEPS, _FEWEST_CHECKED = 100, 4
+_SHORT_EPOCH_BURSTS = 8
 _LOADER_MATTERS = 0.5
-"""The loader's time for a batch, over the device's, from which a head start could change the rate."""
+"""From this ratio of loading time to step time, batches prefetched between turns could change the rate."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Timing:
 
 
 def _serve(connection: Connection) -> None:
-    # An optimiser's first use imports much more of torch, and now is when trials may overlap.
+    # The first use of an optimizer imports much more of torch. Until the request, both sides run at once.
     torch.optim.Adam([torch.zeros(1)])
     request = json.loads(connection.recv_bytes())
     if request["protocol"] != PROTOCOL:
@@ -55,36 +56,38 @@ def _serve(connection: Connection) -> None:
 
 
 def _take_turns(connection: Connection, config: Config) -> None:
-    """Returns only if the job turns out to fill its GPU."""
-    # Each turn is as long as the caller asks, so the config's own length has no bearing.
+    """Returns only if the job leaves no room on its device for a second process."""
+    # Each turn is as long as the caller asks, so a run that is too short for its warm-up is no error.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
         timing = _warm_up(job)
         if job.backend and not job.backend.leaves_room_for_another():
             return
-        stride = timing.parallel if timing.loader_matters else 1
-        step_seconds = max(timing.step_seconds, timing.load_seconds)
+        epoch = job.plan.steps_per_epoch
         send(
             connection,
-            stride=stride,
-            step_seconds=step_seconds,
+            stride=_stride(timing, epoch),
+            step_seconds=max(timing.step_seconds, timing.load_seconds),
             backend=job.backend_name,
             config=config.to_dict(),
+            run_steps=config.benchmark.steps or (epoch and epoch * config.trainer.num_epochs),
+            steps_per_epoch=epoch,
+            micro_batches_per_pass=job.executor.facts().micro_batches_per_pass if job.executor else None,
         )
         latest: list[Step] = []
         while True:
             count = json.loads(connection.recv_bytes())["steps"]
-            if timing.loader_matters:
-                _give_up_head_start(job, timing)
+            untimed = _discard_prefetched(job, timing) if timing.loader_matters else 0.0
             steps = list(islice(job.steps(), count))
             # A turn may be a single step, and one skipped update does not make a run invalid.
-            latest = [*latest, *steps][-_JUDGED_STEPS:]
-            if len(latest) >= _FEWEST_JUDGED:
+            latest = [*latest, *steps][-_CHECKED_STEPS:]
+            if len(latest) >= _FEWEST_CHECKED:
                 check_updates(latest)
             send(
                 connection,
                 samples=sum(step.samples for step in steps),
                 seconds=sum(step.seconds for step in steps),
                 loader_seconds=sum(step.loader_seconds for step in steps),
+                untimed_seconds=untimed,
             )
 
 
@@ -102,12 +105,20 @@ def _warm_up(job: Job) -> _Timing:
     return _Timing(parallel, load_seconds, device_seconds, matters)
 
 
-def _give_up_head_start(job: Job, timing: _Timing) -> None:
-    """Open a turn with nothing loaded in advance.
+def _stride(timing: _Timing, epoch: int | None) -> int:
+    if not timing.loader_matters:
+        return 1
+    # Discarding ends at a wait, so it would swallow most starts of a short epoch. Whole epochs hold one each.
+    return epoch if epoch and epoch <= _SHORT_EPOCH_BURSTS * timing.parallel else timing.parallel
+
+
+def _discard_prefetched(job: Job, timing: _Timing) -> float:
+    """Start a turn with nothing loaded in advance. Returns the seconds that this took.
 
     Between turns the process and its workers are frozen, but a sleep or a read that had begun still ends,
     which can put each worker a batch ahead. And while the first step is slow to wake, the queue fills.
     """
+    start = time.perf_counter()
     next(job.steps())
     _discard(job, timing.parallel - 1)
     for _ in range(job.batches_ahead):
@@ -115,6 +126,7 @@ def _give_up_head_start(job: Job, timing: _Timing) -> None:
             break
     # One more, so that the next batch loads behind a step as it always does.
     next(job.steps())
+    return time.perf_counter() - start
 
 
 def _discard(job: Job, batches: int) -> float:

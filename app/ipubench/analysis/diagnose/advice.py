@@ -1,4 +1,4 @@
-"""From three rates to a bottleneck and the next thing to try."""
+"""Name the bottleneck from the three rates, and suggest the next setting to try."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Dict, Literal, Mapping, Tuple
 
 from ipubench.analysis.records import Diagnosis
-from ipubench.analysis.tune.search import MOST_WORKERS, WORKERS
+from ipubench.analysis.tune.search import MOST_WORKERS, PERSISTENT, WORKERS
 from ipubench.backends.protocol import Backend
 from ipubench.config import Config
 from ipubench.planning.prefetch import prefetch
@@ -41,7 +41,12 @@ class Measurements:
 
     @property
     def loses_together(self) -> bool:
+        """Whether the job is clearly slower than either part alone."""
         return self.rates["train"] * _CLEARLY < min(self.rates["loader"], self.rates["device"])
+
+    @property
+    def loader_is_slower(self) -> bool:
+        return self.rates["loader"] * _CLEARLY < self.rates["device"]
 
     @property
     def loader_waits(self) -> bool:
@@ -50,7 +55,7 @@ class Measurements:
 
     @property
     def fight_over_cores(self) -> bool:
-        """Overlapped, the slower side should set the pace; a loss beyond that is a fight if cores are short."""
+        """With prefetching the slower part sets the rate. A further loss is contention, if cores are short."""
         pace = min(self.rates["loader"], self.rates["device"])
         wanted = sum(self.busy.get(name, math.inf) * pace / self.rates[name] for name in ("loader", "device"))
         return self.overlaps and self.loses_together and wanted > 0.85 * self.cores
@@ -58,14 +63,16 @@ class Measurements:
 
 def advise(found: Measurements) -> Diagnosis:
     loader, device, train = (found.rates[name] for name in ("loader", "device", "train"))
-    bottleneck: Literal["loader", "device", "balanced"] = "balanced"
-    if max(loader, device) > _CLEARLY * min(loader, device):
-        bottleneck = "loader" if loader < device else "device"
+    bottleneck = _bottleneck(found)
     notes = []
     if found.fight_over_cores:
         notes.append(
-            f"The loader and the model fight over {found.cores} cores: together they reach "
+            f"The loader and the model compete for {found.cores} cores: together they reach "
             f"{train / min(loader, device):.0%} of the slower one's own rate."
+        )
+    elif bottleneck == "loader" and not found.loader_is_slower:
+        notes.append(
+            "Alone, the loader would keep up with the model, but its work does not overlap the model's."
         )
     if found.workers > found.cores:
         harm = (
@@ -88,8 +95,20 @@ def advise(found: Measurements) -> Diagnosis:
     )
 
 
+def _bottleneck(found: Measurements) -> Literal["loader", "device", "balanced"]:
+    """The model is named only where a perfect loader would gain little."""
+    loader, device, train = (found.rates[name] for name in ("loader", "device", "train"))
+    if found.loader_is_slower:
+        return "loader"
+    if train * _CLEARLY < device:
+        return "loader" if found.loses_together and not found.fight_over_cores else "balanced"
+    return "device" if device * _CLEARLY < loader else "balanced"
+
+
 def _next(found: Measurements, bottleneck: str) -> Advice:
-    if bottleneck == "loader":
+    if found.workers and not found.config.train_iterator.persistent_workers and bottleneck != "device":
+        return "The workers are started again for every epoch; keep them alive.", {PERSISTENT: True}
+    if found.loader_is_slower:
         return _for_loader(found)
     if found.fight_over_cores:
         return _share_cores(found)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
-import subprocess
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Iterator
 
 from ipubench.errors import InputError
+from ipubench.host.git import GitError, git
 
 _LARGEST_COPY = 4 * 2**20
+_SUBMODULE_MODE = "160000"
 
 
 @dataclass(frozen=True)
 class Checkout:
-    label: str
     root: Path
     original: Path
+    """The user's working tree."""
+    files: set[Path] = field(default_factory=set)
+    """The revision's own files, relative to the root. Ignored files are only links to the working tree's."""
+    absent_submodules: dict[Path, str] = field(default_factory=dict)
+    """The commit of each submodule that was never cloned."""
 
     def counterpart(self, path: Path) -> Path:
         """This revision's version of a path in the working tree; the path itself if it has none."""
@@ -29,7 +35,7 @@ class Checkout:
                 return inside
         return path
 
-    def borrow(self, path: Path) -> None:
+    def copy_if_missing(self, path: Path) -> None:
         """Copy a file from the working tree, unless this revision has its own."""
         if self.original in path.resolve().parents:
             _place(path.resolve(), self.root / path.resolve().relative_to(self.original), copy=True)
@@ -39,60 +45,122 @@ class Checkout:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def imports(self) -> list[Path]:
-        """Folders to import from first. An editable install would else give both sides the working tree."""
-        own_tool = [self.root / "app"] if (self.root / "app/ipubench/__init__.py").exists() else []
-        found = (self.counterpart(Path(entry)) for entry in sys.path)
-        return own_tool + [path for path in found if self.root in (path.resolve(), *path.resolve().parents)]
 
-
-def repository() -> Path:
-    try:
-        return Path(_git(Path(), "rev-parse", "--show-toplevel").rstrip("\n")).resolve()
-    except InputError as error:
-        raise InputError(
-            f"the gate compares revisions, so it must run in a git repository: {error}"
-        ) from None
-
-
-def check_out(original: Path, revision: str | None, root: Path) -> Checkout:
-    """Copy a revision, or with None the working tree, to `root`."""
+def check_out(original: Path, commit: str | None, root: Path) -> Checkout:
+    """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records."""
     root.mkdir()
-    label = "the working tree" if revision is None else _write_revision(original, revision, root)
-    if revision is None:
-        for name in _files(original, "--cached", "--others"):
-            source = original / name
-            if os.path.lexists(source):
-                is_small = source.is_symlink() or (
-                    source.is_file() and source.stat().st_size <= _LARGEST_COPY
-                )
-                _place(source, root / name, copy=is_small)
-    # Ignored files, such as a corpus, and submodules are in no revision's own files, so both sides share them.
-    for name in _files(original, "--others", "--ignored", "--directory"):
-        if Path(name).name != "__pycache__" and not _only_bytecode(original / name):
-            _place(original / name, root / name, copy=False)
-    return Checkout(label, root.resolve(), original)
+    checkout = Checkout(root.resolve(), original)
+    if commit is None:
+        _copy_working_tree(checkout, Path())
+    else:
+        _write_commit(checkout, Path(), _git_folder(original), commit)
+    for name in checkout.files:
+        _retarget_link(checkout, name)
+    return checkout
 
 
-def _write_revision(original: Path, revision: str, root: Path) -> str:
-    try:
-        commit = _git(original, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
-    except InputError:
-        raise InputError(
-            f"{revision} is not a revision of {original}; in a shallow clone, fetch it first"
-        ) from None
-    index = {"GIT_INDEX_FILE": f"{root}.index"}
-    _git(original, "-c", "core.splitIndex=false", "read-tree", commit, **index)
-    _git(original, "checkout-index", "--all", f"--prefix={root}/", **index)
-    for folder in [path for path in root.rglob("*") if path.is_dir() and not any(path.iterdir())]:
-        if not folder.is_symlink() and (submodule := original / folder.relative_to(root)).is_dir():
-            folder.rmdir()
-            folder.symlink_to(submodule)
-    return _git(original, "log", "-1", "--no-show-signature", "--format=%h %s", commit, "--").strip()
+def changed_files(base: Checkout, candidate: Checkout) -> set[Path]:
+    """The files that differ between the two, relative to their roots."""
+    for path, commit in base.absent_submodules.items():
+        if candidate.absent_submodules.get(path, commit) != commit:
+            raise InputError(
+                f"the revisions have different commits of the submodule {path}, which is not cloned; "
+                "run `git submodule update --init --recursive`"
+            )
+
+    def differs(name: Path) -> bool:
+        old, new = base.root / name, candidate.root / name
+        return old.is_file() and new.is_file() and not filecmp.cmp(old, new, shallow=False)
+
+    return (base.files ^ candidate.files) | set(filter(differs, base.files & candidate.files))
 
 
-def _only_bytecode(path: Path) -> bool:
-    return path.is_dir() and os.listdir(path) == ["__pycache__"]
+def _copy_working_tree(checkout: Checkout, inside: Path) -> None:
+    folder = checkout.original / inside
+    submodules = dict(_submodules(git("ls-files", "-z", "--stage", folder=folder)))
+    for name in _list_files(folder, "--cached", "--others"):
+        source = folder / name
+        if not source.is_symlink() and (source / ".git").exists():
+            _copy_working_tree(checkout, inside / name)
+        elif name in submodules:
+            checkout.absent_submodules[inside / name] = submodules[name]
+        elif os.path.lexists(source):
+            is_small = source.is_symlink() or (source.is_file() and source.stat().st_size <= _LARGEST_COPY)
+            _place(source, checkout.root / inside / name, copy=is_small)
+            checkout.files.add(inside / name)
+    _link_ignored(checkout, inside)
+
+
+def _write_commit(checkout: Checkout, inside: Path, git_folder: Path, commit: str) -> None:
+    target = checkout.root / inside
+    target.mkdir(parents=True, exist_ok=True)
+    variables = {
+        "GIT_DIR": str(git_folder),
+        "GIT_WORK_TREE": str(target),
+        "GIT_INDEX_FILE": f"{checkout.root}.index",
+    }
+
+    def run(*arguments: str) -> str:
+        options = "-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false", "-c", "core.fsmonitor="
+        return git(*options, *arguments, folder=target, variables=variables)
+
+    run("read-tree", "--no-recurse-submodules", commit)
+    run("checkout-index", "--all")
+    submodules = dict(_submodules(run("ls-files", "-z", "--stage")))
+    names = run("ls-files", "-z").split("\0")[:-1]
+    checkout.files.update(inside / name for name in names if name not in submodules)
+    for name, pinned in submodules.items():
+        path = inside / name
+        # git keeps the clone of a submodule that the working tree has dropped.
+        is_present = (checkout.original / path / ".git").exists()
+        clone = _git_folder(checkout.original / path) if is_present else git_folder / "modules" / name
+        if not clone.is_dir():
+            checkout.absent_submodules[path] = pinned
+            continue
+        try:
+            _write_commit(checkout, path, clone, pinned)
+        except GitError as error:
+            raise InputError(
+                f"cannot check out commit {pinned[:12]} of the submodule {path}; "
+                f"fetch it with `git -C {path} fetch origin {pinned}`: {error}"
+            ) from None
+    if (checkout.original / inside / ".git").exists():
+        _link_ignored(checkout, inside)
+
+
+def _submodules(listing: str) -> Iterator[tuple[str, str]]:
+    """The path and commit of each submodule in the output of `git ls-files -z --stage`."""
+    for entry in listing.split("\0")[:-1]:
+        details, _, name = entry.partition("\t")
+        mode, commit, _ = details.split()
+        if mode == _SUBMODULE_MODE:
+            yield name, commit
+
+
+def _git_folder(folder: Path) -> Path:
+    return Path(git("rev-parse", "--absolute-git-dir", folder=folder).rstrip("\n"))
+
+
+def _link_ignored(checkout: Checkout, inside: Path) -> None:
+    """Ignored files, such as a corpus, belong to no revision, so both sides share them."""
+    folder = checkout.original / inside
+    for name in _list_files(folder, "--others", "--ignored", "--directory"):
+        source = folder / name
+        only_bytecode = source.is_dir() and os.listdir(source) == ["__pycache__"]
+        if source.name != "__pycache__" and not only_bytecode:
+            _place(source, checkout.root / inside / name, copy=False)
+
+
+def _retarget_link(checkout: Checkout, name: Path) -> None:
+    """Keep a link's meaning in the copy: to this revision's file, or to the same place outside."""
+    link, at_home = checkout.root / name, checkout.original / name
+    if not link.is_symlink() or Path(os.readlink(link)) == at_home:
+        return
+    target = Path(os.path.normpath(at_home.parent / os.readlink(link)))
+    if checkout.original in (target, *target.parents):
+        target = checkout.root / target.relative_to(checkout.original)
+    link.unlink()
+    link.symlink_to(target)
 
 
 def _place(source: Path, target: Path, copy: bool) -> None:
@@ -105,21 +173,5 @@ def _place(source: Path, target: Path, copy: bool) -> None:
         target.symlink_to(source)
 
 
-def _files(original: Path, *which: str) -> list[str]:
-    return _git(original, "ls-files", "-z", "--exclude-standard", *which).split("\0")[:-1]
-
-
-def _git(folder: Path, *arguments: str, **variables: str) -> str:
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            cwd=folder,
-            env={**os.environ, **variables},
-            capture_output=True,
-            errors="surrogateescape",
-        )
-    except FileNotFoundError:
-        raise InputError("git is not installed") from None
-    if done.returncode:
-        raise InputError(done.stderr.strip())
-    return done.stdout
+def _list_files(folder: Path, *which: str) -> list[str]:
+    return git("ls-files", "-z", "--exclude-standard", *which, folder=folder).split("\0")[:-1]

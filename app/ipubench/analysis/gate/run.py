@@ -1,81 +1,117 @@
-"""Does the candidate train more slowly than the base?"""
+"""Run a gate: does the candidate train more slowly than the base?"""
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable
 
-from ipubench.analysis.comparison import of_evidence
-from ipubench.analysis.gate.checkout import Checkout, check_out, repository
+from ipubench.analysis.comparison import of_evidence, pair_line
+from ipubench.analysis.evidence import until_clear
+from ipubench.analysis.gate import revisions
+from ipubench.analysis.gate.checkout import changed_files, check_out
+from ipubench.analysis.gate.environment import inspect_environment, package_differences
+from ipubench.analysis.gate.origins import OriginCheck
+from ipubench.analysis.gate.pass_size import pin_pass_size
+from ipubench.analysis.gate.sides import prepare_side
 from ipubench.analysis.records import Comparison, SelfTest
-from ipubench.analysis.verdict import percent, until_clear
-from ipubench.config import config_files
 from ipubench.errors import InputError, RunError
 from ipubench.measure import planted
-from ipubench.trials.client import TrialSpec
-from ipubench.trials.pairs import Pair, TrialRunner, fresh_pairs
+from ipubench.trials.pairs import FreshPairs
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.trial import OutOfTime, TrialSpec
 
-Log = Callable[[str], None]
+_FEW_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    threshold: float
+    deadline: float
+    log: Callable[[str], None]
 
 
 def gate_revisions(
-    base: TrialSpec,
-    candidate: TrialSpec,
-    revisions: tuple[str, str | None],
-    threshold: float,
-    deadline: float,
-    log: Log,
+    specs: tuple[TrialSpec, TrialSpec], base: str | None, candidate: str | None, options: GateOptions
 ) -> Comparison:
-    """A revision of None is the working tree."""
-    original = repository()
+    """A candidate of None is the working tree, and a base of None is the same code as the candidate."""
+    original = revisions.repository()
+    chosen = revisions.resolve(original, base, candidate)
+    commits = chosen.base, chosen.candidate
+    environments = {
+        python: inspect_environment(python, original) for python in {spec.python for spec in specs}
+    }
     with tempfile.TemporaryDirectory(prefix="ipubench-gate-") as folder:
-        # Names of one length: even the size of a process's environment can shift its speed.
-        old, new = (check_out(original, one, Path(folder, name)) for one, name in zip(revisions, "ab"))
+        # The names have one length, since even the size of a process's environment can shift its speed.
+        checkouts = [check_out(original, commit, Path(folder, name)) for commit, name in zip(commits, "ab")]
+        sides = [prepare_side(spec, one, environments[spec.python]) for spec, one in zip(specs, checkouts)]
+        origins = OriginCheck(sides, changed_files(*checkouts))
+
+        def in_repository(text: str) -> str:
+            for checkout in checkouts:
+                text = text.replace(f"{checkout.root}/", "")
+            return text
+
+        labels = revisions.label(original, chosen.base), revisions.label(original, chosen.candidate)
         try:
-            labels = old.label, new.label
-            found = gate(_inside(old, base), _inside(new, candidate), threshold, deadline, log, labels)
+            found = gate((sides[0].spec, sides[1].spec), labels, options, origins.check, in_repository)
         except (InputError, RunError) as error:
             kind = InputError if isinstance(error, InputError) else RunError
-            raise kind(str(error).replace(f"{old.root}/", "").replace(f"{new.root}/", "")) from error
-    # Paths into the two checkouts differ, but say nothing.
+            raise kind(in_repository(str(error))) from error
     return found.model_copy(
-        update={"differences": [line for line in found.differences if folder not in line]}
+        update={
+            "packages": package_differences(*(environments[spec.python] for spec in specs)),
+            "notes": [*chosen.notes, *(origins.notes() if found.coverage else ()), *found.notes],
+        }
     )
 
 
 def gate(
-    base: TrialSpec,
-    candidate: TrialSpec,
-    threshold: float,
-    deadline: float,
-    log: Log,
+    specs: tuple[TrialSpec, TrialSpec],
     labels: tuple[str, str],
+    options: GateOptions,
+    check: Callable[[], None] = lambda: None,
+    shorten: Callable[[str], str] = str,
 ) -> Comparison:
-    runner = TrialRunner([base, candidate])
-    found = until_clear(logged(fresh_pairs(runner, base, candidate, deadline), log), threshold)
+    """`check` may refuse a pair's processes. `shorten` takes the checkouts' folders out of a path."""
+    with contextlib.closing(TrialRunner(specs)) as runner:
+        source = FreshPairs(runner, specs, options.deadline, check)
+        first = source.measure(long=False)
+        earlier = [first] if first else []
+        sizes: list[int | None] = []
+        if first:
+            with contextlib.suppress(OutOfTime):
+                agreed = pin_pass_size(specs, first.infos, options.deadline)
+                source.specs, source.known, sizes = agreed.specs, agreed.infos, agreed.sizes
+                if sizes != [info.micro_batches_per_pass for info in first.infos]:
+                    earlier = []
+        found = until_clear(
+            source, options.threshold, lambda so_far: options.log(pair_line(so_far)), earlier=earlier
+        )
     notes = []
-    if found.verdict == "inconclusive" and len(found.pairs) < 3:
+    if found.verdict == "inconclusive" and len(found.pairs) < _FEW_PAIRS:
         shorter = "lower benchmark.steps" if runner.whole_runs else "use a config with shorter steps"
-        notes.append(f"There was time for fewer than three pairs; raise --max-seconds, or {shorter}.")
+        notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
     elif found.verdict == "inconclusive":
         notes.append("The interval spans the threshold; raise --max-seconds, or use a quieter machine.")
-    return of_evidence(labels, found, runner.whole_runs, notes)
-
-
-def self_test(spec: TrialSpec, threshold: float, deadline: float, log: Log) -> SelfTest:
-    """The planted slowdown is twice the threshold: what a gate should all but always catch."""
-    slowdown = min(2 * threshold, (100 + threshold) / 2)
-    halfway = (time.monotonic() + deadline) / 2
-    log("the same code on both sides")
-    unchanged = gate(spec, spec, threshold, halfway, log, ("this code", "this code"))
-    log(f"a planted slowdown of {slowdown:g}%")
-    slowed = replace(spec, variables={**spec.variables, planted.VARIABLE: str(slowdown / 100)})
-    caught = gate(
-        spec, slowed, threshold, deadline, log, ("this code", f"this code, slowed by {slowdown:g}%")
+    shared_size = sizes[0] if len(set(sizes)) == 1 else None
+    return of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
+        update={"micro_batches_per_pass": shared_size}
     )
+
+
+def self_test(spec: TrialSpec, options: GateOptions) -> SelfTest:
+    """The planted slowdown is twice the threshold, which a gate should nearly always catch."""
+    slowdown = min(2 * options.threshold, (100 + options.threshold) / 2)
+    first_half = replace(options, deadline=(time.monotonic() + options.deadline) / 2)
+    options.log("the same code on both sides")
+    unchanged = gate((spec, spec), ("this code", "this code"), first_half)
+    options.log(f"a planted slowdown of {slowdown:g}%")
+    slowed = replace(spec, variables={**spec.variables, planted.VARIABLE: str(slowdown / 100)})
+    caught = gate((spec, slowed), ("this code", f"this code, slowed by {slowdown:g}%"), options)
     can_gate = unchanged.verdict == "pass" and caught.verdict == "regression"
     return SelfTest(
         verdict="pass" if can_gate else "inconclusive",
@@ -84,17 +120,3 @@ def self_test(spec: TrialSpec, threshold: float, deadline: float, log: Log) -> S
         unchanged=unchanged,
         planted=caught,
     )
-
-
-def logged(pairs: Iterator[Pair], log: Log) -> Iterator[Pair]:
-    for number, pair in enumerate(pairs, 1):
-        log(f"pair {number}: {percent(pair.typical):+.1f}%")
-        yield pair
-
-
-def _inside(checkout: Checkout, spec: TrialSpec) -> TrialSpec:
-    # A config that the revision lacks must still extend the revision's own files.
-    for file in config_files(spec.config):
-        checkout.borrow(file)
-    config = checkout.counterpart(spec.config)
-    return replace(spec, config=config, folder=checkout.working_folder(), imports=checkout.imports())

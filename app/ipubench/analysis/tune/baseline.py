@@ -1,21 +1,36 @@
-"""Measures each setting in turns with the best so far, which stays alive, so that drift affects both alike."""
+"""Measure each setting in turns with the best one so far, so that the machine's drift affects both alike."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from dataclasses import replace
-from typing import Any, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.search import INSTANCES, Settings
 from ipubench.errors import InputError
-from ipubench.trials.client import OutOfTime, TrialError, TrialSpec, Turn, total
-from ipubench.trials.pairs import Pair, Trial, TrialRunner, rounds, steps_for
+from ipubench.trials.coverage import is_covered, steps_to_cover, with_untimed_stalls
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.trial import OutOfTime, Trial, TrialError, TrialSpec, Turn, total
+from ipubench.trials.turns import Pair, Round, rounds, steps_for
 
 _SECONDS = 3.0
-_CLEAR_RATIO = math.log(1.25)
+_COVERING_SECONDS = 15.0
+"""A trial goes on to the end of the configured run, or of an epoch, if it can get there in about this time."""
+_TURN_SECONDS = 0.5
+_DROP_SECONDS = 0.4
+_DROP_RATIO = math.log(1.25)
+_REAL_STALLS = math.log(1.05)
+"""Stalls that change a rate by less than this are more often the machine's than the job's."""
+
+
+@dataclass(frozen=True)
+class _Rating:
+    rate: float
+    own: Turn
+    is_dropped: bool = False
 
 
 def with_settings(spec: TrialSpec, settings: Mapping[str, Any]) -> TrialSpec:
@@ -26,6 +41,8 @@ def with_settings(spec: TrialSpec, settings: Mapping[str, Any]) -> TrialSpec:
 
 
 class Baseline:
+    """The best setting so far. Its process stays alive, to take turns with each new setting."""
+
     def __init__(
         self, spec: TrialSpec, runner: TrialRunner, tie: float, trial_seconds: float, deadline: float
     ) -> None:
@@ -44,21 +61,32 @@ class Baseline:
             (self._trial,) = self._held.enter_context(self._open(self._best.settings, self._deadline))
         start = time.monotonic()
         deadline = min(self._deadline, start + self._trial_seconds)
-        found: dict[str, Any]
         with contextlib.ExitStack() as stack:
             trial = None
             try:
                 (trial,) = stack.enter_context(self._open(settings, deadline))
-                found = self._rate(trial, deadline)
+                rating = self._rate(trial, deadline)
+                row = TrialRow(
+                    settings=settings,
+                    status="dropped" if rating.is_dropped else "ok",
+                    samples_per_sec=rating.rate,
+                    loader_wait_fraction=rating.own.loader_seconds / rating.own.seconds,
+                    backend=trial.info.backend,
+                    seconds=time.monotonic() - start,
+                )
             except OutOfTime:
                 if deadline == self._deadline:
                     raise
-                found = {"status": "timeout", "error": f"no result within {self._trial_seconds:g} s"}
+                reason = f"no result within {self._trial_seconds:g} s"
+                row = TrialRow(
+                    settings=settings, status="timeout", error=reason, seconds=time.monotonic() - start
+                )
             except TrialError as error:
                 if must_be_valid and isinstance(error, InputError):
                     raise InputError(error.reason) from error
-                found = {"status": "failed", "error": error.reason}
-            row = TrialRow(settings=settings, seconds=time.monotonic() - start, **found)
+                row = TrialRow(
+                    settings=settings, status="failed", error=error.reason, seconds=time.monotonic() - start
+                )
             if trial and not row.samples_per_sec:
                 self.close()  # the baseline may have been cut off in the middle of its own turn
             if self.consider(row) and not self._runner.whole_runs:
@@ -74,35 +102,59 @@ class Baseline:
         self._best = row
         return True
 
+    def reset(self) -> None:
+        self.close()
+        self._best = None
+
     def close(self) -> None:
         self._held.close()
         self._trial = None
 
-    def _open(self, settings: Settings, deadline: float) -> contextlib.AbstractContextManager[Any]:
+    def _open(
+        self, settings: Settings, deadline: float
+    ) -> contextlib.AbstractContextManager[Sequence[Trial]]:
         return self._runner.open([with_settings(self._spec, settings)], deadline)
 
-    def _rate(self, trial: Trial, deadline: float) -> dict[str, Any]:
-        status = "ok"
+    def _rate(self, trial: Trial, deadline: float) -> _Rating:
         if self._runner.whole_runs:
             self.close()  # the run may need the whole device
+            own = trial.turn(1, deadline)
+            return _Rating(own.rate, own)
         if not (self._best and self._best.samples_per_sec and self._trial):
-            count = 1 if self._runner.whole_runs else 3
-            own = total([trial.turn(steps_for([trial], _SECONDS / 6), deadline) for _ in range(count)])
-            rate = own.rate
-        else:
-            taken: list[tuple[Turn, Turn]] = []
-            end = time.monotonic() + _SECONDS
-            for turns in rounds(self._trial, trial, True, deadline):
-                taken.append(turns)
-                ratios = [math.log(other.rate / base.rate) for base, other in taken]
-                status = "dropped" if max(ratios) < -_CLEAR_RATIO else "ok"
-                if len(taken) % 2 == 0 and (status == "dropped" or time.monotonic() > end):
-                    break
-            pair = Pair.of(taken)
-            own, rate = pair.other, self._best.samples_per_sec * math.exp(pair.typical)
-        return {
-            "status": status,
-            "samples_per_sec": rate,
-            "loader_wait_fraction": own.loader_seconds / own.seconds,
-            "backend": trial.backend,
-        }
+            own = _alone(trial, deadline)
+            return _Rating(own.rate, own)
+        taken, is_dropped = _in_turns(self._trial, trial, deadline)
+        pair = Pair.of(taken)
+        change = pair.overall if abs(pair.stalls) > _REAL_STALLS else pair.typical
+        return _Rating(self._best.samples_per_sec * math.exp(change), pair.other, is_dropped)
+
+
+def _covering_steps(trial: Trial, step_seconds: float, deadline: float) -> int:
+    """The steps that cover the trial's run or whole epochs of it; 0 if there is no time for either."""
+    seconds = min(_COVERING_SECONDS, (deadline - time.monotonic()) / 4)
+    steps = steps_to_cover(trial.info, seconds / step_seconds)
+    return steps if is_covered(trial.info, steps) else 0
+
+
+def _alone(trial: Trial, deadline: float) -> Turn:
+    turns: list[Turn] = []
+    wanted = _covering_steps(trial, 2 * trial.step_seconds, deadline)
+    while not turns or total(turns).steps < wanted or total(turns).seconds < _SECONDS / 2:
+        turns.append(trial.turn(steps_for([trial], _TURN_SECONDS), deadline))
+    return total(with_untimed_stalls(turns))
+
+
+def _in_turns(best: Trial, trial: Trial, deadline: float) -> tuple[list[Round], bool]:
+    """The rounds, and whether the trial was dropped early for being far behind in every one."""
+    taken: list[Round] = []
+    start, steps, is_behind = time.monotonic(), 0, True
+    wanted = _covering_steps(trial, best.step_seconds + trial.step_seconds, deadline)
+    for base, other in rounds(best, trial, True, deadline):
+        taken.append((base, other))
+        steps, seconds = steps + other.steps, time.monotonic() - start
+        is_behind = is_behind and math.log(other.rate / base.rate) < -_DROP_RATIO
+        is_covered_enough = steps >= wanted or seconds > 2 * _COVERING_SECONDS
+        is_done = seconds > _DROP_SECONDS if is_behind else seconds > _SECONDS and is_covered_enough
+        if is_done and len(taken) % 2 == 0:
+            break
+    return taken, is_behind

@@ -1,28 +1,27 @@
-"""Searches settings, picks one, and confirms it against the starting config."""
+"""Search the settings, pick the best, and confirm it against the starting config."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Literal, Mapping, Sequence
 
-from ipubench.analysis.comparison import of_evidence
-from ipubench.analysis.gate.run import logged
-from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneState, Tuning
+from ipubench.analysis.comparison import of_evidence, pair_line
+from ipubench.analysis.evidence import Evidence, until_clear
+from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, Tuning
 from ipubench.analysis.tune.baseline import Baseline, with_settings
 from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Search, Settings
-from ipubench.analysis.verdict import Evidence, percent, until_clear
+from ipubench.analysis.tune.state import SavedSearch
+from ipubench.analysis.verdict import percent
 from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
-from ipubench.measure.files import write_whole
-from ipubench.measure.records import read_record
-from ipubench.trials.client import OutOfTime, TrialSpec
-from ipubench.trials.pairs import TrialRunner, fresh_pairs
+from ipubench.trials.pairs import FreshPairs
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.trial import OutOfTime, TrialSpec
 
 TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed"]
 
@@ -45,15 +44,19 @@ class Request:
 
 
 def tune(request: Request) -> Tuning:
-    # A fixed count of steps, because the synthetic dataset's epochs grow with the workers.
-    steps = {"benchmark.steps": request.config.benchmark.steps or _WHOLE_RUN_STEPS}
-    spec = replace(request.spec, overrides={**request.spec.overrides, **steps})
+    # Whole runs need a fixed length, because the synthetic dataset's epochs grow with the workers.
+    spec = replace(request.spec, whole_run_steps=None if request.config.benchmark.steps else _WHOLE_RUN_STEPS)
+    limits = _tie(request.threshold), request.trial_seconds
+    described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
+    saved = SavedSearch(request.state, repr(described))
     counts = request.vary.get(INSTANCES, [spec.instances])
-    runner = TrialRunner([replace(spec, instances=max(counts))])
-    tie = _tie(request.threshold)
-    search = Search(request.config, spec.instances, cores_per_rank(spec.instances), tie)
-    finished = _search(request, spec, runner, search, tie)
+    with contextlib.closing(TrialRunner([replace(spec, instances=max(counts))])) as runner:
+        return _tune(request, spec, runner, saved)
 
+
+def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSearch) -> Tuning:
+    search = Search(request.config, spec.instances, cores_per_rank(spec.instances), _tie(request.threshold))
+    finished = _search(request, spec, runner, search, saved)
     start, pick = search.rows[:1], search.pick()
     if not (start and pick):
         request.state.unlink(missing_ok=True)
@@ -62,7 +65,14 @@ def tune(request: Request) -> Tuning:
             if start
             else "time ran out before the first trial ended; raise --max-seconds"
         )
-    notes = [] if finished else ["Time ran out before the search ended; the same command goes on from here."]
+    notes = list(saved.notes)
+    if not finished:
+        notes.append("Time ran out before the search ended; run the same command again to resume it.")
+    if runner.whole_runs and spec.whole_run_steps:
+        notes.append(
+            f"Each trial was a run of {spec.whole_run_steps} steps, so a cost that comes less often would go "
+            "unnoticed; set benchmark.steps to cover more."
+        )
     outcome: TuneOutcome = "unchanged"
     confirmation, changes = None, pick.settings
     if not start[0].samples_per_sec:
@@ -74,6 +84,8 @@ def tune(request: Request) -> Tuning:
         )
         notes += confirmation.notes
         changes = changes if outcome in ("faster", "cheaper") else {}
+    if outcome == "unchanged" and not finished:
+        outcome = "unconfirmed"  # a setting that was not tried may be better
     if changes.get(MODE) == "thread":
         notes.append("Thread workers share one dataset object; make sure that yours is thread-safe.")
     if finished:
@@ -84,7 +96,7 @@ def tune(request: Request) -> Tuning:
         changes=changes,
         confirmation=confirmation,
         trials=search.rows,
-        scaling=_scaling(search) if len(counts) > 1 else [],
+        scaling=_scaling(search) if len(request.vary.get(INSTANCES, ())) > 1 else [],
         notes=notes,
     )
 
@@ -94,26 +106,32 @@ def _tie(threshold: float) -> float:
     return threshold / 200
 
 
-def _search(request: Request, spec: TrialSpec, runner: TrialRunner, search: Search, tie: float) -> bool:
-    """Returns whether it came to its end in time."""
-    limits = tie, request.trial_seconds
-    described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
-    digest = hashlib.sha256(repr(described).encode()).hexdigest()
-    saved = _saved(request.state, digest)
-    if saved:
-        request.log(f"resuming after the {len(saved)} trials in {request.state}")
+def _search(
+    request: Request, spec: TrialSpec, runner: TrialRunner, search: Search, saved: SavedSearch
+) -> bool:
+    """Returns whether the search ended in time."""
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
-    baseline = Baseline(spec, runner, tie, request.trial_seconds, request.deadline - reserve)
+    baseline = Baseline(
+        spec, runner, _tie(request.threshold), request.trial_seconds, request.deadline - reserve
+    )
 
     def measure(settings: Settings) -> TrialRow:
-        row = next((row for row in saved if row.settings == settings), None)
+        row = saved.find(settings)
+        if row and not settings:
+            # The starting config is measured again, to see whether the saved rates still hold.
+            now = baseline.measure(settings, must_be_valid=not request.vary)
+            if saved.still_holds(now):
+                baseline.reset()
+                request.log(f"resuming after the {len(saved.rows)} trials in {request.state}")
+            else:
+                saved.add(now)
+                row = now
         if row:
             baseline.consider(row)
         else:
             # A sweep may vary the very key that makes the starting config invalid.
             row = baseline.measure(settings, must_be_valid=not (settings or request.vary))
-            saved.append(row)
-            write_whole(request.state, TuneState(search=digest, trials=saved).to_json())
+            saved.add(row)
         request.on_row(row)
         return row
 
@@ -127,27 +145,25 @@ def _search(request: Request, spec: TrialSpec, runner: TrialRunner, search: Sear
     return False
 
 
-def _saved(path: Path, digest: str) -> list[TrialRow]:
-    state = read_record(path, TuneState) if path.exists() else None
-    return list(state.trials) if state and state.search == digest else []
-
-
 def _confirm(
     request: Request, spec: TrialSpec, runner: TrialRunner, changes: Settings, is_cheaper: bool
 ) -> tuple[TuneOutcome, Comparison]:
-    """On fresh processes: the search's own figure for its winner is the luckiest of many."""
+    """Measure the pick again in fresh processes, since the best of many noisy rates is biased upwards."""
     request.log("confirming the pick against the starting config")
     deadline = request.deadline
     if not runner.whole_runs:
         deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
-    pairs = logged(fresh_pairs(runner, spec, with_settings(spec, changes), deadline), request.log)
+    source = FreshPairs(runner, (spec, with_settings(spec, changes)), deadline)
     notes = []
     try:
         found = until_clear(
-            pairs, request.threshold, lambda so_far: judge(so_far, is_cheaper) != "unconfirmed"
+            source,
+            request.threshold,
+            log=lambda so_far: request.log(pair_line(so_far)),
+            is_clear=lambda so_far: judge(so_far, is_cheaper) != "unconfirmed",
         )
     except RunError as error:
-        found, notes = until_clear([], request.threshold), [f"The confirmation failed: {error}"]
+        found, notes = Evidence([], None, request.threshold, last=True), [f"The confirmation failed: {error}"]
     labels = "the starting config", "the pick"
     return judge(found, is_cheaper), of_evidence(labels, found, runner.whole_runs, notes)
 

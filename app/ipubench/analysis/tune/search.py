@@ -6,6 +6,7 @@ import itertools
 from typing import Any, Callable, Dict, Iterable, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
+from ipubench.backends.registry import backend_named, loader_name
 from ipubench.config import Config
 
 Settings = Dict[str, Any]
@@ -15,6 +16,7 @@ WORKERS = "train_iterator.num_workers"
 MODE = "train_iterator.worker_mode"
 BUFFER = "train_iterator.async_options.buffer_size"
 ASYNC = "train_iterator.async_mode"
+PERSISTENT = "train_iterator.persistent_workers"
 THREADS = "benchmark.threads"
 BATCH = "train_iterator.batch_size"
 ACCUMULATION = "ipu_options.gradient_accumulation"
@@ -62,7 +64,8 @@ class Search:
 
     def climb(self, measure: Callable[[Settings], TrialRow]) -> None:
         """Coordinate search. The worker count is searched again last, since other settings move its optimum."""
-        for axis in (self._workers, self._mode, self._buffer, self._threads, self._batch, self._workers):
+        loading = self._persistence, self._workers, self._persistence, self._mode, self._buffer
+        for axis in (*loading, self._threads, self._batch, self._workers):
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -101,11 +104,13 @@ class Search:
             yield [{WORKERS: 0}]
             yield ({WORKERS: count} for count in _halvings(now))
 
+    def _persistence(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        if self.value(row.settings, WORKERS) and not self.value(row.settings, PERSISTENT) and _waits(row):
+            yield [{PERSISTENT: True}]
+
     def _mode(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        is_native = self._config.benchmark.loader == "native" or (
-            self._config.benchmark.loader == "auto" and row.backend != "ipu"
-        )
-        if is_native and self.value(row.settings, WORKERS):
+        loader = loader_name(self._config, backend_named(row.backend) if row.backend else None)
+        if loader == "native" and self.value(row.settings, WORKERS):
             # `auto` means processes for nearly every dataset, so threads are the alternative to it.
             yield [{MODE: "process" if self.value(row.settings, MODE) == "thread" else "thread"}]
 
@@ -115,7 +120,7 @@ class Search:
             yield ({ASYNC: True, BUFFER: size} for size in _doublings(ahead, 4 * ahead))
 
     def _threads(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        if row.backend == "cpu":
+        if row.backend and backend_named(row.backend).computes_on_host:
             now = self.value(row.settings, THREADS) or self._cores
             yield ({THREADS: count} for count in _doublings(now, self._cores))
             yield ({THREADS: count} for count in _halvings(now))

@@ -1,0 +1,158 @@
+"""The gate's decision rule: which pair to measure next, and what the pairs so far show about the whole job.
+
+The whole job's change has two parts. The typical step's change comes from every pair. What stalls add to it
+comes from the long pairs, in which a process's own speed offset cancels out.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Callable, Sequence
+
+from ipubench.analysis.records import Verdict
+from ipubench.analysis.verdict import Estimate, limit_of, sequential_estimate
+from ipubench.trials.pairs import PairSource
+from ipubench.trials.turns import Pair
+
+_LARGEST_OFFSET = 0.12
+"""The standard deviation between pairs that a gross slowdown must stand out from. That is several times what
+pairs that take turns show, and about what whole runs show on a shared machine whose speed drifts."""
+_GROSS_Z, _GROSS_T = 3.3, 4.0
+"""Standard errors for a gross slowdown: of that assumed deviation, and of the one that the pairs show."""
+_UNTRIMMED_NOISE = 3
+"""How many times noisier than the trimmed mean a plain one can be, where slow rounds have a heavy tail."""
+_DISAGREEMENT_Z = 3.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    pairs: Sequence[Pair]
+    estimate: Estimate | None
+    threshold: float
+    last: bool
+    """Whether time is up."""
+    wants_long: bool = False
+    """Whether a long pair would narrow the interval more than short ones in the same time."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.estimate.verdict(self.threshold, self.last) if self.estimate else "inconclusive"
+
+
+def until_clear(
+    source: PairSource,
+    threshold: float,
+    log: Callable[[Evidence], None] = lambda _: None,
+    is_clear: Callable[[Evidence], bool] = lambda found: found.verdict != "inconclusive",
+    earlier: Sequence[Pair] = (),
+) -> Evidence:
+    """Measure pairs, after the `earlier` ones, until the evidence is clear or time is up."""
+    pairs = list(earlier)
+    while True:
+        found = weigh(pairs, threshold, False, source.seconds_spent)
+        if pairs:
+            log(found)
+            if is_clear(found):
+                return found
+        pair = (source.measure(long=True) if found.wants_long else None) or source.measure(long=False)
+        if pair is None:
+            return weigh(pairs, threshold, True, source.seconds_spent)
+        pairs.append(pair)
+
+
+def weigh(pairs: Sequence[Pair], threshold: float, last: bool, spent: Callable[[bool], float]) -> Evidence:
+    """`spent` gives the seconds that long, or short, pairs have taken."""
+    if not pairs:
+        return Evidence(pairs, None, threshold, last)
+    limit = limit_of(threshold)
+    long = [pair for pair in pairs if pair.is_long]
+    short = [pair for pair in pairs if not pair.is_long]
+    if not long:
+        # Until time is up, only a gross slowdown is called without a long pair.
+        estimate = _overall(pairs, last) if last else Estimate(fmean(p.overall for p in pairs), math.inf)
+        wants_long = len(pairs) > 1 or estimate.mean > limit - 2 * _LARGEST_OFFSET
+    elif not short:
+        estimate, wants_long = _overall(long, last), True
+    else:
+        typical, stalls = _typical(pairs, last), _stalls(long, last)
+        estimate = typical + stalls
+        # Each part's variance falls in inverse proportion to the time spent on it.
+        wants_long = stalls.margin**2 * (spent(False) + spent(True)) >= typical.margin**2 * spent(True) / 2
+        if len(long) == 1 and abs(stalls.mean) > -limit:
+            wants_long = True  # a stall of the job's own comes again in a second pair; a burst does not
+        if _disagree(short, long, estimate.verdict(threshold, last), limit):
+            estimate, wants_long = _overall(long, last), True
+    if estimate.verdict(threshold, last) == "inconclusive":
+        estimate = _gross(pairs, limit, last) or estimate
+    return Evidence(list(pairs), estimate, threshold, last, wants_long)
+
+
+def _deviation(values: Sequence[float]) -> float:
+    mean = fmean(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))
+
+
+def _overall(pairs: Sequence[Pair], last: bool) -> Estimate:
+    changes = [pair.overall for pair in pairs]
+    # A few pairs can agree by chance, more closely than the scatter within each of them allows.
+    deviation = max(_deviation(changes), median(pair.typical_error for pair in pairs))
+    return sequential_estimate(fmean(changes), deviation / math.sqrt(len(pairs)), len(pairs) - 1, last)
+
+
+def _typical(pairs: Sequence[Pair], last: bool) -> Estimate:
+    """A random-effects mean with Hartung and Knapp's interval: long pairs count for more, but only as far as
+    the offsets between processes allow."""
+    count, changes = len(pairs), [pair.typical for pair in pairs]
+    of_one_round = median(pair.typical_error**2 * pair.rounds for pair in pairs)
+    within = [of_one_round / pair.rounds for pair in pairs]
+    seen = _deviation(changes) ** 2
+    # With one standard error added, since a few pairs say little about the offsets.
+    offsets = max(seen - fmean(within), 0) + seen * math.sqrt(2 / count) + 1e-12
+    weights = [1 / (offsets + variance) for variance in within]
+    mean = sum(weight * change for weight, change in zip(weights, changes)) / sum(weights)
+    scatter = sum(weight * (change - mean) ** 2 for weight, change in zip(weights, changes)) / (count - 1)
+    variance = max(scatter / sum(weights), 1 / sum(1 / (variance + 1e-12) for variance in within))
+    return sequential_estimate(mean, math.sqrt(variance), count - 1, last)
+
+
+def _stalls(long: Sequence[Pair], last: bool) -> Estimate:
+    """One slow round may be a neighbour's burst, so its whole size counts as uncertainty too. It becomes
+    certain by coming often, or by coming alike in every long pair."""
+    count, changes = len(long), [pair.stalls for pair in long]
+    error = math.sqrt(sum(pair.stall_error**2 for pair in long)) / count
+    freedom = min(sum(pair.rounds - 1 for pair in long), 100)
+    within = sequential_estimate(fmean(changes), error, freedom, last)
+    between = sequential_estimate(fmean(changes), _deviation(changes) / math.sqrt(count), count - 1, last)
+    return min(within, between, key=lambda estimate: estimate.margin)
+
+
+def _disagree(short: Sequence[Pair], long: Sequence[Pair], verdict: Verdict, limit: float) -> bool:
+    """Whether the short pairs mislead, as they do if the job's speed changes as it goes on."""
+    whole = fmean(pair.overall for pair in long)
+    if verdict == "pass":
+        everywhere = sum(pair.overall * pair.rounds for pair in [*short, *long])
+        if min(whole, everywhere / sum(pair.rounds for pair in [*short, *long])) < limit:
+            return True
+    if verdict == "regression" and whole > limit / 2:
+        return True
+    early = [pair.typical for pair in short]
+    deviation = max(_deviation(early), median(pair.typical_error for pair in short))
+    gap = fmean(pair.typical for pair in long) - fmean(early)
+    error = deviation * math.sqrt(1 / len(short) + 1 / len(long))
+    return len(short) > 2 and abs(gap) > max(_DISAGREEMENT_Z * error, -limit)
+
+
+def _gross(pairs: Sequence[Pair], limit: float, last: bool) -> Estimate | None:
+    """A slowdown so far beyond any offset between processes that two pairs prove it, or one if time is up."""
+    in_every_step = [(max(pair.typical, pair.overall), pair.typical_error) for pair in pairs]
+    in_long_pairs = [(pair.overall, _UNTRIMMED_NOISE * pair.typical_error) for pair in pairs if pair.is_long]
+    for measured, fewest in ((in_every_step, 1 if last else 2), (in_long_pairs, 2)):
+        if len(measured) >= fewest:
+            changes, errors = zip(*measured)
+            assumed = math.hypot(_LARGEST_OFFSET, median(errors))
+            margin = max(_GROSS_Z * assumed, _GROSS_T * _deviation(changes)) / math.sqrt(len(changes))
+            if fmean(changes) + margin < limit:
+                return Estimate(fmean(changes), margin, margin)
+    return None

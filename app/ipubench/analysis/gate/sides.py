@@ -1,0 +1,59 @@
+"""Set a side up to run its own revision's code, in its own Python environment."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Sequence
+
+import ipubench
+from ipubench.analysis.gate.checkout import Checkout
+from ipubench.analysis.gate.environment import PythonEnvironment, source_of
+from ipubench.config import config_files
+from ipubench.trials.standalone import import_hook
+from ipubench.trials.trial import TrialSpec
+
+
+@dataclass(frozen=True)
+class GateSide:
+    spec: TrialSpec
+    checkout: Checkout
+    installed_copies: Sequence[Path]
+    """The packages in its environment that were installed from the repository's code."""
+    import_log: Path
+    """Where its processes list the modules that they import."""
+
+
+def prepare_side(spec: TrialSpec, checkout: Checkout, environment: PythonEnvironment) -> GateSide:
+    # A config that the revision lacks must still extend the revision's own files.
+    for file in config_files(spec.config):
+        checkout.copy_if_missing(file)
+    startup = Path(f"{checkout.root}.startup")
+    startup.mkdir()
+    (startup / "sitecustomize.py").symlink_to(Path(import_hook.__file__).resolve())
+    imports = [startup]
+    if (checkout.root / "app/ipubench/__init__.py").exists():
+        imports.append(checkout.root / "app")
+    elif spec.python != sys.executable:
+        # A link to the package alone, so that the rest of this environment stays off the other's path.
+        (startup / "ipubench").symlink_to(Path(ipubench.__file__).resolve().parent)
+    sources = {str(copy.path): source_of(copy, checkout) for copy in environment.copies}
+    log = Path(f"{checkout.root}.imports")
+    log.touch()
+    settings = {
+        "repository": str(checkout.original),
+        "checkout": str(checkout.root),
+        "installed": {copy: str(source) for copy, source in sources.items() if source},
+        "log": str(log),
+    }
+    inside = replace(
+        spec,
+        config=checkout.counterpart(spec.config),
+        folder=checkout.working_folder(),
+        imports=imports,
+        variables={**spec.variables, import_hook.VARIABLE: json.dumps(settings)},
+    )
+    own = [copy.path for copy in environment.copies if copy.from_repository or sources[str(copy.path)]]
+    return GateSide(inside, checkout, own, log)

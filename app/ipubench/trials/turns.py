@@ -1,0 +1,141 @@
+"""Let two trials take turns, and reduce their turns to the figures of one pair.
+
+A round is one turn of each side. Ratios are natural logarithms of the other side's rate over the base's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from statistics import median
+from typing import Iterator, Sequence, Tuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ipubench.trials.coverage import with_untimed_stalls
+from ipubench.trials.trial import Trial, TrialInfo, Turn, total
+
+Round = Tuple[Turn, Turn]
+
+_TURN_SECONDS = 0.03
+"""Short enough that a change in the machine's speed, or a neighbour's burst, reaches both sides alike."""
+_DISCARDING_TURN_SECONDS = 0.4
+"""For a trial that discards its prefetched batches before each turn, which takes time too."""
+_TRIM = 0.2
+_LONG_WAIT_SECONDS = 0.25
+
+
+def steps_for(trials: Sequence[Trial], seconds: float) -> int:
+    """The number of steps that takes the slowest trial about this long, in whole strides."""
+    stride = max(trial.stride for trial in trials)
+    step_seconds = max(trial.step_seconds for trial in trials)
+    # A step's time says nothing of what an epoch's start costs, so a longer turn stops at an epoch.
+    epoch = min(trial.info.steps_per_epoch or math.inf for trial in trials)
+    return stride * max(
+        1, math.ceil(min(seconds / step_seconds, max(epoch, _TURN_SECONDS / step_seconds)) / stride)
+    )
+
+
+def turn_seconds(turns: Sequence[Turn]) -> float:
+    """How long a turn should be, for trials that have taken these."""
+    return _DISCARDING_TURN_SECONDS if any(turn.untimed_seconds for turn in turns) else _TURN_SECONDS
+
+
+def rounds(
+    base: Trial,
+    other: Trial,
+    base_first: bool,
+    deadline: float,
+    steps: int | None = None,
+    totals: tuple[int, int] | None = None,
+) -> Iterator[Round]:
+    """Rounds in the order AB, BA, AB, ..., in which a steady drift cancels.
+
+    Each turn has `steps` steps; by default that number adapts to the trials' speed. With `totals`, the rounds
+    end when each side has taken its total, and the side with the smaller total takes shorter turns.
+    """
+    seconds, done = _TURN_SECONDS, [0, 0]
+    for forwards in itertools.cycle([base_first, not base_first]):
+        count = steps or steps_for([base, other], seconds)
+        counts = [count, count]
+        if totals:
+            least = min(totals)
+            reached = min(min(done) + count, least)
+            counts = [reached * whole // least - so_far for whole, so_far in zip(totals, done)]
+            if not min(counts):
+                return
+        turns = {
+            side: (base, other)[side].turn(counts[side], deadline)
+            for side in (0, 1)[:: 1 if forwards else -1]
+        }
+        done = [so_far + count for so_far, count in zip(done, counts)]
+        seconds = max(seconds, turn_seconds(list(turns.values())))
+        yield turns[0], turns[1]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What one pair of fresh processes showed."""
+
+    base: Turn
+    other: Turn
+    typical: float
+    """The trimmed mean over rounds. A burst of outside load hardly moves it, but neither does a stall."""
+    typical_error: float = 0.0
+    """The standard error of `typical`, from the scatter of its rounds."""
+    stall_error: float = 0.0
+    """The standard error of `stalls`, if every slow round was chance."""
+    rounds: int = 1
+    is_long: bool = False
+    """Whether it ran as much of the configured run as the budget allows."""
+    infos: tuple[TrialInfo, TrialInfo] = (TrialInfo(), TrialInfo())
+
+    @property
+    def overall(self) -> float:
+        """Over all steps, as `train` counts them."""
+        return math.log(self.other.rate / self.base.rate)
+
+    @property
+    def stalls(self) -> float:
+        """What the trimmed rounds add."""
+        return self.overall - self.typical
+
+    @classmethod
+    def of(cls, taken: Sequence[Round]) -> Pair:
+        bases, others = (with_untimed_stalls(turns) for turns in zip(*taken))
+        base, other = total(bases), total(others)
+        ratios = np.log([theirs.rate / ours.rate for ours, theirs in zip(bases, others)])
+        if len(taken) == 1:
+            return cls(base, other, float(ratios[0]), math.hypot(bases[0].error, others[0].error))
+        cut = int(len(ratios) * _TRIM)
+        kept = np.sort(ratios)[cut : len(ratios) - cut]
+        # Each round's influence on the trimmed mean (Tukey and McLaughlin), and on the overall ratio.
+        clipped = np.clip(ratios, kept[0], kept[-1])
+        on_typical = (clipped - clipped.mean()) / len(kept)
+        on_overall = _influence(others, other) - _influence(bases, base)
+        correction = len(ratios) / (len(ratios) - 1)
+        typical_variance = correction * np.sum(on_typical**2)
+        stall_variance = correction * np.sum((on_overall - on_typical) ** 2)
+        # A read goes on while its process is frozen, so it can end unseen during the other side's long wait.
+        # Such waits therefore count as uncertain even where both sides have them in the same round.
+        stall_variance += max(_long_waits(bases, base), _long_waits(others, other))
+        return cls(
+            base,
+            other,
+            float(kept.mean()),
+            math.sqrt(typical_variance),
+            math.sqrt(stall_variance),
+            len(taken),
+        )
+
+
+def _influence(turns: Sequence[Turn], whole: Turn) -> NDArray[np.float64]:
+    return np.array([turn.samples / whole.samples - turn.seconds / whole.seconds for turn in turns])
+
+
+def _long_waits(turns: Sequence[Turn], whole: Turn) -> float:
+    """The sum of the squared shares of the time that unusually long waits for the loader took."""
+    usual = 2 * median(turn.seconds for turn in turns) + _LONG_WAIT_SECONDS
+    return sum((turn.loader_seconds / whole.seconds) ** 2 for turn in turns if turn.loader_seconds > usual)

@@ -1,0 +1,53 @@
+"""A trial for jobs that cannot stay alive beside another: each turn is a whole `ipubench train`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from ipubench.config import as_text
+from ipubench.measure.records import read_record
+from ipubench.measure.result import Result
+from ipubench.measure.statistics import relative_error
+from ipubench.trials.process import ProcessGroup
+from ipubench.trials.trial import OutOfTime, TrialInfo, TrialSpec, Turn
+
+_POLL_SECONDS = 0.05
+
+
+class WholeRuns:
+    def __init__(self, spec: TrialSpec) -> None:
+        self.name, self.info = spec.name, TrialInfo()
+        self.stride, self.step_seconds = 1, float("inf")
+        self.longest_answer = 0.0
+        self._spec = spec
+
+    def turn(self, steps: int, deadline: float) -> Turn:
+        spec, start = self._spec, time.monotonic()
+        length = {"benchmark.steps": spec.whole_run_steps} if spec.whole_run_steps else {}
+        overrides = [f"--{key}={as_text(value)}" for key, value in {**spec.overrides, **length}.items()]
+        with contextlib.closing(ProcessGroup(spec)) as group:
+            output = group.folder / "result.json"
+            flags = [f"--config={spec.config}", f"--output={output}", f"--instances={spec.instances}"]
+            group.start(["-m", "ipubench", "train", *flags, *overrides])
+            code = group.wait(deadline, _POLL_SECONDS)
+            if code is None:
+                raise OutOfTime(spec.name, time.monotonic() - start)
+            if code:
+                raise group.failure()
+            result = read_record(output, Result)
+        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
+        plan = result.plan
+        self.info = TrialInfo(
+            result.backend, result.config, plan.steps, plan.steps_per_epoch, result.micro_batches_per_pass
+        )
+        waited = result.seconds * result.loader_wait_fraction
+        return Turn(
+            result.samples, result.seconds, waited, plan.steps, error=relative_error(result.step_seconds)
+        )
+
+    def processor_seconds(self) -> float:
+        return 0.0  # between turns there is no process
+
+    def close(self) -> None:
+        pass
