@@ -8,7 +8,6 @@ from typing import Any, Iterable
 import torch
 
 from ipubench.loader.config import DEFAULT_PREFETCH
-from ipubench.loader.device import DevicePlacement
 from ipubench.loader.loader import DataLoader
 
 
@@ -52,8 +51,7 @@ class DataLoaderBuilder:
     def build(self, sampler: Iterable[Any] | None = None) -> DataLoader[Any]:
         loader: DataLoader[Any] = DataLoader(self._dataset, sampler=sampler, **self._settings)
         if self._gpu_direct:
-            loader._config = dataclasses.replace(loader.config, gpu_direct=True)
-            loader._placement = DevicePlacement.of(loader.config)
+            loader._configure(dataclasses.replace(loader.config, gpu_direct=True))
         return loader
 
     def _set(self, **settings: Any) -> DataLoaderBuilder:

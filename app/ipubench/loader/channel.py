@@ -7,7 +7,7 @@ import pickle
 import select
 import socket
 import struct
-from typing import Any
+from typing import Any, Sequence
 
 _LENGTH = struct.Struct("!Q")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -33,7 +33,7 @@ class Channel:
         """Return whether a whole message has arrived; may return early. Raises EOFError if the peer closed."""
         if self._has_message():
             return True
-        self._poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        self._poller.register(self._socket, self._events())
         if self._poller.poll(None if seconds is None else seconds * 1000):
             self._flush()
             try:
@@ -47,6 +47,15 @@ class Channel:
             self._received += data
         return self._has_message()
 
+    @staticmethod
+    def wait_for_any(channels: Sequence[Channel], seconds: float) -> None:
+        """Sleep until `wait` has something to do on one of the channels."""
+        if not any(channel._has_message() for channel in channels):
+            poller = select.poll()
+            for channel in channels:
+                poller.register(channel._socket, channel._events())
+            poller.poll(seconds * 1000)
+
     def take(self) -> Any:
         end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
         data = self._received[_LENGTH.size : end]
@@ -57,6 +66,9 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
+
+    def _events(self) -> int:
+        return select.POLLIN | (select.POLLOUT if self._unsent else 0)
 
     def _has_message(self) -> bool:
         size = len(self._received) - _LENGTH.size

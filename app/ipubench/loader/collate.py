@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, Callable, Sequence
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import (
+    collate,
+    collate_numpy_array_fn,
+    collate_tensor_fn,
+    default_collate_fn_map,
+)
 
 from ipubench.loader.buffers import Allocate, tensor_over
 from ipubench.loader.tree import map_leaves
@@ -36,24 +43,59 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def collate_into(samples: Any, allocate: Allocate, in_worker_process: bool = False) -> Any:
-    def stack_into(tensors: Sequence[torch.Tensor], **_: Any) -> Any:
-        first = tensors[0]
-        if not is_plain(first):
-            return _stack(tensors)
-        memory = allocate(len(tensors) * first.numel() * first.element_size())
-        # `out=` would cast mixed types where torch promotes them.
-        if memory is None or not all(
-            type(t) is torch.Tensor and t.dtype is first.dtype and not t.requires_grad for t in tensors
-        ):
-            return torch.stack(tensors)  # type: ignore[arg-type]
-        out = tensor_over(memory, first.dtype, (len(tensors), *first.shape))
-        return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+def stacks_as_usual() -> bool:
+    """Return False if the user has registered another way to collate tensors or arrays with torch."""
+    handlers = default_collate_fn_map
+    return (
+        handlers[torch.Tensor] in (collate_tensor_fn, _stack)
+        and handlers[np.ndarray] is collate_numpy_array_fn
+    )
 
+
+@functools.lru_cache(maxsize=None)
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+    try:
+        return torch.from_numpy(np.empty(0, dtype)).dtype
+    except (TypeError, ValueError):
+        return None
+
+
+def _stack_tensors(allocate: Allocate, tensors: Sequence[torch.Tensor], **_: Any) -> Any:
+    first = tensors[0]
+    if not is_plain(first):
+        return _stack(tensors)
+    memory = allocate(len(tensors) * first.numel() * first.element_size())
+    # `out=` would cast mixed types where torch promotes them.
+    if memory is None or not all(
+        type(t) is torch.Tensor and t.dtype is first.dtype and not t.requires_grad for t in tensors
+    ):
+        return torch.stack(tensors)  # type: ignore[arg-type]
+    out = tensor_over(memory, first.dtype, (len(tensors), *first.shape))
+    return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+
+
+def _stack_arrays(allocate: Allocate, arrays: Sequence[Any], **handlers: Any) -> Any:
+    """Copy alike arrays in one NumPy call, where torch would first make a tensor of each."""
+    first = arrays[0]
+    kind, shape, dtype = first.dtype, first.shape, torch_dtype(first.dtype)
+    alike = all(type(a) in (np.ndarray, np.memmap) and a.dtype is kind and a.shape == shape for a in arrays)
+    if dtype is None or not (alike and first.ndim and first.size and first.flags.c_contiguous):
+        return collate_numpy_array_fn(arrays, **handlers)
+    memory, shape = allocate(len(arrays) * first.nbytes), (len(arrays), *shape)
+    out = (
+        torch.empty(shape, dtype=dtype, device="cpu") if memory is None else tensor_over(memory, dtype, shape)
+    )
+    np.concatenate(arrays, out=out.numpy().reshape(-1, *shape[2:]))
+    return out
+
+
+def collate_into(samples: Any, allocate: Allocate, in_worker_process: bool = False) -> Any:
     # Copied for every batch, because users may register their own types in torch's table at any time.
     handlers = dict(default_collate_fn_map)
+    if stacks_as_usual():
+        handlers[np.ndarray] = functools.partial(_stack_arrays, allocate)
     if handlers[torch.Tensor] in (collate_tensor_fn, _stack):
-        handlers[torch.Tensor] = stack_into
+        handlers[torch.Tensor] = functools.partial(_stack_tensors, allocate)
     tensorflow = sys.modules.get("tensorflow")
     if hasattr(tensorflow, "Tensor"):
         return _collate_with_tensorflow(tensorflow, samples, handlers, in_worker_process)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,6 +12,8 @@ import torch
 
 DEFAULT_PREFETCH = 2
 WORKER_MODES = ("auto", "thread", "process")
+# The settings that torch lets a user assign to an existing loader.
+ASSIGNABLE = ("num_workers", "prefetch_factor", "timeout", "pin_memory", "pin_memory_device", "in_order")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,20 @@ class LoaderConfig:
     @property
     def uses_processes(self) -> bool:
         return self.num_workers > 0 and self.worker_mode == "process"
+
+
+def with_setting(config: LoaderConfig, name: str, value: Any) -> LoaderConfig:
+    """Return the config with one of the ASSIGNABLE settings changed."""
+    if name == "timeout":
+        value = seconds(name, value)
+    elif name in ("pin_memory", "in_order"):
+        value = bool(value)
+    elif name == "num_workers" or (name == "prefetch_factor" and value is not None):
+        value = integer(name, value, 0)
+    config = dataclasses.replace(config, **{name: value})
+    if config.prefetch_factor is None and (config.num_workers or config.use_background_prefetcher):
+        return dataclasses.replace(config, prefetch_factor=DEFAULT_PREFETCH)
+    return config
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

@@ -41,9 +41,9 @@ class DevicePlacement:
         device = _resolve_device(config.target_device)
         on_cuda = device is not None and device.type == "cuda"
         if config.pin_memory and not torch.cuda.is_available():
-            warnings.warn("pin_memory has no effect, as no CUDA device is available", stacklevel=3)
+            warnings.warn("pin_memory has no effect, as no CUDA device is available", stacklevel=5)
         if config.gpu_direct and not on_cuda:
-            warnings.warn("gpu_direct has no effect without a CUDA target_device", stacklevel=3)
+            warnings.warn("gpu_direct has no effect without a CUDA target_device", stacklevel=5)
         pin = not config.gpu_direct if on_cuda else config.pin_memory and torch.cuda.is_available()
         return cls(device, pin, config.prefetch_factor != 0) if device is not None or pin else None
 
@@ -72,8 +72,10 @@ class DevicePlacement:
 
     def _move(self, batch: Batch) -> Batch:
         if self.device is None:
-            return Batch(_map_fields(batch.data, "pin_memory", lambda field: field.pin_memory()), batch.items)
-        return Batch(_map_fields(batch.data, "to", lambda field: field.to(self.device)), batch.items)
+            return batch._replace(
+                data=_map_fields(batch.data, "pin_memory", lambda field: field.pin_memory())
+            )
+        return batch._replace(data=_map_fields(batch.data, "to", lambda field: field.to(self.device)))
 
 
 class Transfer(Iterator[Batch]):
@@ -116,7 +118,7 @@ class Transfer(Iterator[Batch]):
             return True
         data, done = self._copier.start(host.data)
         self._being_read = (host.data, done)
-        self._started.append((Batch(data, host.items), done))
+        self._started.append((host._replace(data=data), done))
         return True
 
     def _release_host_batch(self) -> None:

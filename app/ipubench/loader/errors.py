@@ -127,8 +127,8 @@ def _find_class(module: str, name: str) -> type[BaseException] | None:
     """Search all exception classes, because one defined inside a function cannot be imported by name."""
     with contextlib.suppress(ImportError):
         module = importlib.import_module(module).__name__  # perhaps only the worker has imported it
-    return next(
-        (c for c in _subclasses(BaseException) if (c.__module__, c.__qualname__) == (module, name)), None
+    return {(kind.__module__, kind.__qualname__): kind for kind in _subclasses(BaseException)}.get(
+        (module, name)
     )
 
 

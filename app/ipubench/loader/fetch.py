@@ -6,11 +6,13 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, NamedTuple
 
+from ipubench.loader import datapipes
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.collate import collate_into
 from ipubench.loader.config import LoaderConfig
 from ipubench.loader.errors import add_location, describe_samples
-from ipubench.loader.sampling import shard
+from ipubench.loader.gather import gather_batch, may_gather
+from ipubench.loader.samplers import shard
 from ipubench.loader.seeding import SeededGenerators
 from ipubench.loader.worker_info import call_without_worker_info
 
@@ -27,12 +29,15 @@ class WorkerSpec:
     drop_short: bool
     collate_fn: Callable[[Any], Any] | None  # None is the default collation
     worker_init_fn: Callable[[int], None] | None
+    rank: int  # for random draws: `dp_rank`, or the rank for which a framework has sharded the data
+    datapipe_rank: tuple[int, int]  # the rank and world size for a DataPipe's `sharding_filter`
 
 
 class EpochStart(NamedTuple):
     epoch: int
     dataset_epoch: int | None  # for the `set_epoch` of a worker's own copy of the dataset
     worker_seed: int
+    datapipe_seed: int | None
 
 
 class Task(NamedTuple):
@@ -43,6 +48,7 @@ class Task(NamedTuple):
 class Batch(NamedTuple):
     data: Any
     items: int
+    number: int = 0  # of the task that loaded it
 
 
 class Fetcher:
@@ -53,6 +59,9 @@ class Fetcher:
         self._samples: Iterator[Any] = iter(())
         self._drawn = 0
         self._setup_error: Exception | None = None
+        self._may_gather = spec.collate_fn is None and not spec.iterable and may_gather(spec.dataset)
+        if datapipes.is_datapipe(spec.dataset):
+            self._set_up("sharding_filter", self._shard_datapipe, worker)
 
     def initialise_worker(self) -> None:
         if self._spec.worker_init_fn is not None:
@@ -68,8 +77,10 @@ class Fetcher:
         if config.seed is not None and (config.uses_processes or not config.producers):
             # Each rank takes every Nth sample of an iterable dataset, so all must draw the same stream.
             self._generators = SeededGenerators(
-                config.seed, start.epoch, 0 if self._spec.iterable else config.dp_rank
+                config.seed, start.epoch, 0 if self._spec.iterable else self._spec.rank
             )
+        if start.datapipe_seed is not None:
+            datapipes.apply_seed(self._spec.dataset, start.datapipe_seed)
         if self._spec.iterable:
             self._samples = shard(self._spec.dataset, config.dp_rank, config.dp_world_size)
             self._drawn = 0
@@ -78,12 +89,22 @@ class Fetcher:
         """Load one batch. Returns None when an iterable dataset is exhausted."""
         if self._setup_error is not None:
             raise self._setup_error
+        # A gather runs no user code, so there is nothing to seed.
+        if (
+            self._may_gather
+            and (data := gather_batch(self._spec.dataset, task.indices, allocate)) is not None
+        ):
+            return Batch(data, len(task.indices), task.number)
         if self._generators is None:
             return self._load(task, allocate)
         if self._spec.config.uses_processes:
             self._generators.seed(task.number)
             return self._load(task, allocate)
         return self._generators.call(task.number, self._load, task, allocate)
+
+    def _shard_datapipe(self, worker: int) -> None:
+        spec = self._spec
+        datapipes.apply_sharding(spec.dataset, *spec.datapipe_rank, worker, max(1, spec.config.num_workers))
 
     def _set_up(self, name: str, function: Callable[[int], None], argument: int) -> None:
         try:
@@ -104,13 +125,13 @@ class Fetcher:
             samples, items = self._get_each_sample([task.indices]), 1
         try:
             if spec.collate_fn is None:
-                return Batch(collate_into(samples, allocate, spec.config.uses_processes), items)
-            return Batch(
-                call_without_worker_info(spec.collate_fn, samples if spec.batched else samples[0]), items
-            )
+                data = collate_into(samples, allocate, spec.config.uses_processes)
+            else:
+                data = call_without_worker_info(spec.collate_fn, samples if spec.batched else samples[0])
         except Exception as error:
             what = "a batch" if spec.iterable else describe_samples(task.indices)
             raise add_location(error, f"{what}, in collation")  # noqa: B904 (usually the same exception object)
+        return Batch(data, items, task.number)
 
     def _get_samples(self, indices: list[Any]) -> Any:
         getitems = getattr(self._spec.dataset, "__getitems__", None)

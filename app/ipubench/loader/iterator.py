@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, NamedTuple, Sized
+import warnings
+from typing import Any, Callable, Iterator, NamedTuple
+
+from torch.utils.data import DataLoader as TorchLoader
 
 from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import Batch
@@ -17,12 +20,13 @@ class Progress(NamedTuple):
 class LoaderIterator(Iterator[Any]):
     def __init__(
         self,
-        loader: Sized,
+        loader: TorchLoader[Any],
         batches: Iterator[Batch],
         position: Position,
         items_total: int | None,
         release: Callable[[bool], None],
         seekable: bool,
+        reported_length: int | None,
     ) -> None:
         self._loader = loader  # keeps the loader, and so its workers, alive
         self._batches: Iterator[Batch] | None = batches
@@ -30,6 +34,7 @@ class LoaderIterator(Iterator[Any]):
         self._items_total = items_total
         self._release = release
         self._seekable = seekable
+        self._reported_length = reported_length  # of an iterable dataset, if len(loader) was called
         self._failed = 0
         self._ended_by: str | None = None
 
@@ -41,7 +46,7 @@ class LoaderIterator(Iterator[Any]):
                 )
             raise StopIteration
         try:
-            data, items = next(self._batches)
+            data, items, number = next(self._batches)
         except StopIteration:
             self._position.finished = True
             self.end(None)
@@ -56,11 +61,31 @@ class LoaderIterator(Iterator[Any]):
             # An interrupt can strike in the middle of a message, so these workers cannot be used again.
             self.end(type(error).__name__, healthy=False)
             raise
-        # A failed batch counts as consumed only after the next good one, so that a resume retries it.
-        self._position.batches += 1 + self._failed
-        self._position.items += items
-        self._failed = 0
+        position = self._position
+        position.items += items
+        if position.ahead is None:
+            # A failed batch counts as consumed only after the next good one, so that a resume retries it.
+            position.batches += 1 + self._failed
+            self._failed = 0
+        else:
+            position.ahead.add(number)
+            while position.batches in position.ahead:
+                position.ahead.remove(position.batches)
+                position.batches += 1
+        if self._reported_length is not None and position.items > self._reported_length:
+            self._warn_of_length()
         return data
+
+    def _warn_of_length(self) -> None:
+        # torch's wording, so that warning filters written for torch's loader still match.
+        message = (
+            f"Length of IterableDataset {self._loader.dataset} was reported to be {self._reported_length}"
+            f"(when accessing len(dataloader)), but {self._position.items} samples have been fetched."
+        )
+        if self._loader.num_workers > 1:
+            message += " Each worker runs its own copy of the dataset; split it by get_worker_info()."
+        self._reported_length = None
+        warnings.warn(message, stacklevel=3)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -76,3 +101,29 @@ class LoaderIterator(Iterator[Any]):
         if self._batches is not None:
             self._batches, self._ended_by = None, reason
             self._release(healthy)
+
+
+class FrameworkIterator(Iterator[Any]):
+    """Starts again if the framework has moved to another epoch between `iter()` and the first batch.
+
+    Lightning does that when it resumes from a checkpoint that was saved on an epoch's last batch.
+    """
+
+    def __init__(self, start: Callable[[int], LoaderIterator], read_epoch: Callable[[], int]) -> None:
+        self._start = start
+        self._read_epoch = read_epoch
+        self._epoch: int | None = read_epoch()
+        self._iterator = start(self._epoch)
+
+    def __next__(self) -> Any:
+        if self._epoch is not None and (epoch := self._read_epoch()) != self._epoch:
+            self._iterator.end(None)
+            self._iterator = self._start(epoch)
+        self._epoch = None
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def progress(self) -> Progress:
+        return self._iterator.progress()

@@ -1,52 +1,61 @@
-"""The DataLoader class: its arguments, epochs and saved state, and how an iterator is assembled."""
+"""The DataLoader class: its arguments, attributes, epochs and saved state."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
-import itertools
-import os
 import warnings
-import weakref
-from multiprocessing.util import Finalize
-from typing import Any, Callable, Generic, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import IterableDataset, IterDataPipe, default_collate
 from typing_extensions import TypeVar
 
 from ipubench.loader import state as saved_state
-from ipubench.loader.collate import choose_collation, collate_into
+from ipubench.loader.accelerate_view import WorkerSetting, accelerate_must_skip
+from ipubench.loader.collate import choose_collation
 from ipubench.loader.config import (
+    ASSIGNABLE,
     DEFAULT_PREFETCH,
     LoaderConfig,
     integer,
     resolve_worker_mode,
     seconds,
     validate_rank,
+    with_setting,
 )
-from ipubench.loader.device import DevicePlacement
-from ipubench.loader.fetch import Batch, EpochStart, Fetcher, Task, WorkerSpec
-from ipubench.loader.iterator import LoaderIterator
+from ipubench.loader.datapipes import datapipe_rank
+from ipubench.loader.fetch import EpochStart, WorkerSpec
+from ipubench.loader.frameworks import framework_epoch_reader
+from ipubench.loader.iterator import FrameworkIterator, LoaderIterator
+from ipubench.loader.pipeline import Pipeline
 from ipubench.loader.process_pool import resolve_context
-from ipubench.loader.resources import Resources
 from ipubench.loader.sampling import EpochForwarder, Sampling, length_of
-from ipubench.loader.seeding import COLLATION, SeededGenerators
-from ipubench.loader.stages import InProcess, Prefetcher, Rebatcher, SkipBatches
-from ipubench.loader.state import Position
+from ipubench.loader.state import Epochs, Position
 from ipubench.loader.strategies import BatchStrategy, describe, resolve_batching
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _SEED_FOR_RANKS = 42
-# Samples per task under a batch strategy. Fixed, so that random streams do not depend on the workers.
+# Samples per task under a batch strategy. Fixed, so that random draws do not depend on the worker count.
 _CHUNK = 16
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(LoaderConfig))
+_READ_ONLY = (_SETTINGS - set(ASSIGNABLE)) | {"dataset", "sampler", "batch_sampler", "batch_strategy"}
 
 
-class DataLoader(Generic[T_co]):
-    """A drop-in for `torch.utils.data.DataLoader`. docs/loader.md describes the added keywords."""
+class DataLoader(TorchLoader[T_co]):
+    """A faster `torch.utils.data.DataLoader`. docs/loader.md describes the added keywords.
+
+    Lightning rebuilds a loader by passing its instance attributes back to the constructor, so every argument
+    is kept as one, under its own name. As in torch, `shuffle` is the exception: the sampler stands for it.
+    """
+
+    prefetch_factor: Any = WorkerSetting(None)
+    persistent_workers: Any = WorkerSetting(False)
+    timeout: Any = WorkerSetting(0)
+    multiprocessing_context: Any = WorkerSetting(None)
+    batch_strategy: BatchStrategy | None
 
     def __init__(
         self,
@@ -88,7 +97,7 @@ class DataLoader(Generic[T_co]):
             prefetch_factor = DEFAULT_PREFETCH
         if seed is None and dp_world_size > 1:
             seed = _SEED_FOR_RANKS
-        self._config = config = LoaderConfig(
+        config = LoaderConfig(
             batch_size=batch_size,
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
@@ -109,119 +118,138 @@ class DataLoader(Generic[T_co]):
             pin_memory_device=pin_memory_device,
             target_device=target_device,
         )
-        if batch_strategy is not None and dp_world_size > 1:
-            warnings.warn("under a batch_strategy, ranks may get different numbers of batches", stacklevel=2)
-        self._strategy = batch_strategy
         grouping = (config.batch_size, config.drop_last) if batch_strategy is None else (_CHUNK, False)
-        self._sampling = Sampling(dataset, config, sampler, batch_sampler, generator, *grouping)
-        self.dataset = dataset
-        self.sampler = self._sampling.sampler
-        self.batch_sampler = self._sampling.batch_sampler if batch_strategy is None else None
-        self.collate_fn = choose_collation(
-            collate_fn, dataset, self._sampling.batched, config.collate_batches
+        self._sampling = sampling = Sampling(dataset, config, sampler, batch_sampler, generator, *grouping)
+        if batch_strategy is not None and max(dp_world_size, getattr(sampler, "num_replicas", 1)) > 1:
+            warnings.warn("under a batch_strategy, ranks may get different numbers of batches", stacklevel=2)
+        # torch's constructor sets its private attributes, turns a DataPipe's shuffling on or off, and warns
+        # of more workers than cores. It is not shown the combinations of arguments that it would refuse.
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle if isinstance(dataset, IterDataPipe) else None,
+            num_workers=num_workers,
+            drop_last=config.drop_last and batch_size is not None,
+            worker_init_fn=worker_init_fn,
+            generator=generator,
         )
-        self.worker_init_fn = worker_init_fn
-        self.multiprocessing_context = resolve_context(multiprocessing_context)
-        self.generator = generator
-        self._placement = DevicePlacement.of(config)
+        if not isinstance(dataset, IterableDataset):
+            batch_sampler = sampling.batch_sampler if batch_strategy is None else None
+            vars(self).update(sampler=sampling.sampler, batch_sampler=batch_sampler)
+        vars(self).update(dataset=dataset, batch_strategy=batch_strategy)
+        self.collate_fn = choose_collation(collate_fn, dataset, sampling.batched, config.collate_batches)
+        self.multiprocessing_context = multiprocessing_context
         self._dataset_epoch = EpochForwarder(dataset)
-        self._next_position = Position(epoch=0)
-        self._current_position: Position | None = None
-        self._epoch_is_fixed = False
-        self._resources: Resources | None = None
-        self._iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self._epochs = Epochs()
+        self._configure(config)
+
+    def _configure(self, config: LoaderConfig) -> None:
+        self._config: LoaderConfig
+        self._pipeline: Pipeline
+        # Not assigned as attributes: Lightning would record that, and repeat it on a loader that it rebuilds.
+        vars(self).update({name: getattr(config, name) for name in _SETTINGS - {"shuffle"}})
+        vars(self).update(_config=config, _pipeline=Pipeline(config, self.batch_strategy))
 
     @property
     def config(self) -> LoaderConfig:
         """The settings, read-only. Each is also an attribute of the loader, as in torch."""
         return self._config
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _SETTINGS:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._config, name)
+    @property
+    def shuffle(self) -> bool:
+        return self._config.shuffle
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` returns a loader unchanged if this is true."""
+        return accelerate_must_skip(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        fixed = name in _SETTINGS or name in ("dataset", "sampler", "batch_sampler")
-        if fixed and "_iterators" in vars(self):
+        made = "_config" in vars(self)
+        if made and name in _READ_ONLY:
             raise ValueError(f"{name} cannot be set after the DataLoader is made; make another one")
-        super().__setattr__(name, value)
+        if made and name in ASSIGNABLE:
+            self._configure(with_setting(self._config, name, value))
+        elif name != "_is_accelerate_prepared":
+            super().__setattr__(name, resolve_context(value) if name == "multiprocessing_context" else value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resources": None, "_iterators": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _iterators=weakref.WeakSet())
+        """A copy has its own position, and starts its own workers."""
+        return {**vars(self), "_pipeline": copy.copy(self._pipeline), "_epochs": copy.deepcopy(self._epochs)}
 
     def __len__(self) -> int:
-        if self._strategy is not None:
+        if self.batch_strategy is not None:
             raise TypeError("under this batch_strategy the number of batches depends on the samples")
+        if self._sampling.iterable:
+            vars(self)["_IterableDataset_len_called"] = len(self.dataset)  # type: ignore[arg-type]
         return self._sampling.tasks_in_epoch()
 
-    def __iter__(self) -> LoaderIterator:
-        position = self._current_position = self._next_position
-        self._next_position = Position(position.epoch + (not self._epoch_is_fixed))
-        self._sampling.set_epoch(position.epoch, self._epoch_is_fixed)
-        dataset_epoch = self._dataset_epoch.send(position.epoch, self._epoch_is_fixed)
-        worker_seed, indices = self._sampling.start(position, self.generator)
-        tasks: Iterator[Task] = itertools.starmap(Task, enumerate(indices))
-        seekable = not self._sampling.iterable and self._strategy is None
-        if seekable and position.batches:
-            tasks = itertools.islice(tasks, position.batches, None)
-        items_total = self._sampling.items_in_epoch()
-        resources = self._open()
-        batches, release = self._load(
-            resources, EpochStart(position.epoch, dataset_epoch, worker_seed), tasks
+    def __iter__(self) -> LoaderIterator | FrameworkIterator:  # type: ignore[override]
+        read_epoch = framework_epoch_reader()
+        return (
+            self._start_epoch(None)
+            if read_epoch is None
+            else FrameworkIterator(self._start_epoch, read_epoch)
         )
-        if self._strategy is not None:
-            collate = self._strategy_collate_fn(resources, position.epoch)
-            batches = Rebatcher(batches, copy.deepcopy(self._strategy), collate, self._config.drop_last)
-        if not seekable and position.batches:
-            batches = SkipBatches(batches, position.batches)
-        if self._placement is not None:
-            batches = self._placement.attach(batches)
-        iterator = LoaderIterator(self, batches, position, items_total, release, seekable)
-        self._iterators.add(iterator)
+
+    def _start_epoch(self, epoch: int | None) -> LoaderIterator:
+        """`epoch` is the framework's, if one is iterating."""
+        sampling, pipeline = self._sampling, self._pipeline
+        if epoch is not None and self._config.persistent_workers:
+            # Lightning still holds the last epoch's iterator, which would keep the workers from this one.
+            pipeline.end_iterators("the next epoch")
+        position = self._epochs.begin(epoch)
+        # Like torch, draw no seed for workers that are reused. Outside a framework, a `generator` gives the
+        # same orders whatever the workers, so that saved state can be resumed with other workers.
+        if position.generator is None and (self.generator is None or epoch is not None):
+            position.reused_workers = pipeline.has_idle_workers()
+        sampling.set_epoch(position.epoch, self._epochs.fixed)
+        dataset_epoch = self._dataset_epoch.send(position.epoch, self._epochs.fixed)
+        order = sampling.start(position, self.generator)
+        items_total = sampling.items_in_epoch()
+        start = EpochStart(position.epoch, dataset_epoch, order.worker_seed, order.datapipe_seed)
+        batches, release = pipeline.batches(
+            self._worker_spec(), start, order.indices, position, self.collate_fn, self.multiprocessing_context
+        )
+        seekable = not sampling.iterable and self.batch_strategy is None
+        length = self._IterableDataset_len_called
+        iterator = LoaderIterator(self, batches, position, items_total, release, seekable, length)
+        pipeline.iterators.add(iterator)
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
         """Use this epoch for every iteration until the next call. A loaded position in it is kept."""
         epoch = integer("epoch", epoch, 0)
-        if epoch != self._next_position.epoch:
-            self._next_position = Position(epoch)
-        if self._current_position is not None and self._current_position.epoch != epoch:
-            self._current_position = None
-        self._epoch_is_fixed = True
+        self._epochs.fix(epoch)
         self._sampling.set_epoch(epoch, fixed=True)
         self._dataset_epoch.send(epoch, fixed=True)
 
     def reset(self) -> None:
         """Abandon the current iteration or a loaded position, so that the next loop covers a whole epoch."""
-        self._end_iterators("reset()")
-        self._current_position, self._next_position = None, Position(self._next_position.epoch)
+        self._pipeline.end_iterators("reset()")
+        self._epochs.restart_at(Position(self._epochs.next.epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch consumed; prefetched batches do not count."""
-        position = (
-            self._next_position
-            if self._current_position is None or self._current_position.finished
-            else self._current_position
-        )
+        """Return the position after the last batch consumed; prefetched batches do not count."""
+        position = self._epochs.resume_point()
         if position.generator is None and self._sampling.generator is not None:
             position = dataclasses.replace(position, generator=self._sampling.generator.get_state())
-        return saved_state.save(position, self._epoch_is_fixed, self._resume_settings())
+        return saved_state.save(position, self._epochs.fixed, self._resume_settings())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration continue from a saved position."""
-        self._next_position, self._epoch_is_fixed = saved_state.load(state_dict, self._resume_settings())
-        self._end_iterators("load_state_dict()")
-        self._current_position = None
+        read_epoch = framework_epoch_reader()
+        if read_epoch is not None and state_dict.get("epoch") != read_epoch():
+            return  # Lightning saved this at the end of an epoch, and goes on with the next one
+        position, self._epochs.fixed = saved_state.load(state_dict, self._resume_settings())
+        if read_epoch is not None and position.batches and length_of(self) is None:
+            position.batches -= 1  # Lightning reads one batch ahead of a loader that has no length
+        self._pipeline.end_iterators("load_state_dict()")
+        self._epochs.restart_at(position)
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and the loader can be iterated again."""
-        self._end_iterators("close()")
-        if self._resources is not None and self._resources.pid == os.getpid():
-            self._resources.close()
+        self._pipeline.close()
 
     def __enter__(self) -> DataLoader[T_co]:
         return self
@@ -229,56 +257,21 @@ class DataLoader(Generic[T_co]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _end_iterators(self, reason: str) -> None:
-        for iterator in list(self._iterators):
-            iterator.end(reason)
-
-    def _open(self) -> Resources:
-        # Workers and buffers inherited through a fork belong to the parent process.
-        if self._resources is None or self._resources.pid != os.getpid():
-            self._resources = Resources(self._config, self._placement)
-            # Runs when the loader is dropped, or at exit before multiprocessing waits for its children.
-            Finalize(self, self._resources.close, exitpriority=10)
-        return self._resources
-
-    def _load(
-        self, resources: Resources, start: EpochStart, tasks: Iterator[Task]
-    ) -> tuple[Iterator[Batch], Callable[[bool], None]]:
-        """Return the stage that loads batches, and the function that releases its workers."""
-        config, rebatched = self._config, self._strategy is not None
+    def _worker_spec(self) -> WorkerSpec:
+        config, sampling, rebatched = self._config, self._sampling, self.batch_strategy is not None
         collate_fn = list if rebatched else self.collate_fn
-        spec = WorkerSpec(
+        return WorkerSpec(
             dataset=self.dataset,
             config=config,
-            iterable=self._sampling.iterable,
-            batched=self._sampling.batched,
+            iterable=sampling.iterable,
+            batched=sampling.batched,
             group_size=_CHUNK if rebatched else config.batch_size or 1,
             drop_short=config.drop_last and not rebatched,
-            collate_fn=None if collate_fn is default_collate and self._sampling.batched else collate_fn,
+            collate_fn=None if collate_fn is default_collate and sampling.batched else collate_fn,
             worker_init_fn=self.worker_init_fn,
+            rank=sampling.rank,
+            datapipe_rank=datapipe_rank(self.dataset, config),
         )
-        if not config.producers:
-            fetcher = Fetcher(spec)
-            fetcher.begin(start)
-            return InProcess(fetcher, tasks, resources.allocator), lambda healthy: None
-        workers = resources.acquire_workers(spec, start.worker_seed, self.multiprocessing_context)
-        try:
-            workers.begin(start)
-            return Prefetcher(workers, tasks, config.prefetch_factor or 0), functools.partial(
-                resources.release_workers, workers
-            )
-        except BaseException:
-            resources.release_workers(workers, healthy=False)
-            raise
-
-    def _strategy_collate_fn(self, resources: Resources, epoch: int) -> Callable[[int, list[Any]], Any]:
-        config, collate_fn = self._config, self.collate_fn
-        if collate_fn is default_collate:
-            return lambda number, samples: collate_into(samples, resources.allocator())
-        if config.seed is None or (config.producers and not config.uses_processes):
-            return lambda number, samples: collate_fn(samples)
-        generators = SeededGenerators(config.seed, epoch, COLLATION, config.dp_rank)
-        return lambda number, samples: generators.call(number, collate_fn, samples)
 
     def _resume_settings(self) -> dict[str, Any]:
         """The settings that saved state must match. The rank is not one, so any rank can load the state."""
@@ -286,7 +279,7 @@ class DataLoader(Generic[T_co]):
         return {
             "dataset_length": length_of(self.dataset),
             "batch_size": getattr(self.batch_sampler, "batch_size", config.batch_size),
-            "batch_strategy": describe(self._strategy),
+            "batch_strategy": describe(self.batch_strategy),
             "drop_last": config.drop_last,
             "shuffle": config.shuffle,
             "seed": config.seed,

@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, Sequence
 
 from ipubench.host.signals import how_it_ended
 from ipubench.loader.arena import Arena, Region
@@ -90,7 +90,13 @@ class ProcessPool(WorkerPool):
         regions = {slot: Region(buffer.offset, buffer.raw.size) for slot, buffer in offered.items()}
         self._workers[worker].channel.send((message, regions))
 
-    def _wait(self, worker: int, seconds: float) -> bool:
+    def _wait(self, workers: Sequence[int], seconds: float) -> int | None:
+        if len(workers) > 1:
+            Channel.wait_for_any([self._workers[worker].channel for worker in workers], seconds)
+            seconds = 0
+        return next((worker for worker in workers if self._has_reply(worker, seconds)), None)
+
+    def _has_reply(self, worker: int, seconds: float) -> bool:
         try:
             return self._workers[worker].channel.wait(seconds)
         except EOFError:

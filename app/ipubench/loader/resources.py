@@ -31,6 +31,9 @@ class Resources:
         """Return the allocator for one batch that is collated in this process."""
         return self._pinned or self._private.private_allocator()
 
+    def has_idle_workers(self) -> bool:
+        return bool(self._idle)
+
     def acquire_workers(self, spec: WorkerSpec, seed: int, context: Any) -> WorkerPool:
         """Return a pool for one iterator's exclusive use, so that concurrent loops do not interfere."""
         if self._idle:

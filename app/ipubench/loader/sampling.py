@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterable, Iterator, Sized
+from typing import Any, Iterable, Iterator, NamedTuple, Sized
 
 import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
     IterableDataset,
+    IterDataPipe,
     RandomSampler,
     SequentialSampler,
 )
 
 from ipubench.loader.config import LoaderConfig
+from ipubench.loader.datapipes import broadcast_seed
+from ipubench.loader.samplers import RankSampler, SeededRandomSampler, ShardedSampler, shard
 from ipubench.loader.seeding import ORDER, SeededGenerators, derive_seed
 from ipubench.loader.state import Position
-
-
-def shard(items: Iterable[Any], rank: int, world_size: int) -> Iterator[Any]:
-    """Yield every `world_size`-th item from `rank` on, padding from the start as DistributedSampler does."""
-    stream = iter(items)
-    if world_size == 1:
-        # Not `yield from`, which would close a file or generator that the dataset means to go on with.
-        yield from itertools.chain(stream)
-        return
-    first = turn = list(itertools.islice(stream, world_size))
-    while turn:
-        yield turn[rank] if rank < len(turn) else first[(rank - len(turn)) % len(first)]
-        turn = list(itertools.islice(stream, world_size))
 
 
 def is_iterable_style(dataset: object) -> bool:
@@ -49,6 +39,12 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
+class EpochOrder(NamedTuple):
+    indices: Iterator[Any]  # one item for each task
+    worker_seed: int
+    datapipe_seed: int | None
+
+
 class Sampling:
     """The samplers of one loader. `group_size` is None when samples are not batched."""
 
@@ -63,68 +59,59 @@ class Sampling:
         drop_short: bool,
     ) -> None:
         self.iterable = is_iterable_style(dataset)
+        self.given_batches = batch_sampler is not None
+        self.batched = self.given_batches or group_size is not None
         self._dataset = dataset
         self._config = config
         self._group_size = group_size
         self._drop_short = drop_short
-        self._given_batches = batch_sampler is not None
-        self._custom = sampler is not None or self._given_batches
-        if self.iterable and (self._custom or config.shuffle):
+        self._custom = sampler is not None or self.given_batches
+        self._datapipe = isinstance(dataset, IterDataPipe)
+        if self.iterable and (self._custom or (config.shuffle and not self._datapipe)):
             raise ValueError("an iterable dataset has its own order: drop shuffle, sampler and batch_sampler")
         if sampler is not None and config.shuffle:
             raise ValueError("sampler option is mutually exclusive with shuffle")
-        self._inner = getattr(batch_sampler, "sampler", sampler)
-        if config.dp_world_size > 1 and isinstance(self._inner, DistributedSampler):
-            raise ValueError(
-                "a DistributedSampler and dp_world_size would split the data twice: give only one"
-            )
-        if sampler is None and not self.iterable:
-            sampler = SequentialSampler(dataset) if self._custom else _own_sampler(dataset, config, generator)
+        self._inner = inner = getattr(batch_sampler, "sampler", sampler)
+        self._shard = _remaining_shard(inner, config)
+        self.rank = config.dp_rank if config.dp_world_size > 1 else _rank_of(inner, batch_sampler)
+        if self._custom:
+            sampler = SequentialSampler(dataset) if sampler is None else sampler
+            if self._shard[1] > 1:
+                sampler = ShardedSampler(sampler, *self._shard)
+        elif not self.iterable:
+            inner = sampler = _default_sampler(dataset, config, generator)
         if batch_sampler is None and group_size is not None and not self.iterable:
             batch_sampler = BatchSampler(sampler, group_size, drop_short)
         self.sampler = sampler
         self.batch_sampler = batch_sampler
-        self.batched = self._given_batches or group_size is not None
-        self._forwarders = [
-            EpochForwarder(batch_sampler),
-            EpochForwarder(self._inner if self._custom else sampler),
-        ]
+        self._forwarders = [EpochForwarder(batch_sampler), EpochForwarder(inner)]
         # The generator whose state decides the order; None for the global one.
-        self.generator = getattr(self._inner, "generator", None) if self._custom else generator
-        if not isinstance(self.generator, torch.Generator):
-            self.generator = None
+        source = getattr(inner, "generator", None) if self._custom else generator
+        self.generator = source if isinstance(source, torch.Generator) else None
 
     def set_epoch(self, epoch: int, fixed: bool) -> None:
         for forwarder in self._forwarders:
             forwarder.send(epoch, fixed)
 
-    def start(
-        self, position: Position, loaders_generator: torch.Generator | None
-    ) -> tuple[int, Iterator[Any]]:
-        """Start an epoch, and return the workers' base seed and an iterator over each task's indices.
-
-        Without `seed`, this consumes random numbers exactly as torch's loader does.
-        """
+    def start(self, position: Position, loaders_generator: torch.Generator | None) -> EpochOrder:
+        """Draw an epoch's order, or draw it again from the generator state that `position` has saved."""
         config, source = self._config, self.generator or torch.default_generator
         resumed, callers_state = position.generator is not None, source.get_state()
+        may_shuffle = config.shuffle or self._custom or self._datapipe
         if position.generator is not None:
             source.set_state(position.generator)
-        elif self.generator is not None or (config.seed is None and (config.shuffle or self._custom)):
+        elif self.generator is not None or (config.seed is None and may_shuffle):
             position.generator = callers_state
         try:
             if config.seed is None:
-                seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loaders_generator)
-                return int(seed), self._drawn()
-            worker_seed = derive_seed(config.seed, position.epoch, config.dp_rank)
-            if self._custom:
-                return worker_seed, SeededGenerators(config.seed, position.epoch, ORDER).call(0, self._drawn)
-            return worker_seed, self._drawn()
+                return self._unseeded_order(position, loaders_generator, resumed)
+            return self._seeded_order(config.seed, position.epoch)
         finally:
             if resumed and self.generator is None:
                 source.set_state(callers_state)
 
     def tasks_in_epoch(self) -> int:
-        if self._given_batches:
+        if self.given_batches:
             return self._per_rank(self.batch_sampler)
         return -(-self._samples_in_epoch() // (self._group_size or 1))
 
@@ -134,37 +121,61 @@ class Sampling:
         except (TypeError, NotImplementedError):
             return None
 
+    def _unseeded_order(
+        self, position: Position, generator: torch.Generator | None, resumed: bool
+    ) -> EpochOrder:
+        """Consume random numbers exactly as torch's loader does, so that a seeded script gives the same run."""
+
+        def draw() -> int:
+            return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+        datapipe_seed = broadcast_seed(draw()) if self._datapipe else None
+        if not position.reused_workers:
+            worker_seed = draw()
+            if self._datapipe and self._config.num_workers:
+                draw()  # torch draws a second seed for the DataPipe here, which its workers never use
+            return EpochOrder(self._started_tasks(), worker_seed, datapipe_seed)
+        # Reused workers need no seed, but those that resume their epoch in another run do.
+        worker_seed = derive_seed(torch.initial_seed(), position.epoch, self.rank) if resumed else 0
+        return EpochOrder(self._started_tasks(), worker_seed, datapipe_seed)
+
+    def _seeded_order(self, seed: int, epoch: int) -> EpochOrder:
+        if self._custom:
+            indices = SeededGenerators(seed, epoch, ORDER).call(0, self._started_tasks)
+        else:
+            indices = self._started_tasks()
+        datapipe_seed = derive_seed(seed, epoch, ORDER) if self._datapipe else None
+        return EpochOrder(indices, derive_seed(seed, epoch, self.rank), datapipe_seed)
+
     def _samples_in_epoch(self) -> int:
         size, drop_short = self._group_size or 1, self._drop_short
-        if self._given_batches:
-            batches, config = self.batch_sampler, self._config
+        if self.given_batches:
+            batches = self.batch_sampler
             if isinstance(batches, (list, tuple)):
-                return sum(map(len, shard(batches, config.dp_rank, config.dp_world_size)))
-            if type(batches) is not BatchSampler or config.dp_world_size > 1:
+                return sum(map(len, shard(batches, *self._shard)))
+            if type(batches) is not BatchSampler or self._shard[1] > 1:
                 raise TypeError("the number of samples is unknown until this batch sampler has run")
             count, size, drop_short = len(self._inner), batches.batch_size, batches.drop_last
-        elif self.iterable or self._custom:
-            count = self._per_rank(self._dataset if self.iterable else self.sampler)
         else:
-            count = len(self.sampler)
+            count = self._per_rank(self._dataset) if self.iterable else len(self.sampler)
         return count - count % size if drop_short else count
 
     def _per_rank(self, items: Sized) -> int:
-        return -(-len(items) // self._config.dp_world_size)
+        return -(-len(items) // self._shard[1])
 
-    def _drawn(self) -> Iterator[Any]:
-        """Take the first task now, because samplers shuffle lazily and the generators are seeded now."""
+    def _started_tasks(self) -> Iterator[Any]:
+        """Take the first task now, because samplers shuffle lazily and the generators are ready now."""
         tasks = self._tasks()
         return itertools.chain(list(itertools.islice(tasks, 1)), tasks)
 
     def _tasks(self) -> Iterator[Any]:
         if self.iterable:
             return itertools.repeat(None)
-        rank, world_size = self._config.dp_rank, self._config.dp_world_size
-        if self._given_batches:
+        if self.given_batches:
             # Copied, because a batch sampler may refill one list.
-            return shard(map(list, self.batch_sampler), rank, world_size)
-        indices = shard(self.sampler, rank, world_size) if self._custom else iter(self.sampler)
+            return shard(map(list, self.batch_sampler), *self._shard)
+        sampler = self.sampler
+        indices = iter(sampler.indices(sampler.epoch) if type(sampler) is SeededRandomSampler else sampler)
         return indices if self._group_size is None else _groups(indices, self._group_size, self._drop_short)
 
 
@@ -189,10 +200,33 @@ class EpochForwarder:
         return epoch
 
 
-def _own_sampler(dataset: Any, config: LoaderConfig, generator: torch.Generator | None) -> Any:
-    if config.seed is not None and (config.shuffle or config.dp_world_size > 1):
-        return DistributedSampler(dataset, config.dp_world_size, config.dp_rank, config.shuffle, config.seed)
-    return RandomSampler(dataset, generator=generator) if config.shuffle else SequentialSampler(dataset)
+def _remaining_shard(sampler: object, config: LoaderConfig) -> tuple[int, int]:
+    """Return the rank and world size by which the given sampler still has to be sharded."""
+    wanted = config.dp_rank, config.dp_world_size
+    if config.dp_world_size == 1 or not isinstance(sampler, DistributedSampler):
+        return wanted
+    if isinstance(sampler, RankSampler) and (sampler.rank, sampler.num_replicas) == wanted:
+        return 0, 1
+    raise ValueError("a DistributedSampler and dp_world_size would split the data twice: give only one")
+
+
+def _rank_of(sampler: object, batch_sampler: object) -> int:
+    """Return the rank for which someone else has sharded the data, so that its random draws differ too."""
+    if isinstance(sampler, DistributedSampler):
+        return int(getattr(sampler, "rank", 0))
+    # Accelerate's BatchSamplerShard, perhaps inside the sampler by which it skips batches.
+    candidates = sampler, batch_sampler, getattr(batch_sampler, "batch_sampler", None)
+    return max(int(getattr(candidate, "process_index", 0)) for candidate in candidates)
+
+
+def _default_sampler(dataset: Any, config: LoaderConfig, generator: torch.Generator | None) -> Any:
+    if config.seed is not None and config.dp_world_size > 1:
+        return RankSampler(dataset, config.dp_world_size, config.dp_rank, config.shuffle, config.seed)
+    if not config.shuffle:
+        return SequentialSampler(dataset)
+    if config.seed is None:
+        return RandomSampler(dataset, generator=generator)
+    return SeededRandomSampler(dataset, config.seed)
 
 
 def _groups(indices: Iterator[Any], size: int, drop_short: bool) -> Iterator[list[Any]]:

@@ -20,11 +20,12 @@ def derive_seed(*key: int) -> int:
     return int(entropy.generate_state(1, np.uint64)[0]) >> 2
 
 
-def seed_worker(seed: int) -> None:
-    """Seed a worker process. `random` and torch get the same seed as in torch's own workers."""
-    random.seed(seed)
-    torch.manual_seed(seed)
-    np.random.seed(derive_seed(seed) % 2**32)
+def seed_worker(base_seed: int, worker: int) -> None:
+    """Give a worker process's generators the same seeds as torch's own workers get."""
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    high, low = divmod(base_seed, 2**32)
+    np.random.seed(np.random.SeedSequence([worker, low, high, 0]).generate_state(4))
 
 
 class SeededGenerators:

@@ -44,7 +44,7 @@ class Prefetcher(Iterator[Batch]):
                 self._submit(worker)
             # Held in a list and popped: an exception left in a local variable would form a reference cycle
             # that keeps the workers alive until the next garbage collection.
-            reply = [self._workers.receive(worker) if self._workers.pending[worker] else None]
+            reply = [self._workers.receive([worker])[1] if self._workers.pending[worker] else None]
             if reply[0] is None:
                 continue
             self._round_robin.append(worker)
@@ -66,6 +66,38 @@ class Prefetcher(Iterator[Batch]):
             self._tasks, task = iter(()), None
         if task is not None:
             self._workers.submit(worker, task)
+
+
+class UnorderedPrefetcher(Prefetcher):
+    """For `in_order=False`: yields whichever batch is ready first, and gives that worker the next task."""
+
+    def __init__(self, workers: WorkerPool, tasks: Iterator[Task], depth: int, iterable: bool) -> None:
+        # A stream's batch is numbered by its worker and its place in that worker's stream, not by timing,
+        # so that seeding and resuming find the same batch again.
+        count = len(workers.pending)
+        self._numbers = [itertools.count(worker, count) for worker in range(count)] if iterable else None
+        super().__init__(workers, tasks, depth)
+
+    def __next__(self) -> Batch:
+        while busy := [worker for worker in self._round_robin if self._workers.pending[worker]]:
+            worker, *reply = self._workers.receive(busy)  # in a list for the same reason as above
+            self._round_robin.remove(worker)
+            if reply[0] is None:
+                continue
+            self._round_robin.append(worker)
+            self._submit(worker)
+            if isinstance(reply[0], Batch):
+                return reply[0]
+            raise reply.pop()  # type: ignore[misc]
+        if self._sampler_errors:
+            raise self._sampler_errors.pop()
+        raise StopIteration
+
+    def _submit(self, worker: int) -> None:
+        if self._numbers is None:
+            super()._submit(worker)
+        else:
+            self._workers.submit(worker, Task(next(self._numbers[worker]), None))
 
 
 class Rebatcher(Iterator[Batch]):

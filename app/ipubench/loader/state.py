@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 import torch
@@ -22,6 +22,44 @@ class Position:
     items: int = 0
     finished: bool = False
     generator: torch.Tensor | None = None  # the generator's state before the epoch was shuffled
+    reused_workers: bool = False  # persistent workers were reused, so no seed was drawn before the shuffle
+    # Under in_order=False, `batches` counts only up to the first gap, and these were consumed beyond it.
+    ahead: set[int] | None = None
+
+    @property
+    def started(self) -> bool:
+        return bool(self.batches or self.ahead)
+
+    def has_consumed(self, number: int) -> bool:
+        return number < self.batches or number in (self.ahead or ())
+
+
+@dataclass
+class Epochs:
+    """Where a loader's latest iteration is, and where its next one starts."""
+
+    next: Position = field(default_factory=lambda: Position(0))
+    current: Position | None = None
+    fixed: bool = False  # set_epoch was called, so the epoch no longer advances by itself
+
+    def begin(self, framework_epoch: int | None) -> Position:
+        if framework_epoch is not None and not self.fixed and framework_epoch != self.next.epoch:
+            self.next = Position(framework_epoch)
+        self.current, self.next = self.next, Position(self.next.epoch + (not self.fixed))
+        return self.current
+
+    def fix(self, epoch: int) -> None:
+        if epoch != self.next.epoch:
+            self.next = Position(epoch)
+        if self.current is not None and self.current.epoch != epoch:
+            self.current = None
+        self.fixed = True
+
+    def restart_at(self, position: Position) -> None:
+        self.current, self.next = None, position
+
+    def resume_point(self) -> Position:
+        return self.next if self.current is None or self.current.finished else self.current
 
 
 def save(position: Position, epoch_is_fixed: bool, settings: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +73,8 @@ def save(position: Position, epoch_is_fixed: bool, settings: dict[str, Any]) -> 
         "items": position.items,
         "generator": None if generator is None else base64.b64encode(generator.numpy().tobytes()).decode(),
         "settings": settings,
+        "reused_workers": position.reused_workers,
+        "ahead": None if position.ahead is None else sorted(position.ahead),
     }
 
 
@@ -51,6 +91,9 @@ def load(state: Mapping[str, Any], settings: dict[str, Any]) -> tuple[Position, 
         ]
         epoch, batches, items = (integer(name, state[name], 0) for name in ("epoch", "batches", "items"))
         position, epoch_is_fixed = Position(epoch, batches, items), bool(state["epoch_pinned"])
+        position.reused_workers = bool(state.get("reused_workers"))
+        if state.get("ahead") is not None:
+            position.ahead = {integer("ahead", number, 0) for number in state["ahead"]}
         if state["generator"] is not None:
             position.generator = torch.tensor(list(base64.b64decode(state["generator"])), dtype=torch.uint8)
             torch.Generator().set_state(position.generator)

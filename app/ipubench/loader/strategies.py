@@ -82,6 +82,8 @@ def resolve_batching(
     if strategy is not None:
         if not isinstance(strategy, BatchStrategy):
             raise TypeError(f"batch_strategy needs the methods add and flush: got {strategy!r}")
+        if type(strategy) is FixedSize and getattr(batch_sampler, "batch_size", None) == strategy.size:
+            return None, None  # Lightning rebuilds a loader with both for prediction
         if batch_size not in (1, None) or batch_sampler is not None:
             raise ValueError("batch_strategy is mutually exclusive with batch_size and batch_sampler")
         # The workers can apply a fixed size themselves.

@@ -9,11 +9,13 @@ import dataclasses
 import queue
 import threading
 import time
-from typing import Callable
+from collections import deque
+from typing import Callable, Sequence
 
 import torch
 
 from ipubench.loader.buffers import Allocate
+from ipubench.loader.datapipes import is_datapipe
 from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import EpochStart, Fetcher, Task, WorkerSpec
 from ipubench.loader.worker_info import may_ask_for_worker_info, set_thread_worker_info
@@ -28,31 +30,32 @@ class ThreadPool(WorkerPool):
         self._inboxes: list[queue.SimpleQueue[EpochStart | Task | None]] = [
             queue.SimpleQueue() for _ in workers
         ]
-        self._outboxes: list[queue.SimpleQueue[Reply]] = [queue.SimpleQueue() for _ in workers]
-        self._ready: list[Reply] = []
+        self._outbox: queue.SimpleQueue[tuple[int, Reply]] = queue.SimpleQueue()
+        self._ready: list[deque[Reply]] = [deque() for _ in workers]
         # Daemons, so that a sample which never returns cannot keep the program from exiting.
         self._threads = [
             threading.Thread(
-                target=self._worker_loop, args=(spec, n, seed + n), name=f"loader-{n}", daemon=True
+                target=self._worker_loop,
+                args=(spec, _dataset_for_thread(spec), n, seed + n),
+                name=f"loader-{n}",
+                daemon=True,
             )
             for n in workers
         ]
         for thread in self._threads:
             thread.start()
 
-    def _worker_loop(self, spec: WorkerSpec, worker: int, seed: int) -> None:
+    def _worker_loop(self, spec: WorkerSpec, dataset: object, worker: int, seed: int) -> None:
         _use_one_core()
-        # An iterable dataset holds a position, and worker_init_fn may narrow it to this worker's part.
-        own_copy = spec.iterable and spec.config.num_workers > 1
-        if own_copy:
-            spec = dataclasses.replace(spec, dataset=copy.copy(spec.dataset))
+        own_copy = dataset is not spec.dataset
+        spec = dataclasses.replace(spec, dataset=dataset)
         fetcher = Fetcher(spec, worker)
         if spec.config.num_workers and (spec.worker_init_fn or may_ask_for_worker_info(spec.dataset)):
             set_thread_worker_info(worker, spec.config.num_workers, seed, spec.dataset)
             fetcher.initialise_worker()
         while (message := self._inboxes[worker].get()) is not None and not self.stopped:
             if isinstance(message, Task):
-                self._outboxes[worker].put(self._run_task(fetcher, message))
+                self._outbox.put((worker, self._run_task(fetcher, message)))
                 continue
             if own_copy:
                 fetcher.set_dataset_epoch(message)
@@ -67,15 +70,19 @@ class ThreadPool(WorkerPool):
     def _send(self, worker: int, message: EpochStart | Task) -> None:
         self._inboxes[worker].put(message)
 
-    def _wait(self, worker: int, seconds: float) -> bool:
+    def _wait(self, workers: Sequence[int], seconds: float) -> int | None:
+        for worker in workers:
+            if self._ready[worker]:
+                return worker
         try:
-            self._ready.append(self._outboxes[worker].get(timeout=seconds))
+            worker, reply = self._outbox.get(timeout=seconds)
         except queue.Empty:
-            return False
-        return True
+            return None
+        self._ready[worker].append(reply)
+        return worker if worker in workers else None
 
     def _collect(self, worker: int) -> Reply:
-        return self._ready.pop()
+        return self._ready[worker].popleft()
 
     def _check_alive(self) -> None:
         for worker, thread in enumerate(self._threads):
@@ -88,12 +95,21 @@ class ThreadPool(WorkerPool):
     def _stop(self, deadline: float) -> None:
         for inbox in self._inboxes:
             inbox.put(None)
-        for thread, outbox in zip(self._threads, self._outboxes):
+        for thread, ready in zip(self._threads, self._ready):
             # The garbage collector can close a loader from any thread.
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
-            while not outbox.empty():
-                outbox.get()
+            ready.clear()
+        while not self._outbox.empty():
+            self._outbox.get()
+
+
+def _dataset_for_thread(spec: WorkerSpec) -> object:
+    if spec.config.num_workers > 1 and is_datapipe(spec.dataset):
+        return copy.deepcopy(spec.dataset)  # each pipe in the graph holds its own position and shard
+    if spec.config.num_workers > 1 and spec.iterable:
+        return copy.copy(spec.dataset)  # it holds a position, and worker_init_fn may narrow it
+    return spec.dataset
 
 
 def _use_one_core() -> None:

@@ -40,7 +40,7 @@ def worker_loop(
     # OpenMP's threads do not survive a fork, and waiting for them would hang.
     torch.set_num_threads(1)
     keep_torch_out_of_shared_memory()
-    seed_worker(seed)
+    seed_worker(seed - worker, worker)
     set_process_worker_info(worker, spec.config.num_workers, seed, spec.dataset)
     fetcher, serializer, channel = Fetcher(spec, worker), Serializer(arena.fileno()), Channel(connection)
     fetcher.initialise_worker()

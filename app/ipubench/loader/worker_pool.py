@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Union
+from typing import Sequence, Union
 
 from ipubench.loader.errors import WorkerError, describe_samples
 from ipubench.loader.fetch import Batch, EpochStart, Task, WorkerSpec
@@ -29,15 +29,15 @@ class WorkerPool(ABC):
         """Start an epoch. Replies left from an abandoned one are discarded first, which frees their buffers."""
         for worker, tasks in enumerate(self.pending):
             while tasks:
-                self.receive(worker)
+                self.receive([worker])
             self._send(worker, start)
 
     def submit(self, worker: int, task: Task) -> None:
         self.pending[worker].append(task)
         self._send(worker, task)
 
-    def receive(self, worker: int) -> Reply:
-        """Wait for the reply to the worker's oldest task."""
+    def receive(self, workers: Sequence[int]) -> tuple[int, Reply]:
+        """Wait until one of these workers has answered its oldest task, and return it and its reply."""
         waited = 0.0
         while not self.stopped:
             before = time.monotonic()
@@ -45,6 +45,7 @@ class WorkerPool(ABC):
                 self._check_alive()
                 self._checked = before
             if self._timeout and waited >= self._timeout:
+                worker = min(workers, key=lambda worker: self.pending[worker][0].number)
                 indices = self.pending[worker][0].indices
                 raise WorkerError(
                     f"DataLoader timed out after {self._timeout:g} seconds: {self._name(worker)} has not "
@@ -52,9 +53,9 @@ class WorkerPool(ABC):
                     "within the timeout"
                 )
             tick = min(_TICK_SECONDS, self._timeout - waited) if self._timeout else _TICK_SECONDS
-            if self._wait(worker, tick):
-                self.pending[worker].popleft()
-                return self._collect(worker)
+            if (ready := self._wait(workers, tick)) is not None:
+                self.pending[ready].popleft()
+                return ready, self._collect(ready)
             # Time during which the program was suspended (Ctrl-Z, SIGSTOP) does not count as waiting.
             waited += min(time.monotonic() - before, 2 * tick)
         raise WorkerError("the DataLoader was closed during iteration")
@@ -69,8 +70,8 @@ class WorkerPool(ABC):
         """Send a message to a worker without blocking."""
 
     @abstractmethod
-    def _wait(self, worker: int, seconds: float) -> bool:
-        """Wait up to `seconds`, and return whether a reply is ready."""
+    def _wait(self, workers: Sequence[int], seconds: float) -> int | None:
+        """Wait up to `seconds`, and return the first of these workers that has a reply ready, if any."""
 
     @abstractmethod
     def _collect(self, worker: int) -> Reply: ...

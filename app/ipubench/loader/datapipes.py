@@ -1,0 +1,40 @@
+"""Seed and shard DataPipes as torch's loader does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+
+from ipubench.loader.config import LoaderConfig
+
+
+def is_datapipe(dataset: object) -> bool:
+    return isinstance(dataset, (IterDataPipe, MapDataPipe))
+
+
+def datapipe_rank(dataset: object, config: LoaderConfig) -> tuple[int, int]:
+    """Return the rank and world size for a `sharding_filter`, which must not repeat `dp_world_size`'s split."""
+    if is_datapipe(dataset) and config.dp_world_size == 1 and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def broadcast_seed(seed: int) -> int:
+    """Return rank 0's seed, so that every rank shuffles alike before it takes its share."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return seed
+    value, group = torch.tensor(seed, device="cpu"), dist.new_group(backend="gloo")
+    dist.broadcast(value, src=0, group=group)
+    dist.destroy_process_group(group)
+    return int(value)
+
+
+def apply_seed(datapipe: Any, seed: int) -> None:
+    graph_settings.apply_random_seed(datapipe, torch.Generator().manual_seed(seed))
+
+
+def apply_sharding(datapipe: Any, rank: int, world_size: int, worker: int, workers: int) -> None:
+    graph_settings.apply_sharding(datapipe, workers * world_size, worker * world_size + rank)

@@ -1,0 +1,177 @@
+"""Fetch a whole batch with one gather per field, from datasets that only index tensors or arrays.
+
+The result equals `default_collate([dataset[i] for i in indices])`. Whenever that is in doubt, as with a
+subclass that overrides `__getitem__`, the answer is None and the samples are fetched one by one. The
+dataset is inspected anew for every batch, so changes to it take effect as they would with torch's loader.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from ipubench.loader.buffers import Allocate, tensor_over
+from ipubench.loader.collate import is_plain, stacks_as_usual, torch_dtype
+from ipubench.loader.tree import leaves, map_leaves
+
+Indices = NDArray[np.int64]
+
+_ARRAYS = (np.ndarray, np.memmap)
+_STACK_DATASET = getattr(torch.utils.data, "StackDataset", None)  # new in torch 2.1
+_WRAPPERS = [kind for kind in (TensorDataset, Subset, ConcatDataset, _STACK_DATASET) if kind is not None]
+# Merging a ConcatDataset's parts copies rows twice and has a fixed cost for each part. Past these limits,
+# stacking the samples one by one is faster.
+_MERGE_MAX_ROW_BYTES = 8 * 1024
+_MERGE_MIN_ROWS_PER_PART = 8
+
+
+class _Rows(NamedTuple):
+    """Rows of one tensor or array, not yet copied."""
+
+    table: Any
+    indices: Indices
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def may_gather(dataset: Any) -> bool:
+    """Rule out the usual unsuitable datasets once, so that they pay nothing for each batch."""
+    kind = _wrapper_class(dataset.__class__)
+    if kind is Subset:
+        return may_gather(dataset.dataset)
+    if kind is ConcatDataset:
+        return all(map(may_gather, dataset.datasets))
+    return kind is not None or type(dataset) in (torch.Tensor, *_ARRAYS)
+
+
+def gather_batch(dataset: Any, indices: list[Any], allocate: Allocate) -> Any | None:
+    if not stacks_as_usual():
+        return None
+    try:
+        selection = _select(dataset, indices)
+        return map_leaves(selection, _is_rows, lambda rows: _copy(rows, allocate))
+    except (_Unsupported, IndexError, KeyError, TypeError, ValueError, RuntimeError):
+        # If an index is at fault, fetching one by one raises the dataset's own error and names the sample.
+        return None
+
+
+def _select(dataset: Any, indices: Any) -> Any:
+    """Return the batch's structure, with `_Rows` in place of each tensor."""
+    kind = _wrapper_class(dataset.__class__)
+    if kind is None:
+        return _rows(dataset, _as_array(indices))
+    if "__getitems__" in vars(dataset):
+        raise _Unsupported
+    if kind is Subset:
+        chosen = dataset.indices
+        if type(chosen) in (torch.Tensor, *_ARRAYS):
+            return _select(dataset.dataset, np.asarray(chosen)[_as_array(indices)])
+        wanted = indices if type(indices) is list else indices.tolist()
+        return _select(dataset.dataset, [chosen[index] for index in wanted])
+    indices = _as_array(indices)
+    if kind is TensorDataset:
+        return [_rows(tensor, indices) for tensor in dataset.tensors]
+    if kind is ConcatDataset:
+        return _select_from_parts(dataset, indices)
+    if isinstance(dataset.datasets, dict):
+        return {name: _select(part, indices) for name, part in dataset.datasets.items()}
+    return [_select(part, indices) for part in dataset.datasets]
+
+
+def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices) -> Any:
+    ends = dataset.cumulative_sizes
+    if indices.min() < 0:
+        raise _Unsupported
+    owners = np.searchsorted(ends, indices, side="right")
+    parts = np.unique(owners).tolist()
+    if len(parts) > max(1, len(indices) // _MERGE_MIN_ROWS_PER_PART):
+        raise _Unsupported
+    positions = [np.flatnonzero(owners == part) for part in parts]
+    selections = [
+        _select(dataset.datasets[part], indices[where] - (ends[part - 1] if part else 0))
+        for part, where in zip(parts, positions)
+    ]
+    if len(parts) == 1:
+        return selections[0]
+    forms = [map_leaves(selection, _is_rows, _row_form) for selection in selections]
+    if any(repr(form) != repr(forms[0]) for form in forms):  # unlike ==, repr also compares the keys' order
+        raise _Unsupported
+    order = np.argsort(np.concatenate(positions))
+    fields = zip(*(leaves(selection, _is_rows) for selection in selections))
+
+    def merge(_: _Rows) -> _Rows:
+        return _Rows(torch.cat([_copy(rows, lambda size: None) for rows in next(fields)]), order)
+
+    return map_leaves(selections[0], _is_rows, merge)
+
+
+def _row_form(rows: _Rows) -> tuple[Any, ...]:
+    if _row_bytes(rows.table) > _MERGE_MAX_ROW_BYTES:
+        raise _Unsupported
+    return rows.table.dtype, tuple(rows.table.shape[1:])
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapper_class(kind: type) -> type | None:
+    """Return the dataset class of torch's whose way of fetching samples `kind` has, unchanged."""
+    for base in _WRAPPERS:
+        methods = ("__getitem__", "__getitems__", "__getattr__", "__getattribute__")
+        if issubclass(kind, base) and all(getattr(kind, m, None) is getattr(base, m, None) for m in methods):
+            return base
+    return None
+
+
+def _as_array(indices: Any) -> Indices:
+    array = np.asarray(indices)
+    if array.ndim != 1 or array.dtype.kind != "i":
+        raise _Unsupported
+    return array.astype(np.int64, copy=False)
+
+
+def _rows(table: Any, indices: Indices) -> _Rows:
+    if type(table) is torch.Tensor:
+        supported = is_plain(table)
+    else:
+        supported = type(table) in _ARRAYS and torch_dtype(table.dtype) is not None
+    if not supported or not table.ndim:
+        raise _Unsupported
+    return _Rows(table, indices)
+
+
+def _is_rows(node: Any) -> bool:
+    return type(node) is _Rows
+
+
+def _row_bytes(table: Any) -> int:
+    item = table.element_size() if type(table) is torch.Tensor else table.itemsize
+    return int(item * math.prod(table.shape[1:]))
+
+
+def _copy(rows: _Rows, allocate: Allocate) -> torch.Tensor:
+    table, indices = rows
+    memory, shape = allocate(len(indices) * _row_bytes(table)), (len(indices), *table.shape[1:])
+    if type(table) is torch.Tensor:
+        if memory is None:
+            return table.index_select(0, torch.from_numpy(indices))
+        return torch.index_select(
+            table, 0, torch.from_numpy(indices), out=tensor_over(memory, table.dtype, shape)
+        )
+    dtype: Any = torch_dtype(table.dtype)
+    out = (
+        torch.empty(shape, dtype=dtype, device="cpu") if memory is None else tensor_over(memory, dtype, shape)
+    )
+    if memory is None or not (table.flags.c_contiguous and table.flags.aligned):
+        out.numpy()[...] = table[indices]  # `take` would first copy the whole of a strided table
+    elif -len(table) <= indices.min() and indices.max() < len(table):
+        table.take(indices, 0, out.numpy(), mode="wrap")  # the default mode goes through a temporary copy
+    else:
+        raise _Unsupported
+    return out
