@@ -174,7 +174,7 @@ def main():
     print(f"Samples/s on {WORKERS} cores")
     rates = race({**contenders, **others}, arguments.rounds)
     targets.at_least("ipubench / best peer", best_ratio(rates, OURS, others), 5)
-    targets.at_least("ipubench / plain memory copy", best_ratio(rates, OURS, ["plain memory copy"]), 0.8)
+    targets.at_least("ipubench / plain memory copy", best_ratio(rates, OURS, ["plain memory copy"]), 0.9)
     if tuned in rates:
         targets.at_least(f"ipubench / {tuned}", best_ratio(rates, OURS, [tuned]), 1)
     if sys.platform != "linux":
