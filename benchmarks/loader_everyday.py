@@ -105,12 +105,12 @@ def tensor_subset(length):
 
 # The dataset, the loader's arguments, and the target without and with a seed.
 CASES = {
-    "subset": (lambda: tensor_subset(80_000), {"batch_size": 256}, 10, 10),
-    "images": (lambda: Images(384), {"batch_size": 32}, 1, 0.9),
-    "table": (lambda: Table(32_768), {"batch_size": 256}, 1, 0.9),
-    "arrays": (lambda: Arrays(16_384), {"batch_size": 128}, 1, 0.9),
-    "text": (lambda: Text(8_192), {"batch_size": 64, "collate_fn": pad}, 1, 0.9),
-    "arrow": (lambda: arrow(8_192), {"batch_size": 64}, 1, 0.9),
+    "subset": (lambda: tensor_subset(50_000), {"batch_size": 256}, 10, 10),
+    "images": (lambda: Images(256), {"batch_size": 32}, 1, 0.9),
+    "table": (lambda: Table(16_384), {"batch_size": 256}, 1, 0.9),
+    "arrays": (lambda: Arrays(8_192), {"batch_size": 128}, 1, 0.9),
+    "text": (lambda: Text(3_072), {"batch_size": 64, "collate_fn": pad}, 1, 0.9),
+    "arrow": (lambda: arrow(4_096), {"batch_size": 64}, 1, 0.9),
 }
 
 
@@ -137,7 +137,7 @@ def contender(kind, dataset, workers, **settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")

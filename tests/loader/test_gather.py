@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ipubench.loader import DataLoader
-from ipubench.loader.gather import gather_batch
+from ipubench.loader.gather import SubsetIndices, gather_batch
 from tests.loader.samples import WIDE, every_mode, lists
 from tests.loader.test_collation import assert_same
 
@@ -63,7 +63,7 @@ datasets = st.recursive(tables(st.booleans()) | tensor_datasets, wrappers, max_l
 
 
 def gathered(dataset, indices):
-    return gather_batch(dataset, list(indices), lambda size: None)
+    return gather_batch(dataset, list(indices), lambda size: None, SubsetIndices())
 
 
 @settings(max_examples=150)
@@ -126,12 +126,15 @@ def test_unlike_parts_gradients_and_custom_collation_behave_as_in_torch(monkeypa
     assert list(DataLoader(torch.arange(4), 2)) == list(DataLoader(np.ones((4, 1)), 2)) == [2, 2]
 
 
-def test_a_change_to_the_dataset_takes_effect_at_once():
+def test_a_change_to_a_subset_takes_effect():
     dataset = Subset(torch.arange(10), [0, 1, 2, 3])
-    iterator = iter(DataLoader(dataset, 2))
-    next(iterator)
-    dataset.indices[2] = 9
-    assert lists(iterator) == [[9, 3]]
+    loader = DataLoader(dataset, 2)
+    assert lists(loader) == [[0, 1], [2, 3]]
+    dataset.indices[0] = 9
+    iterator = iter(loader)
+    assert next(iterator).tolist() == [9, 1]
+    dataset.indices = [4, 5, 6, 7]
+    assert lists(iterator) == [[6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -140,3 +143,20 @@ def test_a_change_to_the_dataset_takes_effect_at_once():
 def test_an_index_out_of_range_names_the_sample(dataset):
     with pytest.raises(IndexError, match=r"samples? (4|\[0, 4\])"):
         list(DataLoader(dataset, batch_sampler=[[0, 4]]))
+
+
+@every_mode
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_shuffled_epochs_equal_torchs_and_a_dataset_is_given_plain_integers(mode, drop_last):
+    class Types(list):
+        def __getitem__(self, index):
+            return type(index) is int
+
+    def run(kind, **more):
+        torch.manual_seed(0)
+        dataset = Subset(TensorDataset(torch.arange(300)), list(range(299, 0, -1)))
+        loader = kind(dataset, 7, shuffle=True, drop_last=drop_last, **more)
+        return [[batch.tolist() for (batch,) in loader] for _ in range(2)]
+
+    assert run(DataLoader, **mode) == run(torch.utils.data.DataLoader)
+    assert torch.cat(list(DataLoader(Types(range(9)), 4, shuffle=True, **mode))).all()

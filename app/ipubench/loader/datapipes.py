@@ -26,9 +26,11 @@ def broadcast_seed(seed: int) -> int:
     """Return rank 0's seed, so that every rank shuffles alike before it takes its share."""
     if not (dist.is_available() and dist.is_initialized()):
         return seed
-    value, group = torch.tensor(seed, device="cpu"), dist.new_group(backend="gloo")
-    dist.broadcast(value, src=0, group=group)
-    dist.destroy_process_group(group)
+    value = torch.tensor(seed, device="cpu")
+    # Other backends cannot send a CPU tensor. Like torch, keep the new group: destroying one can hang.
+    dist.broadcast(
+        value, src=0, group=None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+    )
     return int(value)
 
 

@@ -15,6 +15,8 @@ import pickle
 import traceback
 from typing import Any, Iterator, NamedTuple
 
+import numpy as np
+
 
 class WorkerError(RuntimeError):
     """A worker died or timed out. Unlike an error in a sample, this ends the iteration."""
@@ -50,6 +52,8 @@ def add_location(error: Exception, place: str) -> Exception:
 
 
 def describe_samples(indices: Any) -> str:
+    if isinstance(indices, np.ndarray):
+        indices = indices.tolist()
     if not isinstance(indices, list):
         return f"sample {indices!r}"
     shown = ", ".join(map(str, indices[:32]))

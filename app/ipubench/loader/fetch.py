@@ -6,12 +6,14 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, NamedTuple
 
+import numpy as np
+
 from ipubench.loader import datapipes
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.collate import collate_into
 from ipubench.loader.config import LoaderConfig
 from ipubench.loader.errors import add_location, describe_samples
-from ipubench.loader.gather import gather_batch, may_gather
+from ipubench.loader.gather import SubsetIndices, gather_batch, may_gather
 from ipubench.loader.samplers import shard
 from ipubench.loader.seeding import SeededGenerators
 from ipubench.loader.worker_info import call_without_worker_info
@@ -42,7 +44,7 @@ class EpochStart(NamedTuple):
 
 class Task(NamedTuple):
     number: int
-    indices: Any  # None for an iterable dataset
+    indices: Any  # a list or array for a batch, one index without batching, None for an iterable dataset
 
 
 class Batch(NamedTuple):
@@ -59,6 +61,7 @@ class Fetcher:
         self._samples: Iterator[Any] = iter(())
         self._drawn = 0
         self._setup_error: Exception | None = None
+        self._subsets = SubsetIndices()
         self._may_gather = spec.collate_fn is None and not spec.iterable and may_gather(spec.dataset)
         if datapipes.is_datapipe(spec.dataset):
             self._set_up("sharding_filter", self._shard_datapipe, worker)
@@ -72,7 +75,7 @@ class Fetcher:
             self._set_up("set_epoch", self._spec.dataset.set_epoch, start.dataset_epoch)
 
     def begin(self, start: EpochStart) -> None:
-        config = self._spec.config
+        config, self._subsets = self._spec.config, SubsetIndices()
         # Threads share the global generators with the caller, so seeding them would disturb the caller.
         if config.seed is not None and (config.uses_processes or not config.producers):
             # Each rank takes every Nth sample of an iterable dataset, so all must draw the same stream.
@@ -89,12 +92,13 @@ class Fetcher:
         """Load one batch. Returns None when an iterable dataset is exhausted."""
         if self._setup_error is not None:
             raise self._setup_error
-        # A gather runs no user code, so there is nothing to seed.
-        if (
-            self._may_gather
-            and (data := gather_batch(self._spec.dataset, task.indices, allocate)) is not None
-        ):
-            return Batch(data, len(task.indices), task.number)
+        if self._may_gather:
+            # A gather runs no user code, so there is nothing to seed.
+            data = gather_batch(self._spec.dataset, task.indices, allocate, self._subsets)
+            if data is not None:
+                return Batch(data, len(task.indices), task.number)
+        if self._spec.batched and isinstance(task.indices, np.ndarray):
+            task = Task(task.number, task.indices.tolist())
         if self._generators is None:
             return self._load(task, allocate)
         if self._spec.config.uses_processes:

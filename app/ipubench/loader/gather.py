@@ -2,13 +2,12 @@
 
 The result equals `default_collate([dataset[i] for i in indices])`. Whenever that is in doubt, as with a
 subclass that overrides `__getitem__`, the answer is None and the samples are fetched one by one. The
-dataset is inspected anew for every batch, so changes to it take effect as they would with torch's loader.
+dataset is inspected anew for every batch; only the contents of a Subset's index list are kept for an epoch.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +28,8 @@ _WRAPPERS = [kind for kind in (TensorDataset, Subset, ConcatDataset, _STACK_DATA
 # stacking the samples one by one is faster.
 _MERGE_MAX_ROW_BYTES = 8 * 1024
 _MERGE_MIN_ROWS_PER_PART = 8
+# An index list is converted once a sixteenth of it has been looked up, when both have cost about the same.
+_CONVERT_AFTER = 16
 
 
 class _Rows(NamedTuple):
@@ -42,6 +43,25 @@ class _Unsupported(Exception):
     pass
 
 
+class SubsetIndices:
+    """Subsets' index lists as arrays, for one epoch. Random look-ups in a long list miss the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, tuple[Any, Indices]] = {}
+        self._looked_up = 0
+
+    def look_up(self, chosen: Any, indices: Indices) -> Indices:
+        if type(chosen) in (torch.Tensor, *_ARRAYS):
+            return _as_array(np.asarray(chosen)[indices])
+        self._looked_up += len(indices)
+        # A loop that stops after a few batches should not pay for converting the whole list.
+        if type(chosen) not in (list, tuple, range) or self._looked_up * _CONVERT_AFTER < len(chosen):
+            return _as_array([chosen[index] for index in indices.tolist()])
+        if id(chosen) not in self._arrays:
+            self._arrays[id(chosen)] = chosen, _as_array(chosen)  # holding `chosen` keeps its id unique
+        return self._arrays[id(chosen)][1][indices]
+
+
 def may_gather(dataset: Any) -> bool:
     """Rule out the usual unsuitable datasets once, so that they pay nothing for each batch."""
     kind = _wrapper_class(dataset.__class__)
@@ -52,41 +72,36 @@ def may_gather(dataset: Any) -> bool:
     return kind is not None or type(dataset) in (torch.Tensor, *_ARRAYS)
 
 
-def gather_batch(dataset: Any, indices: list[Any], allocate: Allocate) -> Any | None:
+def gather_batch(dataset: Any, indices: Any, allocate: Allocate, subsets: SubsetIndices) -> Any | None:
     if not stacks_as_usual():
         return None
     try:
-        selection = _select(dataset, indices)
+        selection = _select(dataset, _as_array(indices), subsets)
         return map_leaves(selection, _is_rows, lambda rows: _copy(rows, allocate))
     except (_Unsupported, IndexError, KeyError, TypeError, ValueError, RuntimeError):
         # If an index is at fault, fetching one by one raises the dataset's own error and names the sample.
         return None
 
 
-def _select(dataset: Any, indices: Any) -> Any:
+def _select(dataset: Any, indices: Indices, subsets: SubsetIndices) -> Any:
     """Return the batch's structure, with `_Rows` in place of each tensor."""
     kind = _wrapper_class(dataset.__class__)
     if kind is None:
-        return _rows(dataset, _as_array(indices))
+        return _rows(dataset, indices)
     if "__getitems__" in vars(dataset):
         raise _Unsupported
     if kind is Subset:
-        chosen = dataset.indices
-        if type(chosen) in (torch.Tensor, *_ARRAYS):
-            return _select(dataset.dataset, np.asarray(chosen)[_as_array(indices)])
-        wanted = indices if type(indices) is list else indices.tolist()
-        return _select(dataset.dataset, [chosen[index] for index in wanted])
-    indices = _as_array(indices)
+        return _select(dataset.dataset, subsets.look_up(dataset.indices, indices), subsets)
     if kind is TensorDataset:
         return [_rows(tensor, indices) for tensor in dataset.tensors]
     if kind is ConcatDataset:
-        return _select_from_parts(dataset, indices)
+        return _select_from_parts(dataset, indices, subsets)
     if isinstance(dataset.datasets, dict):
-        return {name: _select(part, indices) for name, part in dataset.datasets.items()}
-    return [_select(part, indices) for part in dataset.datasets]
+        return {name: _select(part, indices, subsets) for name, part in dataset.datasets.items()}
+    return [_select(part, indices, subsets) for part in dataset.datasets]
 
 
-def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices) -> Any:
+def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices, subsets: SubsetIndices) -> Any:
     ends = dataset.cumulative_sizes
     if indices.min() < 0:
         raise _Unsupported
@@ -96,7 +111,7 @@ def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices) -> Any:
         raise _Unsupported
     positions = [np.flatnonzero(owners == part) for part in parts]
     selections = [
-        _select(dataset.datasets[part], indices[where] - (ends[part - 1] if part else 0))
+        _select(dataset.datasets[part], indices[where] - (ends[part - 1] if part else 0), subsets)
         for part, where in zip(parts, positions)
     ]
     if len(parts) == 1:
@@ -151,16 +166,17 @@ def _is_rows(node: Any) -> bool:
 
 
 def _row_bytes(table: Any) -> int:
-    item = table.element_size() if type(table) is torch.Tensor else table.itemsize
-    return int(item * math.prod(table.shape[1:]))
+    total = table.numel() * table.element_size() if type(table) is torch.Tensor else table.nbytes
+    return int(total // max(1, table.shape[0]))
 
 
 def _copy(rows: _Rows, allocate: Allocate) -> torch.Tensor:
     table, indices = rows
-    memory, shape = allocate(len(indices) * _row_bytes(table)), (len(indices), *table.shape[1:])
-    if type(table) is torch.Tensor:
-        if memory is None:
-            return table.index_select(0, torch.from_numpy(indices))
+    memory = allocate(len(indices) * _row_bytes(table))
+    if type(table) is torch.Tensor and memory is None:
+        return table.index_select(0, torch.from_numpy(indices))
+    shape = (len(indices), *table.shape[1:])
+    if type(table) is torch.Tensor and memory is not None:
         return torch.index_select(
             table, 0, torch.from_numpy(indices), out=tensor_over(memory, table.dtype, shape)
         )

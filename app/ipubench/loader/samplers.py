@@ -10,7 +10,9 @@ from __future__ import annotations
 import itertools
 from typing import Any, Iterable, Iterator, Sized
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler, RandomSampler
 
 
@@ -40,14 +42,13 @@ class SeededRandomSampler(RandomSampler):
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._iterations = epoch, 0
 
-    def indices(self, epoch: int) -> list[int]:
-        generator = torch.Generator().manual_seed(self.seed + epoch)
-        return torch.randperm(len(self), generator=generator, device="cpu").tolist()
+    def permutation(self, epochs_later: int = 0) -> NDArray[np.int64]:
+        return _permutation(len(self), self.seed + self.epoch + epochs_later)
 
     def __iter__(self) -> Iterator[int]:
         # Some versions of Accelerate never call set_epoch, and expect a RandomSampler to reshuffle anyway.
         self._iterations += 1
-        yield from self.indices(self.epoch + self._iterations - 1)
+        yield from self.permutation(self._iterations - 1).tolist()
 
 
 class RankSampler(DistributedSampler[Any]):
@@ -74,3 +75,18 @@ class ShardedSampler(RankSampler):
         if name == "source" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.source, name)
+
+
+def draw_permutation(sampler: Any) -> NDArray[np.int64] | None:
+    """Return the epoch's whole order as an array, if the sampler is a plain shuffle. Otherwise draw nothing."""
+    if type(sampler) is SeededRandomSampler:
+        return sampler.permutation()
+    plain = type(sampler) is RandomSampler and sampler.generator is None and not sampler.replacement
+    if not plain or len(sampler) != len(sampler.data_source):
+        return None
+    # The same draws as RandomSampler makes.
+    return _permutation(len(sampler), int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+
+
+def _permutation(length: int, seed: int) -> NDArray[np.int64]:
+    return torch.randperm(length, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()

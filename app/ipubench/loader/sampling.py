@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from ipubench.loader.config import LoaderConfig
 from ipubench.loader.datapipes import broadcast_seed
-from ipubench.loader.samplers import RankSampler, SeededRandomSampler, ShardedSampler, shard
+from ipubench.loader.samplers import RankSampler, SeededRandomSampler, ShardedSampler, draw_permutation, shard
 from ipubench.loader.seeding import ORDER, SeededGenerators, derive_seed
 from ipubench.loader.state import Position
 
@@ -175,8 +175,16 @@ class Sampling:
             # Copied, because a batch sampler may refill one list.
             return shard(map(list, self.batch_sampler), *self._shard)
         sampler = self.sampler
-        indices = iter(sampler.indices(sampler.epoch) if type(sampler) is SeededRandomSampler else sampler)
-        return indices if self._group_size is None else _groups(indices, self._group_size, self._drop_short)
+        size = self._group_size
+        order = None if size is None else draw_permutation(sampler)
+        if size is None or order is None:
+            indices = iter(
+                sampler.permutation().tolist() if type(sampler) is SeededRandomSampler else sampler
+            )
+            return indices if size is None else _groups(indices, size, self._drop_short)
+        # Slices of an array, because a Python integer for each index costs more than gathering its row.
+        stop = len(order) - (len(order) % size if self._drop_short else 0)
+        return (order[start : start + size] for start in range(0, stop, size))
 
 
 class EpochForwarder:

@@ -161,4 +161,6 @@ if __name__ == "__main__":
     if not hasattr(torch.cpu, "device_count"):
         # With any loader, Accelerate 1.0 needs these two functions for CPU ranks, and torch 2.0 lacks them.
         torch.cpu.device_count, torch.cpu.set_device = lambda: 1, lambda device: None
+        # Nor can it load onto the device "cpu:0", as transformers 4.46 asks when CPU ranks resume.
+        torch.serialization.register_package(11, lambda storage: None, lambda storage, location: storage)
     main(scenarios)
