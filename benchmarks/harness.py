@@ -15,7 +15,7 @@ from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
-from ipubench.execution.windows import take_steps
+from ipubench.execution.windows import run_steps
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200
@@ -39,7 +39,7 @@ def main() -> int:
         def harnessed() -> float:
             with contextlib.redirect_stdout(io.StringIO()):
                 start = time.perf_counter()
-                take_steps(job, job.steps(), 3, 1, display)
+                run_steps(job, 3, 1, display)
                 return job.plan.samples_per_step / (time.perf_counter() - start)
 
         bare()

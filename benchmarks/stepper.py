@@ -8,6 +8,7 @@ import time
 import torch
 
 from ipubench import DataLoader, GenerateDataset, load_config
+from ipubench.backends.batches import StepBatch
 from ipubench.backends.protocol import Setup
 from ipubench.planning.plan import samples_per_step
 from ipubench.workloads.conformer.model import build_conformer
@@ -29,7 +30,7 @@ class Stepper:
             use_background_prefetcher=True,
             target_device=target_device,
         )
-        self._batches = iter(self._loader)
+        self._batches = (StepBatch([batch], self._samples) for batch in self._loader)
         start = time.perf_counter()
         self.backend.compile(next(self._batches))
         self.compile_seconds = time.perf_counter() - start

@@ -14,9 +14,13 @@ def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> di
         for name in order:
             rates[name].append(contenders[name]())
         order.reverse()
+    print_rates(rates)
+    return rates
+
+
+def print_rates(rates: Mapping[str, list[float]]) -> None:
     for name, values in rates.items():
         print(f"  {name:<44} {median(values):>12,.2f}  ({min(values):,.2f} to {max(values):,.2f})")
-    return rates
 
 
 def ratio(rates: Mapping[str, list[float]], ours: str, theirs: str) -> float:

@@ -43,13 +43,14 @@ class Digits(torch.utils.data.Dataset):
 class Reader(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
+        channels = config["workload"]["params"].get("channels", 8)
         self.layers = nn.Sequential(
-            nn.Conv2d(1, 8, 3, stride=2, padding=1),
+            nn.Conv2d(1, channels, 3, stride=2, padding=1),
             nn.ReLU(),
-            nn.Conv2d(8, 16, 3, stride=2, padding=1),
+            nn.Conv2d(channels, 2 * channels, 3, stride=2, padding=1),
             nn.ReLU(),
             nn.Flatten(),
-            nn.Linear(16 * (SIZE // 4) ** 2, 10),
+            nn.Linear(2 * channels * (SIZE // 4) ** 2, 10),
         )
 
     def forward(self, image: torch.Tensor, digit: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 workload:
   dataset: examples.digits:Digits
   model: examples.digits:Reader
+  params:
+    channels: 8
 
 train_iterator:
   batch_size: 16

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -184,3 +186,97 @@ class OneShot(Stream):
 class Overstated(Stream):
     def __len__(self):
         return 400
+
+
+class Sentences(torch.utils.data.Dataset):
+    """Token ids of varied lengths, collated into the form that `workload.params.form` names."""
+
+    def __init__(self, config):
+        self.form = config["workload"]["params"].get("form", "masked")
+
+    def __len__(self):
+        return 512
+
+    def __getitem__(self, index):
+        return torch.full((1 + index * 37 % 50,), 1 + index % 9)
+
+    def collate_fn(self, samples):
+        ids = nn.utils.rnn.pad_sequence(samples, batch_first=True)
+        return {
+            "masked": {"input_ids": ids, "attention_mask": ids != 0},
+            "unmasked": (ids,),
+            "time first": (ids.t(),),
+            "list": samples,
+            "list in a tuple": (samples,),
+            "numpy": (ids.numpy(),),
+            "graph": SimpleNamespace(nodes=torch.cat(samples), graphs=len(samples)),
+            "fixed, time first": (nn.functional.pad(ids, (0, 50 - ids.shape[1])).t(),),
+        }[self.form]
+
+
+class Unpadded(torch.utils.data.Dataset):
+    __init__, __len__, __getitem__ = Sentences.__init__, Sentences.__len__, Sentences.__getitem__
+
+
+class Classifier(nn.Module):
+    """`received` keeps its inputs, for tests that run in this process."""
+
+    received: ClassVar[list] = []
+
+    def __init__(self, config):
+        super().__init__()
+        self.params = params = config["workload"]["params"]
+        self.embed = nn.Embedding(10, params.get("width", 4), padding_idx=params.get("padding_idx"))
+        self.out = nn.Linear(params.get("width", 4), 1)
+
+    def forward(self, input_ids, attention_mask=None):
+        self.received.append(input_ids)
+        ids = torch.cat(input_ids) if isinstance(input_ids, list) else getattr(input_ids, "nodes", input_ids)
+        loss = self.out(self.embed(torch.as_tensor(ids))).square().mean()
+        forms = {"tensor": loss, "mapping": {"loss": loss, "ids": ids}, "object": SimpleNamespace(loss=loss)}
+        return forms[self.params.get("output", "tensor")]
+
+
+class TakesTheWholeBatch(Classifier):
+    def forward(self, batch):
+        return super().forward(batch["input_ids"] if isinstance(batch, dict) else batch)
+
+
+class Observed(Linear):
+    """Returns its output, and keeps whether it was in training mode and whether gradients were on."""
+
+    modes: ClassVar[set] = set()
+
+    def forward(self, values, index):
+        delay("FORWARD_SECONDS")
+        self.modes.add((self.training, torch.is_grad_enabled()))
+        return {"scores": self.layer(values)}
+
+
+class Pictures(torch.utils.data.TensorDataset):
+    def __init__(self, config):
+        super().__init__(torch.randn(32, 3, 8, 8))
+
+
+class Convolutional(nn.Module):
+    seen: ClassVar[set] = set()
+
+    def __init__(self, config):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+
+    def forward(self, images):
+        features = self.layers(images)
+        self.seen.add((features.dtype, images.is_contiguous(memory_format=torch.channels_last)))
+        return (features - 1).square().mean()
+
+
+def enormous(config):
+    model = Linear(config)
+    model.extra = nn.Linear(10**6, 10**6)
+    return model
+
+
+class Plain(Linear):
+    def forward(self, values, index):
+        return self.layer(values).square().mean()

@@ -16,7 +16,7 @@ import soxr
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "app"))
 
-from ipubench.config.data_keys import FbankConf  # noqa: E402
+from ipubench.workloads.conformer.keys.data import FbankConf  # noqa: E402
 from ipubench.workloads.conformer.speech.fbank import Fbank  # noqa: E402
 
 RATE = 16000

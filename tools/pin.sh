@@ -18,5 +18,5 @@ pin() {
     mv "$1.new" "$1"
 }
 
-pin requirements.txt --extra mpi
-pin requirements-test.txt --extra mpi --extra test --extra lint
+pin requirements.txt --extra huggingface --extra mpi
+pin requirements-test.txt --extra huggingface --extra mpi --extra test --extra lint

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ipubench import load_config
-from ipubench.backends.batches import rows
 from ipubench.backends.eager import passes
 from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.schedule import learning_rate
-from ipubench.errors import InputError, RunError
+from ipubench.errors import RunError
 from ipubench.workloads.conformer import costs
-from tests.backends.training import OWN_MODEL, Regression, losses, points, setup_for, train
+from tests.backends.training import OWN_MODEL, Regression, as_step, losses, points, rows, setup_for, train
 from tests.workloads.conformer.model.tiny import relative_error, seeded_model, tiny_config, varied_batch
 
 ACCUMULATION, JOINED = "ipu_options.gradient_accumulation", "benchmark.micro_batches_per_pass"
@@ -132,12 +131,8 @@ def test_a_users_micro_batches_are_joined_when_asked():
     assert ([len(x) for x, _ in model.calls], facts.micro_batches_per_pass) == ([4, 2], 2)
 
 
-def test_a_model_or_batch_that_cannot_be_trained_on_is_explained():
+def test_a_model_that_cannot_be_trained_on_is_explained():
     config = tiny_config(OWN_MODEL)
-    with pytest.raises(InputError, match="holds no tensor"):
-        train(config, [{"x": None}], Regression())
-    with pytest.raises(InputError, match=r"lengths \[2, 3\]"):
-        train(config, [(points(2), points(3))], Regression())
     model = Regression().requires_grad_(False)
     model.unused.requires_grad_(True)
     with pytest.raises(RunError, match="does not depend"):
@@ -159,7 +154,7 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
     batch = varied_batch(config, 2)
     expected = train(config, [batch])[0][0]
     with closing(CpuExecutor(setup_for(seeded_model(config), config))) as backend:
-        resident = backend.make_resident(batch)
+        resident = backend.make_resident(as_step(batch))
         batch[1].zero_()
         backend.step(resident)
         assert backend.finish() == expected

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from ipubench.backends.eager import update
-from ipubench.backends.eager.executor import EagerExecutor, StepOptions
+from ipubench.backends.eager.executor import EagerExecutor
+from ipubench.backends.eager.model_runner import StepOptions
 from tests.backends.training import OWN_MODEL, Regression, losses, points, train
 from tests.workloads.conformer.model.tiny import relative_error, tiny_config
 

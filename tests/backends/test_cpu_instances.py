@@ -10,9 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ipubench.backends.batches import rows
 from ipubench.backends.eager import all_reduce
-from tests.backends.training import OWN_MODEL, Regression, losses, points, train
+from tests.backends.training import OWN_MODEL, Regression, losses, points, rows, train
 from tests.workloads.conformer.model.tiny import relative_error, tiny_config, varied_batch
 
 ACCUMULATION = "ipu_options.gradient_accumulation"

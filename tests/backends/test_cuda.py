@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ipubench.backends.batches import map_tensors, rows
+from ipubench.backends.batches import map_tensors
 from ipubench.backends.eager.cuda import CudaExecutor, device_for
 from ipubench.errors import InputError, RunError
-from tests.backends.training import OWN_MODEL, Regression, losses, points, train
+from tests.backends.training import OWN_MODEL, Regression, losses, points, rows, train
 from tests.workloads.conformer.model.tiny import (
     DROPOUT_KEYS,
     relative_error,

@@ -7,6 +7,7 @@ from contextlib import closing
 import torch
 from torch import nn
 
+from ipubench.backends.batches import StepBatch, tensors_in
 from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.backends.protocol import Setup
 from ipubench.workloads.registry import select
@@ -20,10 +21,19 @@ def setup_for(model, config, **rank):
     return Setup(model, config, model_info=workload.model.info(), data_dtype=workload.data.dtype, **rank)
 
 
+def as_step(batch):
+    """A batch with its samples along dimension 0, as one step."""
+    return batch if isinstance(batch, StepBatch) else StepBatch([batch], len(tensors_in(batch)[0]))
+
+
+def rows(batch, start, stop):
+    return as_step(batch).rows(start, stop)
+
+
 def train(config, batches, model=None, backend=CpuExecutor, **rank):
     """The outcome of each step, the model, and the backend's facts."""
     model = seeded_model(config) if model is None else model
-    outcomes = []
+    batches, outcomes = [*map(as_step, batches)], []
     with closing(backend(setup_for(model, config, **rank))) as device:
         device.compile(batches[0])
         for batch in batches:

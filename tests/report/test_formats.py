@@ -52,7 +52,7 @@ def report(cli, tmp_path):
 )
 def test_mfu_is_shown_only_when_the_measured_peak_is_plausible(tmp_path, probe, share):
     result = read_record(store(tmp_path / "run.json", tflops=0.11, matmul_tflops=probe), Result)
-    assert dict(result_rows(result))["compute"].startswith(f"0.11 TFLOP/s{share};")
+    assert dict(result_rows(result))["compute"].startswith(f"0.110 TFLOP/s{share};")
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):

@@ -30,11 +30,11 @@ class AbacusExecutor:
         pass
 
     def make_resident(self, batch):
-        return [field.clone() for field in batch]
+        return batch.map_parts(lambda part: [field.clone() for field in part])
 
     def step(self, batch):
         self.optimizer.zero_grad()
-        self.loss = self.model(*batch)
+        self.loss = self.model(*batch.concatenated())
         self.loss.backward()
         self.optimizer.step()
 

@@ -10,7 +10,7 @@ from tests.support import ROOT, workload
 @pytest.mark.parametrize("backend", ["cpu", "ipu"])
 def test_own_datasets_and_models(cli, tiny, sdk, parts, backend):
     result = cli("train", "--config", tiny, *workload(*parts), "--benchmark.backend", backend).json
-    assert result["samples"] == 10 and result["parameters"] in (4, 17) and result["tflops"] is None
+    assert result["samples"] == 10 and result["parameters"] in (4, 17)
 
 
 def test_an_own_dataset_feeds_the_conformer(cli, tiny):

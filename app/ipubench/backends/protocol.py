@@ -13,6 +13,7 @@ from ipubench.planning.model_info import ModelInfo
 if TYPE_CHECKING:
     import torch
 
+    from ipubench.backends.batches import StepBatch
     from ipubench.launch.group import Group
 
 
@@ -44,6 +45,8 @@ class StepOutcome:
     """Weight updates skipped because the gradient overflowed."""
     peer_wait: float = 0.0
     """Seconds spent in the gradient all-reduce, which includes waiting for slower instances."""
+    latencies: tuple[float, ...] = ()
+    """In inference, each batch's seconds from hand-over to its output on the host."""
 
 
 @dataclass(frozen=True)
@@ -63,20 +66,19 @@ class DeviceFacts:
 
 
 class Executor(Protocol):
-    """Runs the whole training step, because PopTorch compiles forward, backward and update into one call.
+    """Runs the whole step, because PopTorch compiles forward, backward and update into one call.
 
-    A batch is what the loader yields: a tensor, or a sequence or mapping of fields, each with the step's
-    samples along dimension 0. The model is called with those fields, by position or by name.
+    It trains or infers, as `benchmark.task` says. `batches.call_with` passes a micro-batch to the model.
     """
 
-    def compile(self, batch: Any) -> None:
+    def compile(self, batch: StepBatch) -> None:
         """Do the one-off work for batches like this one, without changing the weights."""
 
-    def make_resident(self, batch: Any) -> Any:
+    def make_resident(self, batch: StepBatch) -> StepBatch:
         """A copy of the batch that outlives the loader, on the device if that is possible."""
 
-    def step(self, batch: Any) -> None:
-        """Start `device_iterations` updates. The device may still be working when this returns."""
+    def step(self, batch: StepBatch) -> None:
+        """Start the step's updates, or its inference. The device may still be working when this returns."""
 
     def finish(self) -> StepOutcome:
         """Wait until the device has finished the last step."""
@@ -144,6 +146,10 @@ class Backend(ABC):
     def check(self, config: Config, rank: RankInfo) -> None:
         """Raise an InputError for a config that this backend cannot run."""
         return
+
+    def warnings(self, config: Config) -> Iterable[str]:
+        """Notes that the user should see before the run starts."""
+        return ()
 
     def ignored_keys(self, config: Config) -> Iterable[str]:
         """Prefixes of the keys that make no difference to this run."""

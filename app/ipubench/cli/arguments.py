@@ -6,6 +6,7 @@ import argparse
 import math
 from typing import Callable, Sequence
 
+from ipubench.config.dotted import normal_key
 from ipubench.errors import InputError
 
 
@@ -23,7 +24,7 @@ def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             value = next(remaining, "--")
             if value.startswith("--"):
                 raise InputError(f"{name} needs a value")
-        overrides[name[2:].replace("-", "_")] = value
+        overrides[normal_key(name[2:])] = value
     return rest, overrides
 
 

@@ -14,9 +14,11 @@ from ipubench.errors import Exit
 from ipubench.execution.preflight import Preflight, preflight, under_launcher
 from ipubench.host.memory import size
 from ipubench.launch.rank import find_rank
+from ipubench.measure.formatting import counted
 from ipubench.measure.records import Record
 from ipubench.planning.memory import Memory
 from ipubench.planning.plan import Plan, make_plan
+from ipubench.report.figures import model_size
 from ipubench.report.terminal import columns, note_lines
 from ipubench.workloads import load_config
 
@@ -46,12 +48,11 @@ def execute(arguments: argparse.Namespace) -> int:
     config, notes = under_launcher(load_config(arguments.config, arguments.overrides), rank)
     outputs.check(config_files(arguments.config), arguments.output)
     backend = None if config.benchmark.mode == "loader" else likely_backend(config)
-    run = preflight(config, backend, rank)
+    run = preflight(config, backend, rank, runs_user_code=True)
+    notes += run.notes
     plan = make_plan(config, rank.world_size, run.workload.data.length(rank.world_size))
     if run.shortfall:
         notes.append(f"It would not fit on this machine: {run.shortfall}.")
-    if run.workload.data.sample_bytes is None or (backend and run.model_info.parameters is None):
-        notes.append("The memory leaves out your own dataset or model, whose size is not known before a run.")
     record = _PlanRecord(
         **asdict(plan),
         parameters=run.model_info.parameters,
@@ -79,14 +80,28 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     yield "samples per step", f"{plan.samples_per_step:,} in each instance ({factors})"
     yield "global batch size", f"{plan.global_batch_size:,}"
     if plan.dataset_length is not None:
-        yield "dataset length", f"{plan.dataset_length:,} samples, {plan.steps_per_epoch:,} steps an epoch"
+        yield (
+            "dataset length",
+            f"{counted(plan.dataset_length, 'sample')}, {counted(plan.steps_per_epoch or 0, 'step')} an epoch",
+        )
     yield "steps", f"{plan.warmup_steps:,} to warm up, {plan.steps:,} measured"
-    if model.flops_per_sample:
-        yield "model", f"{model.parameters:,} parameters, {model.flops_per_sample / 1e9:.3g} GFLOP a sample"
     if backend:
+        yield "model", model_size(model.parameters, model.flops_per_sample)
         yield from backend.plan_rows(config, plan.instances)
-    yield "host memory", f"{size(memory.on_host(on_host))} in each instance"
+    is_partial = None in (memory.loader, memory.model, memory.activations if on_host else 0)
+    yield "host memory", f"{'at least ' * is_partial}{size(memory.on_host(on_host))} in each instance"
     in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""
-    yield "  loader", f"{size(memory.loader)}, at {size(memory.batch)} a step{in_shared}"
-    yield "  model and Adam", size(memory.model)
-    yield "  activations", size(memory.activations) + ("" if on_host else ", on the device")
+    yield (
+        "  loader",
+        _size(memory.loader) + (f", at {size(memory.batch)} a step{in_shared}" if memory.batch else ""),
+    )
+    if backend:
+        yield (
+            f"  model and {config.optimizer.name}" if config.benchmark.trains else "  model",
+            _size(memory.model),
+        )
+        yield "  activations", _size(memory.activations) + ("" if on_host else ", on the device")
+
+
+def _size(count: int | None) -> str:
+    return "unknown" if count is None else size(count)

@@ -1,4 +1,4 @@
-"""Measure a config's training throughput."""
+"""Measure a config's training or inference throughput."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ipubench.config import Config, config_files
 from ipubench.errors import Exit, InputError
 from ipubench.execution.observer import Observer
 from ipubench.launch.rank import find_rank
-from ipubench.measure.formatting import duration, number
+from ipubench.measure.formatting import counted, duration, number
 from ipubench.measure.result import Compilation
 from ipubench.planning.plan import Plan
 from ipubench.report.terminal import note_lines, result_lines
@@ -107,8 +107,8 @@ class Display(Observer):
         self.printed_notes = notes
         self._warmup, self._total = plan.warmup_steps, plan.warmup_steps + plan.steps
         where = f"{plan.instances} instances, " if plan.instances > 1 else ""
-        size = f"{plan.samples_per_step * plan.instances:,} samples a step"
-        steps = f"{plan.warmup_steps:,} warm-up and {plan.steps:,} measured steps"
+        size = f"{counted(plan.samples_per_step * plan.instances, 'sample')} a step"
+        steps = f"{plan.warmup_steps:,} warm-up and {counted(plan.steps, 'measured step')}"
         say(
             [
                 f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}",

@@ -1,17 +1,20 @@
 """YAML text to dotted keys, each with where it was written.
 
 Scalars stay text, for the schema to read by each field's type: YAML's own guesses make `1e-3` a string
-and `no` a boolean.
+and `no` a boolean. Only `workload.params` has no types, so there a value has the type that it looks like.
 """
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator
 
 import yaml
 
+from ipubench.config.dotted import child_key, is_param
+from ipubench.config.fields import EXPONENT_NOTATION
 from ipubench.errors import InputError
 
 MAX_BYTES = 256 * 1024
@@ -31,6 +34,10 @@ class Setting:
     """The folder of the file that it was written in."""
     alias_of: str | None = None
     """The key whose anchor it repeats."""
+    node: yaml.Node | None = None
+
+    def value_for(self, key: str) -> Any:
+        return _plain(self.node, typed=True) if self.node and is_param(key) else self.value
 
 
 def read_file(path: Path) -> dict[str, Setting]:
@@ -45,7 +52,7 @@ def read_file(path: Path) -> dict[str, Setting]:
 
 
 def read_override(key: str, text: str) -> dict[str, Setting]:
-    """The value of a list, or of a whole section, as written on the command line."""
+    """The value of a list, of a whole section or of a key in `workload.params`, as written on the command line."""
     return _Reader(f"--{key}", None).read(text, key)
 
 
@@ -96,10 +103,10 @@ class _Reader:
                     self._check(part)
 
     def _settings(self, key: str, node: yaml.Node, written: yaml.Node) -> dict[str, Setting]:
-        if not isinstance(node, yaml.MappingNode):
+        if not isinstance(node, yaml.MappingNode) or (is_param(key) and not node.value):
             first = self._first_use.setdefault(id(node), key)
             where = self._where(written.start_mark)
-            return {key: Setting(_plain(node), where, self._folder, None if first == key else first)}
+            return {key: Setting(_plain(node), where, self._folder, None if first == key else first, node)}
         merged: dict[str, Setting] = {}
         own: dict[str, Setting] = {}
         for name, value in self._pairs(node):
@@ -107,7 +114,7 @@ class _Reader:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = {**self._settings(key, source, name), **merged}
                 continue
-            found = self._settings(f"{key}.{name.value}" if key else name.value, value, name)
+            found = self._settings(child_key(key, name.value), value, name)
             for twice in own.keys() & found.keys():
                 raise InputError(f"{twice} is given twice: {own[twice].origin} and {found[twice].origin}")
             own.update(found)
@@ -125,9 +132,20 @@ class _Reader:
             yield name, value
 
 
-def _plain(node: yaml.Node) -> Any:
+def _plain(node: yaml.Node, typed: bool = False) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(child) for child in node.value]
+        return [_plain(child, typed) for child in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(name.value): _plain(value) for name, value in node.value}
+        yaml.constructor.SafeConstructor().flatten_mapping(node)
+        return {str(name.value): _plain(value, typed) for name, value in node.value}
+    if typed and node.tag in (_YAML + "int", _YAML + "float", _YAML + "bool"):
+        with contextlib.suppress(ValueError, KeyError):  # text under an explicit tag that does not suit it
+            return yaml.constructor.SafeConstructor().construct_object(node)
+    if (
+        typed
+        and isinstance(node, yaml.ScalarNode)
+        and not node.style
+        and EXPONENT_NOTATION.fullmatch(node.value)
+    ):
+        return float(node.value)
     return None if node.tag == _YAML + "null" else node.value

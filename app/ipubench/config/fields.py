@@ -10,6 +10,7 @@ from typing import Any, Literal, Optional, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from typing_extensions import Annotated
 
+EXPONENT_NOTATION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float16", "fp16", "half"), "FLOAT16"),
     **dict.fromkeys(("float32", "fp32", "float"), "FLOAT32"),
@@ -23,6 +24,7 @@ class Section(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
+        ser_json_inf_nan="constants",
         use_attribute_docstrings=True,
         protected_namespaces=(),
     )
@@ -50,9 +52,7 @@ def _not_bool(value: Any) -> Any:
 
 def _exponent_notation(value: Any) -> Any:
     """Let an integer be written as `1e3`. pydantic then accepts the float only if it is a whole number."""
-    is_exponent = isinstance(value, str) and re.fullmatch(
-        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value.strip()
-    )
+    is_exponent = isinstance(value, str) and EXPONENT_NOTATION.fullmatch(value.strip())
     return float(value) if is_exponent else _not_bool(value)
 
 

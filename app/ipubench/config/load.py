@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, Mapping, Union
 
 from ipubench.config.document import Setting, read_file, read_override
+from ipubench.config.dotted import flatten, is_param, normal_key, overlaid
 from ipubench.config.fields import Mark
-from ipubench.config.problems import C, check_is_config, validate
-from ipubench.config.schema import Config, flatten
+from ipubench.config.problems import check_is_config
+from ipubench.config.schema import Config
 from ipubench.errors import InputError
 
 MAX_FILES = 32
@@ -20,8 +21,10 @@ Source = Union[str, "os.PathLike[str]", Mapping[str, Any]]
 """A file, the name of a bundled config, or a dict of sections."""
 
 
-def load(schema: type[C], source: Source, overrides: Mapping[str, Any] | None = None) -> C:
-    """Read a config and check it against `schema`. `overrides` maps dotted keys to values."""
+def read_settings(
+    schema: type[Config], source: Source, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Setting]:
+    """A config's settings, not yet checked. `overrides` maps dotted keys to values."""
     if isinstance(source, Mapping):
         own = {key: Setting(value, "config") for key, value in flatten(source).items()}
         settings = _with_base(schema, own, [])
@@ -32,21 +35,24 @@ def load(schema: type[C], source: Source, overrides: Mapping[str, Any] | None = 
     for key in schema.marked(Mark.DATA_FILE):
         if key in settings:
             settings[key] = _located(settings[key])
-    return validate(schema, settings)
+    return settings
 
 
 def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     path = folder / os.path.expanduser(name)
     if os.path.exists(path):
         return path
-    package = Path(__file__).resolve().parents[1]
-    # A wheel carries the configs inside the package; a checkout has them beside app/.
-    home = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
-    bundled = {file.stem: file for file in sorted((home / "configs").glob("*.yaml"))}
+    bundled = {file.stem: file for file in sorted(bundled_folder().glob("*.yaml"))}
     for stem, file in bundled.items():
         if str(name) in (stem, file.name):
             return file
     raise InputError(f"the config {path} does not exist; the bundled ones are {', '.join(bundled)}")
+
+
+def bundled_folder() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel carries the configs inside the package; a checkout has them beside app/.
+    return (package / "bundled" if (package / "bundled").is_dir() else package.parents[1]) / "configs"
 
 
 def config_files(name: str | os.PathLike[str]) -> list[Path]:
@@ -92,9 +98,11 @@ def _with_base(schema: type[Config], own: dict[str, Setting], chain: list[Path])
 
 
 def _override(schema: type[Config], key: str, value: Any) -> dict[str, Setting]:
-    key = key.replace("-", "_")
+    key = normal_key(key)
     is_list = key in schema.all_keys() and isinstance(schema.all_keys()[key].default, tuple)
-    if isinstance(value, str) and (is_list or key in schema.all_sections()):
+    if isinstance(value, str) and (
+        (value and is_param(f"{key}.")) or is_list or key in schema.all_sections()
+    ):
         return read_override(key, value)
     return {key: Setting(None if value in ("null", "~") else value, "command line")}
 
@@ -104,7 +112,9 @@ def _apply(settings: dict[str, Setting], changes: Mapping[str, Setting]) -> None
     for key, setting in settings.items():
         if setting.alias_of and setting.alias_of in changes:
             settings[key] = replace(changes[setting.alias_of], alias_of=setting.alias_of)
-    settings.update(changes)
+    merged = overlaid(settings, changes)
+    settings.clear()
+    settings.update(merged)
 
 
 def _located(setting: Setting) -> Setting:

@@ -9,7 +9,8 @@ from typing import Any, Mapping, TypeVar
 from pydantic import ValidationError
 
 from ipubench.config.document import Setting
-from ipubench.config.schema import Config, nest
+from ipubench.config.dotted import PARAMS, is_param, nest
+from ipubench.config.schema import Config
 from ipubench.errors import InputError
 
 _MOST_SHOWN = 8
@@ -18,10 +19,9 @@ C = TypeVar("C", bound=Config)
 
 def validate(schema: type[C], settings: Mapping[str, Setting]) -> C:
     # A section whose keys are all commented out reads as null.
+    sections = {PARAMS, *schema.all_sections()}
     settings = {
-        key: found
-        for key, found in settings.items()
-        if key not in schema.all_sections() or found.value is not None
+        key: found for key, found in settings.items() if key not in sections or found.value is not None
     }
     _refuse(
         [
@@ -34,11 +34,11 @@ def validate(schema: type[C], settings: Mapping[str, Setting]) -> C:
         [
             f"{found.origin}: {_unknown(schema, key)}"
             for key, found in settings.items()
-            if key not in schema.all_keys()
+            if key not in schema.all_keys() and not is_param(key)
         ]
     )
     try:
-        return schema.model_validate(nest({key: found.value for key, found in settings.items()}))
+        return schema.model_validate(nest({key: found.value_for(key) for key, found in settings.items()}))
     except ValidationError as error:
         raise InputError(_joined(_wrong_values(error, settings))) from None
 
@@ -100,6 +100,8 @@ def _wrong_values(error: ValidationError, settings: Mapping[str, Setting]) -> li
         setting = settings[key]
         if key == "ipu_options.pipeline":
             reason = "should be a list of [module path, IPU number] pairs"
+        elif key == PARAMS:
+            reason = "should be a mapping"
         elif found["type"].startswith("bool"):
             reason = "should be true or false"
         reason = reason.replace("Input should", "should").replace("valid ", "").split(", unable")[0]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, Optional, Tuple
+from typing import Any, Dict, Literal, Optional, Tuple
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from typing_extensions import Annotated
 
 from ipubench.config.fields import Count, Natural, Positive, Section, Share, listed
@@ -14,7 +14,7 @@ class IpuOptions(Section):
     num_replicas: Count = 1
     """Replicas in one instance. On a CPU or GPU they run in turn. Under PopRun the launcher's count wins."""
     gradient_accumulation: Count = 1
-    """Micro-batches whose gradients each replica accumulates for one weight update."""
+    """Micro-batches whose gradients each replica accumulates for one weight update. Inference takes it as 1."""
     device_iterations: Count = 1
     """Weight updates in one step."""
     compile_only: bool = False
@@ -63,6 +63,8 @@ class Benchmark(Section):
     """`auto` is the IPU, else CUDA, else the CPU."""
     loader: Literal["auto", "poptorch", "native", "torch"] = "auto"
     """`auto` is PopTorch's on the IPU, else the native one."""
+    task: Literal["train", "inference"] = "train"
+    """Train the model, or run it in eval mode without gradients."""
     mode: Literal["train", "loader", "device"] = "train"
     """Measure the whole job, the loader with no model, or the model on one batch that stays on the device."""
     warmup_steps: Natural = 1
@@ -73,6 +75,12 @@ class Benchmark(Section):
     """The training step on a CPU or GPU. `plain` is the baseline, and what an IPU always runs."""
     micro_batches_per_pass: Optional[Count] = None
     """Most micro-batches in one forward pass. Null is 1, except where a tuned path chooses a count."""
+    compile: bool = False
+    """Compile the model with `torch.compile`, on a CPU or GPU."""
+    bfloat16: bool = False
+    """Run the model under bfloat16 autocast, on a CPU or GPU."""
+    channels_last: bool = False
+    """Keep 4-D weights and inputs in the channels-last layout, on a CPU or GPU."""
     keep_freed_memory: Optional[bool] = None
     """Make glibc keep freed memory for the next step. Null does so only for a tuned path on a CPU."""
     threads: Optional[Count] = None
@@ -81,6 +89,13 @@ class Benchmark(Section):
     """Longest wait for a batch or for another instance."""
     cuda: Cuda = Cuda()
 
+    @property
+    def trains(self) -> bool:
+        return self.task == "train"
+
 
 class Workload(Section):
     """Each workload adds the keys that select it."""
+
+    params: Dict[str, Any] = Field(default={})
+    """Any mapping: settings for your own code, or fields of a Hugging Face config."""

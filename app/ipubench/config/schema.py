@@ -10,25 +10,8 @@ from pydantic.fields import FieldInfo
 from typing_extensions import Self
 
 from ipubench.config import data_keys, run_keys, training_keys
+from ipubench.config.dotted import PARAMS, flatten, is_param, nest, overlaid
 from ipubench.config.fields import Follows, Mark, Section
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one mapping from dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        is_section = isinstance(value, Mapping)
-        flat.update(flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value})
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
-    return tree
 
 
 class Config(Section):
@@ -76,6 +59,8 @@ class Config(Section):
 
     def value(self, key: str) -> Any:
         """The value of a dotted key."""
+        if is_param(key):
+            return flatten(self.workload.params, PARAMS).get(key)
         return reduce(getattr, key.split("."), self)
 
     def quote(self, key: str) -> str:
@@ -88,15 +73,17 @@ class Config(Section):
 
     def replace(self, values: Mapping[str, Any]) -> Self:
         """A checked copy in which some dotted keys have new values."""
-        return self.model_validate(nest({**self.given(), **values}))
+        return self.model_validate(nest(overlaid(self.given(), values)))
 
     @model_validator(mode="after")
-    def _fill_in_followers(self) -> Self:
+    def _fill_in_derived_keys(self) -> Self:
         given = self.given()
         for key, field in self.all_keys().items():
             for annotation in field.metadata:
                 if isinstance(annotation, Follows) and key not in given:
                     _set_default(self, key, self.value(annotation.key))
+        if not self.benchmark.trains:
+            _set_default(self, "ipu_options.gradient_accumulation", 1)
         return self
 
 

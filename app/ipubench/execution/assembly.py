@@ -3,45 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
 import random
 import time
-from dataclasses import replace
+from functools import partial
 from typing import Any, Iterator
 
 import numpy as np
 import torch
 
-from ipubench.backends.batches import call_with
+from ipubench.backends.batches import StepBatch
 from ipubench.backends.idle import NoDevice
 from ipubench.backends.protocol import Backend, Executor, Setup
 from ipubench.backends.registry import choose_backend, usual_backend
 from ipubench.config import Config, flatten
 from ipubench.errors import InputError
-from ipubench.execution.feed import Feed, open_loader
+from ipubench.execution.arguments import argument_adapter
+from ipubench.execution.feed import open_feed
 from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
-from ipubench.execution.preflight import Preflight, preflight, under_launcher
+from ipubench.execution.preflight import Preflight, preflight, reported, under_launcher
 from ipubench.host.allocator import keeping_freed_memory
 from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import find_rank
 from ipubench.measure import planted
 from ipubench.planning.plan import make_plan
-from ipubench.workloads.failures import Failure
-from ipubench.workloads.registry import Selection, select
+from ipubench.workloads.registry import select
 
 
 @contextlib.contextmanager
 def assemble(config: Config, observer: Observer, profile: bool = False) -> Iterator[Job]:
     """Whatever fails, here or in the caller's block, is raised as an InputError or a RunError."""
     rank = find_rank()
-    try:
-        with joined(rank, config.benchmark.timeout_seconds) as group, contextlib.ExitStack() as stack:
-            run, notes = _decide(config, group, profile)
-            yield _build(run, notes, group, observer, stack)
-    except (Exception, SystemExit) as error:
-        raise Failure.of(error, select(config).user_modules).as_error() from error
+    with reported(select(config)), joined(
+        rank, config.benchmark.timeout_seconds
+    ) as group, contextlib.ExitStack() as stack:
+        run, notes = _decide(config, group, profile)
+        yield _build(run, notes, group, observer, stack)
 
 
 def keeps_freed_memory(config: Config) -> bool:
@@ -60,7 +58,7 @@ def _decide(config: Config, group: Group, profile: bool) -> tuple[Preflight, lis
     run = preflight(backend.with_profiling(config) if backend and profile else config, backend, group.rank)
     if run.shortfall:
         raise InputError(run.shortfall)
-    return run, [*notes, *filter(None, [why, planted.note()])]
+    return run, [*notes, *filter(None, [why, planted.note()]), *run.notes]
 
 
 def _build(
@@ -80,10 +78,9 @@ def _build(
     if backend:
         _seed(config.trainer.random_seed)
         model = run.workload.model.build(run.workload.data, backend.runs_eagerly)
-        info = replace(info, parameters=sum(parameter.numel() for parameter in model.parameters()))
         setup = Setup(
             model,
-            config,
+            _with_pass_size_for(config, data.dataset),
             rank.world_size,
             rank.local_index,
             rank.local_world_size,
@@ -96,16 +93,20 @@ def _build(
 
     start = time.perf_counter()
     loading = stack.enter_context(contextlib.ExitStack())
-    feed = Feed(loading.enter_context(open_loader(run, data, rank)), plan, config.train_iterator.num_workers)
-    stream = loading.enter_context(contextlib.closing(feed.batches()))
+    pass_samples = config.train_iterator.batch_size * (
+        executor.facts().micro_batches_per_pass if executor else 1
+    )
+    feed = loading.enter_context(open_feed(run, data, plan, rank, pass_samples))
+    stream: Iterator[StepBatch] = loading.enter_context(contextlib.closing(feed.batches()))
     first = [next(stream)]
     loaded = time.perf_counter()
     if model is not None and executor:
-        _check_fields(run.workload, model, first[0])
+        adapt = argument_adapter(run.workload, model, first[0].parts[0])
+        first, stream = [first[0].map_parts(adapt)], map(partial(StepBatch.map_parts, change=adapt), stream)
         executor.compile(first[0])
     compiled = time.perf_counter()
     # The first batch is popped, so that nothing holds its buffer once it has been used.
-    batches: Iterator[Any] = itertools.chain((first.pop() for _ in range(1)), stream)
+    batches: Iterator[StepBatch] = itertools.chain((first.pop() for _ in range(1)), stream)
     if executor and config.benchmark.mode == "device":
         batches = itertools.repeat(executor.make_resident(next(batches)))
         loading.close()
@@ -115,11 +116,13 @@ def _build(
         plan=plan,
         group=group,
         workload=run.workload,
+        model=model,
         model_info=info,
         backend=backend,
         executor=executor,
         device=device,
         loader_name=run.loader,
+        has_own_collate=hasattr(data.dataset, "collate_fn"),
         feed=feed,
         batches=batches,
         first_batch_seconds=loaded - start,
@@ -155,14 +158,11 @@ def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor
     executor.close()
 
 
-def _check_fields(workload: Selection, model: torch.nn.Module, batch: Any) -> None:
-    """The dataset and the model may come from different workloads."""
-    signature = inspect.signature(model.forward)
-    try:
-        call_with(signature.bind, batch)
-    except TypeError as error:
-        raise InputError(
-            f"the fields of a batch from {workload.data.label} do not fit "
-            f"forward({', '.join(signature.parameters)}) of {workload.model.label}: {error}; "
-            "see the config's workload section"
-        ) from None
+def _with_pass_size_for(config: Config, dataset: Any) -> Config:
+    """What a collate function makes cannot be cut or joined, so it must make whole passes of one size."""
+    if not hasattr(dataset, "collate_fn"):
+        return config
+    in_update = config.ipu_options.gradient_accumulation * config.ipu_options.num_replicas
+    asked = min(config.benchmark.micro_batches_per_pass or 1, in_update)
+    joined = next(count for count in range(asked, 0, -1) if in_update % count == 0)
+    return config.replace({"benchmark.micro_batches_per_pass": joined})

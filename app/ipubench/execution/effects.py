@@ -8,8 +8,9 @@ from ipubench.backends.protocol import Backend
 from ipubench.backends.registry import all_backends
 from ipubench.config import Config
 from ipubench.config.data_keys import TrainIterator
+from ipubench.config.dotted import PARAMS
 from ipubench.config.fields import Mark
-from ipubench.workloads.registry import select
+from ipubench.workloads.registry import select, unread_keys
 
 
 def without_effect(config: Config, backend: Backend | None, loader: str) -> list[str]:
@@ -35,11 +36,11 @@ def _under(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
 
 
 def _ignored_prefixes(config: Config, backend: Backend | None, loader: str) -> Iterator[str]:
-    workload = select(config)
-    read = workload.data.keys + (workload.model.keys if backend else ())
-    workload_keys = config.all_keys().keys() - Config.all_keys().keys()
-    unread = workload_keys.difference(_under(workload_keys, read))
+    unread = unread_keys(config, with_model=backend is not None)
     yield from (f"{key}." for key in [*unread, *config.marked(Mark.UNUSED)])
+    workload = select(config)
+    if not _under([PARAMS], workload.data.keys + (workload.model.keys if backend else ())):
+        yield f"{PARAMS}."
     if config.benchmark.steps is not None:
         yield "trainer.num_epochs"
     yield from _of_backend(config, backend)
@@ -50,9 +51,16 @@ def _of_backend(config: Config, backend: Backend | None) -> Iterator[str]:
     for other in all_backends():
         yield from other.ignored_keys(config) if other is backend else other.own_keys
     if not (backend and backend.runs_eagerly):
-        yield from ("benchmark.path", "benchmark.micro_batches_per_pass")
+        eager = ("path", "micro_batches_per_pass", "compile", "bfloat16", "channels_last")
+        yield from (f"benchmark.{key}" for key in eager)
     if backend is None:
-        yield from ("optimizer.", "scheduler.", "trainer.dtype", "benchmark.backend")
+        yield from ("trainer.dtype", "benchmark.backend")
+    if backend is None or not config.benchmark.trains:
+        yield from ("optimizer.", "scheduler.", "benchmark.cuda.fused_optimizer")
+    if not config.benchmark.trains:
+        yield from ("ipu_options.gradient_accumulation", "benchmark.micro_batches_per_pass")
+    if config.optimizer.name != "sgd":
+        yield "optimizer.momentum"
 
 
 def _of_loader(iterator: TrainIterator, loader: str) -> Iterator[str]:

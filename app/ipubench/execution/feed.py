@@ -1,43 +1,58 @@
-"""One instance's shard of a dataset, as an endless stream of batches that each hold a whole step."""
+"""An endless stream of whole steps from a loader."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-from dataclasses import dataclass
-from typing import Any, Generator, Iterable, Iterator
+from typing import Any, Generator, Iterable, Iterator, Mapping
 
-import torch
-from torch.utils.data import IterableDataset
-
-from ipubench.backends.registry import provider_of
-from ipubench.config import Config
+from ipubench.backends.batches import StepBatch, tensors_in
 from ipubench.errors import InputError
+from ipubench.execution.loaders import open_loader
 from ipubench.execution.preflight import Preflight
-from ipubench.execution.worker_errors import recording_errors
 from ipubench.launch.rank import RankInfo
-from ipubench.loader import DataLoader
 from ipubench.measure.formatting import counted
-from ipubench.planning.plan import Plan, samples_per_step
-from ipubench.planning.prefetch import prefetch
+from ipubench.planning.plan import Plan
 from ipubench.workloads.protocol import OpenDataset
+
+
+@contextlib.contextmanager
+def open_feed(
+    run: Preflight, data: OpenDataset, plan: Plan, rank: RankInfo, pass_samples: int
+) -> Iterator[Feed]:
+    """The user's dataset is collated one pass at a time, as their own loader would do it."""
+    is_general = run.loader in ("native", "torch")
+    updates = run.config.ipu_options.device_iterations
+    by_pass = (
+        is_general
+        and not run.workload.data.fixed_shapes
+        and plan.samples_per_step // updates % pass_samples == 0
+    )
+    size = pass_samples if by_pass else plan.samples_per_step
+    with open_loader(run, data, rank, size) as loader:
+        yield Feed(loader, plan, plan.samples_per_step // size, run.config.train_iterator.num_workers)
 
 
 class Feed:
     """Repeats a loader's epochs, so that every instance can take the same number of steps."""
 
-    def __init__(self, loader: Iterable[Any], plan: Plan, workers: int) -> None:
+    def __init__(self, loader: Iterable[Any], plan: Plan, parts_per_step: int, workers: int) -> None:
         self._loader, self._plan, self._workers = loader, plan, max(workers, 1)
+        self._parts_per_step = parts_per_step
         self._first_epoch_steps: int | None = None
 
-    def batches(self) -> Generator[Any, None, None]:
+    def batches(self) -> Generator[StepBatch, None, None]:
         while True:
             steps = 0
+            parts: list[Any] = []
             # One iter() call per epoch: a second call restarts the worker of PopTorch's Async loader.
-            for batch in self._loader:
-                steps += 1
-                yield batch
-                del batch  # so that the loader can reuse its buffer for the next one
+            for part in self._loader:
+                _check_not_empty(part)
+                parts.append(part)
+                del part  # so that the loader can reuse its buffer once the step is over
+                if len(parts) == self._parts_per_step:
+                    steps += 1
+                    yield StepBatch(parts, self._plan.samples_per_step)
+                    parts = []
             if not steps:
                 raise InputError(self._why_empty())
             self._first_epoch_steps = self._first_epoch_steps or steps
@@ -68,87 +83,8 @@ class Feed:
         )
 
 
-@contextlib.contextmanager
-def open_loader(run: Preflight, data: OpenDataset, rank: RankInfo) -> Iterator[Iterable[Any]]:
-    """The configured loader over this instance's shard of the data."""
-    config, dataset = run.config, data.dataset
-    if isinstance(dataset, IterableDataset) and rank.world_size > 1 and not data.splits_itself:
-        dataset = _StreamShard(dataset, rank)
-    with contextlib.ExitStack() as stack:
-        if run.loader == "native":
-            device = run.backend.loader_device(config, rank) if run.backend else None
-            yield stack.enter_context(contextlib.closing(_native_loader(config, dataset, rank, device)))
-            return
-        dataset = stack.enter_context(recording_errors(dataset, run.workload.user_modules))
-        if run.loader == "torch":
-            loader = torch.utils.data.DataLoader(dataset, **_loader_arguments(config, dataset, rank, "torch"))
-            # torch's loader stops its workers when their iterator is dropped.
-            stack.callback(setattr, loader, "_iterator", None)
-            yield loader
-        else:
-            yield stack.enter_context(
-                provider_of(run.loader).open_loader(config, dataset, rank, data.splits_itself)
-            )
-
-
-class _StreamShard(IterableDataset[Any]):
-    """Shards an IterableDataset: of N instances, each takes every Nth sample."""
-
-    def __init__(self, stream: IterableDataset[Any], rank: RankInfo) -> None:
-        self.stream, self._rank = stream, rank
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.stream, self._rank.index, None, self._rank.world_size)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "stream" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.stream, name)
-
-
-@dataclass(frozen=True)
-class _ShardSampler:
-    """One instance's indices. With every Nth index, a weight update sees the same samples for any N."""
-
-    indices: range
-    endless: bool
-    """Run on into the next epoch, so that the loader prefetches across the boundary."""
-
-    def __iter__(self) -> Iterator[int]:
-        return itertools.chain.from_iterable(
-            itertools.repeat(self.indices) if self.endless else [self.indices]
-        )
-
-
-def _native_loader(
-    config: Config, dataset: Any, rank: RankInfo, device: torch.device | None
-) -> DataLoader[Any]:
-    iterator = config.train_iterator
-    return DataLoader(
-        dataset,
-        **_loader_arguments(config, dataset, rank, "native"),
-        seed=config.train_dataset.random_seed + rank.index,
-        worker_mode=iterator.worker_mode,
-        use_background_prefetcher=bool(prefetch(iterator, "native").batches and not iterator.num_workers),
-        target_device=device,
-    )
-
-
-def _loader_arguments(config: Config, dataset: Any, rank: RankInfo, loader: str) -> dict[str, Any]:
-    """The keyword arguments that torch's loader and the native one share."""
-    iterator, step = config.train_iterator, samples_per_step(config)
-    ahead = prefetch(iterator, loader)
-    arguments = {
-        "batch_size": step,
-        "drop_last": True,
-        "num_workers": iterator.num_workers,
-        "collate_fn": getattr(dataset, "collate_fn", None),
-    }
-    if not isinstance(dataset, IterableDataset):
-        used = len(dataset) - len(dataset) % (step * rank.world_size)
-        arguments["sampler"] = _ShardSampler(range(rank.index, used, rank.world_size), ahead.across_epochs)
-    if ahead.batches:
-        arguments.update(prefetch_factor=ahead.factor, timeout=config.benchmark.timeout_seconds)
-    if iterator.num_workers:
-        arguments["persistent_workers"] = iterator.persistent_workers
-    return arguments
+def _check_not_empty(part: Any) -> None:
+    tensors = tensors_in(part)
+    has_no_fields = part is None or (isinstance(part, (Mapping, list, tuple)) and not part)
+    if has_no_fields or (tensors and not any(tensor.numel() for tensor in tensors)):
+        raise InputError("a batch is empty; the dataset's collate_fn must keep at least one sample")

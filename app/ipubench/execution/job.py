@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Iterator
 
-from ipubench.backends.batches import sample_count
+import torch
+
+from ipubench.backends.batches import StepBatch
 from ipubench.backends.protocol import Backend, Executor
 from ipubench.config import Config
 from ipubench.execution.feed import Feed
@@ -24,15 +26,17 @@ class Job:
     plan: Plan
     group: Group
     workload: Selection
+    model: torch.nn.Module | None
     model_info: ModelInfo
     backend: Backend | None
-    """None, like the executor, where the loader is measured alone."""
+    """None, like the model and the executor, where the loader is measured alone."""
     executor: Executor | None
     device: Device
     """What takes the steps: the executor, if there is one."""
     loader_name: str
+    has_own_collate: bool
     feed: Feed
-    batches: Iterator[Any]
+    batches: Iterator[StepBatch]
     first_batch_seconds: float
     compile_seconds: float
     no_effect: list[str]
@@ -48,7 +52,7 @@ class Job:
         is_loading = self.config.benchmark.mode != "device"
         return prefetch(self.config.train_iterator, self.loader_name).batches if is_loading else 0
 
-    def steps(self, batches: Iterator[Any] | None = None) -> Iterator[Step]:
-        for step in timed_steps(batches or self.batches, self.device, sample_count):
+    def steps(self, batches: Iterator[StepBatch] | None = None) -> Iterator[Step]:
+        for step in timed_steps(batches or self.batches, self.device, lambda batch: batch.samples):
             check_loss(step)
             yield step

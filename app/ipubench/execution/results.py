@@ -8,14 +8,18 @@ from typing import Dict, Iterable, List
 
 import torch
 
+from ipubench.backends.schedule import learning_rate
 from ipubench.execution.caveats import caveats
+from ipubench.execution.inspection import with_parameter_counts
 from ipubench.execution.job import Job
+from ipubench.execution.sampled_flops import FlopCount
+from ipubench.execution.tokens import PADDED, REAL
 from ipubench.execution.windows import Measurement
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.measure.loop import Step
 from ipubench.measure.machine import environment
 from ipubench.measure.records import Part
-from ipubench.measure.result import Compilation, Environment, Result
+from ipubench.measure.result import Compilation, Environment, OptimizerUse, Result
 from ipubench.measure.window import Window, check_updates, timing
 from ipubench.workloads.protocol import Consumed, Totals
 
@@ -38,20 +42,30 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
     timed = timing([Window(report.host, report.steps) for report in reports])
     measured = _summed(report.measured_totals for report in reports)
     whole_run = _summed([measured, *(report.discarded_totals for report in reports)])
-    executor, sample_flops = job.executor, job.model_info.flops_per_sample
+    executor, sampler = job.executor, measurement.measured.flop_sampler
+    # Before the FLOPs are counted, which would add to the device's peak memory.
     facts = executor.facts() if executor else None
+    flops = (
+        sampler.count(job.model)
+        if sampler and job.model is not None
+        else FlopCount(job.model_info.flops_per_sample)
+    )
+    sample_flops = flops.per_sample
+    has_tokens = bool(measured.get(PADDED))
     matmul_flops = executor.matmul_flops() if executor and sample_flops else None
     result = Result(
         **dict(timed),
         **job.workload.data.figures(Consumed(timed.samples_per_sec, timed.seconds, measured, whole_run)),
         started=started,
+        task=job.config.benchmark.task,
         mode=job.config.benchmark.mode,
         backend=job.backend_name,
         loader=job.loader_name,
         data=job.workload.data.kind,
         path=facts.path if facts else None,
         compute_dtype=facts.compute_dtype if facts else None,
-        parameters=job.model_info.parameters,
+        parameters=None if job.model is None else with_parameter_counts(job.model_info, job.model).parameters,
+        optimizer=_optimizer_use(job, measurement),
         micro_batches_per_pass=facts.micro_batches_per_pass if facts else None,
         plan=job.plan,
         compile_seconds=job.compile_seconds,
@@ -59,6 +73,9 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
         warmup_seconds=sum(step.seconds for run in measurement.discarded for step in run.steps),
         peak_memory_bytes=max(report.peak_memory_bytes for report in reports),
         peak_device_memory_bytes=facts.peak_memory_bytes if facts else None,
+        tokens_per_sec=measured[REAL] / timed.seconds if has_tokens and REAL in measured else None,
+        padded_tokens_per_sec=measured[PADDED] / timed.seconds if has_tokens else None,
+        flops_per_sample=sample_flops,
         tflops=timed.samples_per_sec * sample_flops / 1e12 if sample_flops else None,
         matmul_tflops=matmul_flops * job.plan.instances / 1e12 if matmul_flops else None,
         notes=[*job.notes, *(facts.notes if facts else ()), *job.feed.notes()],
@@ -67,7 +84,12 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
         config=job.config.to_dict(),
     )
     core_wait = max(report.core_wait_seconds for report in reports)
-    notes = [*caveats(result, job, core_wait), *job.workload.data.caveats(result), measurement.note]
+    notes = [
+        *caveats(result, job, core_wait),
+        *job.workload.data.caveats(result),
+        flops.note,
+        measurement.note,
+    ]
     return result.with_notes(*filter(None, notes))
 
 
@@ -77,6 +99,17 @@ def make_compilation(job: Job) -> Compilation:
         plan=job.plan,
         environment=_environment(job),
         config=job.config.to_dict(),
+    )
+
+
+def _optimizer_use(job: Job, measurement: Measurement) -> OptimizerUse | None:
+    if not (job.executor and job.config.benchmark.trains):
+        return None
+    first = sum(len(run.steps) for run in measurement.discarded)
+    return OptimizerUse(
+        name=job.config.optimizer.name,
+        first_learning_rate=learning_rate(job.config, first),
+        last_learning_rate=learning_rate(job.config, first + job.plan.steps - 1),
     )
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Iterator
+from typing import Iterator
 
+from ipubench.backends.batches import StepBatch
 from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
+from ipubench.execution.sampled_flops import FlopSampler
+from ipubench.execution.tokens import TokenCounter
 from ipubench.host.machine import core_wait_seconds
 from ipubench.measure.head_start import had_head_start, waited_longer
 from ipubench.measure.loop import Step
@@ -23,7 +26,8 @@ class StepRun:
 
     steps: list[Step]
     totals: Totals
-    """From the dataset's batch counter."""
+    """From the token counter and the dataset's own."""
+    flop_sampler: FlopSampler | None
     core_wait_seconds: float
 
 
@@ -37,13 +41,13 @@ class Measurement:
 
 def take_measurement(job: Job, observer: Observer) -> Measurement:
     plan, workers = job.plan, job.config.train_iterator.num_workers
-    warmup = _step_run(job, 1, plan.warmup_steps, observer)
+    warmup = run_steps(job, 1, plan.warmup_steps, observer)
     job.group.gather("the end of the warm-up")
-    first = _step_run(job, plan.warmup_steps + 1, plan.steps, observer)
+    first = run_steps(job, plan.warmup_steps + 1, plan.steps, observer)
     is_suspect = had_head_start(first.steps, workers, job.batches_ahead, job.first_batch_seconds)
     if not any(job.group.gather("the end of the steps", is_suspect)):
         return Measurement([warmup], first)
-    second = _step_run(job, plan.warmup_steps + 1, plan.steps, observer)
+    second = run_steps(job, plan.warmup_steps + 1, plan.steps, observer)
     # One late stall looks like a head start, and replacing those steps by faster ones would flatter the rate too.
     was_flattered = is_suspect and waited_longer(second.steps, first.steps)
     if any(job.group.gather("the end of the repeated steps", was_flattered)):
@@ -51,7 +55,7 @@ def take_measurement(job: Job, observer: Observer) -> Measurement:
     return Measurement([warmup], first, _STALLED)
 
 
-def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
+def _take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer: Observer) -> list[Step]:
     """`first` is the number of the first of these steps in the run, counted from 1."""
     taken = []
     for number, step in enumerate(islice(steps, count), first):
@@ -62,13 +66,23 @@ def take_steps(job: Job, steps: Iterator[Step], first: int, count: int, observer
     return taken
 
 
-def _step_run(job: Job, first: int, count: int, observer: Observer) -> StepRun:
-    counter, waited = job.workload.data.counter(), core_wait_seconds()
+def run_steps(job: Job, first: int, count: int, observer: Observer) -> StepRun:
+    counter, tokens = job.workload.data.counter(), TokenCounter(job.model, job.has_own_collate)
+    sampler = None
+    if job.executor and job.backend and job.backend.runs_eagerly and job.model_info.flops_per_sample is None:
+        pass_samples = job.config.train_iterator.batch_size * job.executor.facts().micro_batches_per_pass
+        sampler = FlopSampler(count, pass_samples)
 
-    def add(batch: Any) -> Any:
+    def counted(batch: StepBatch) -> StepBatch:
+        tokens.add(batch)
+        if sampler:
+            sampler.add(batch)
         if counter:
-            counter.add(batch)
+            for part in batch.parts:
+                counter.add(part)
         return batch
 
-    steps = take_steps(job, job.steps(map(add, job.batches)), first, count, observer)
-    return StepRun(steps, counter.totals() if counter else {}, core_wait_seconds() - waited)
+    waited = core_wait_seconds()
+    steps = _take_steps(job, job.steps(map(counted, job.batches)), first, count, observer)
+    totals = {**tokens.totals(), **(counter.totals() if counter else {})}
+    return StepRun(steps, totals, sampler, core_wait_seconds() - waited)

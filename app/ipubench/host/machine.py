@@ -22,6 +22,11 @@ def cpu_name() -> str:
     return f"{name} ({', '.join(f'{key} {value}' for key, value in found.items())})" if found else name
 
 
+def has_bfloat16() -> bool:
+    """Whether the processor has bfloat16 instructions: AVX-512 BF16 or AMX on x86, BF16 on Arm."""
+    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", read_setting(Path("/proc/cpuinfo"))))
+
+
 def peak_memory_bytes() -> int:
     """This process's peak RSS, plus the private memory (USS) that its workers hold now.
 

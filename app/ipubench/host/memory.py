@@ -32,4 +32,4 @@ def size(count: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"
-    return f"{count / 2**10:,.1f} KiB"
+    return f"{count / 2**10:,.1f} KiB" if count >= 2**10 else f"{count:,.0f} bytes"

@@ -14,9 +14,14 @@ def duration(seconds: float) -> str:
     for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.1f} {unit}"
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{float(f'{seconds * 1000:.3g}'):g} ms"
 
 
 def counted(count: int, noun: str) -> str:
     """Such as "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def significant(value: float) -> str:
+    """At least one decimal and three digits, with separators but never an exponent."""
+    return f"{value:,.{max(1, 2 - math.floor(math.log10(abs(value) or 1)))}f}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Optional, Protocol
+from typing import Any, Callable, Iterator, Optional, Protocol, Tuple
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,12 @@ class Step:
     applied: int
     skipped: int
     peer_seconds: float
+    latencies: Tuple[float, ...] = ()
 
 
-class Done(Protocol):
+class Finished(Protocol):
+    """What a device reports of a step."""
+
     @property
     def loss(self) -> float | None: ...
     @property
@@ -28,11 +31,13 @@ class Done(Protocol):
     def skipped(self) -> int: ...
     @property
     def peer_wait(self) -> float: ...
+    @property
+    def latencies(self) -> tuple[float, ...]: ...
 
 
 class Device(Protocol):
     def step(self, batch: Any) -> None: ...
-    def finish(self) -> Done: ...
+    def finish(self) -> Finished: ...
 
 
 def timed_steps(
@@ -41,10 +46,10 @@ def timed_steps(
     count: Callable[[Any], int],
     clock: Callable[[], float] = time.perf_counter,
 ) -> Iterator[Step]:
-    """Steps without end; the clock starts with the first request. `count` gives a batch's samples.
+    """An endless series of steps; the clock starts with the first request. `count` gives a batch's samples.
 
-    The device is waited for after every step. So it is idle at both edges of any window, and the time of an
-    asynchronous one is never taken for the loader's.
+    The device is synchronised after every step. So it is idle at both edges of any window, and the time of an
+    asynchronous device is never counted as loader wait.
     """
     end = clock()
     while True:
@@ -57,5 +62,12 @@ def timed_steps(
         del batch  # so that the loader may refill its buffer
         end = clock()
         yield Step(
-            samples, end - start, arrived - asked, done.loss, done.applied, done.skipped, done.peer_wait
+            samples,
+            end - start,
+            arrived - asked,
+            done.loss,
+            done.applied,
+            done.skipped,
+            done.peer_wait,
+            done.latencies,
         )

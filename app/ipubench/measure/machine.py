@@ -17,7 +17,7 @@ from ipubench.measure.result import Commit, Environment
 
 
 def environment(device: str | None, threads: int, launcher: str | None) -> Environment:
-    loaded = [name for name in ("torch", "numpy", "poptorch") if name in sys.modules]
+    loaded = [name for name in ("torch", "numpy", "poptorch", "transformers") if name in sys.modules]
     versions: dict[str, str] = {
         name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded
     }

@@ -9,7 +9,7 @@ import os
 import time
 from typing import Any, Iterator
 
-from ipubench.measure.loop import Device, Done
+from ipubench.measure.loop import Device, Finished
 
 VARIABLE = "IPUBENCH_PLANTED_SLOWDOWN"
 
@@ -37,7 +37,7 @@ class _SlowDevice:
         self._start = time.perf_counter()
         self._device.step(batch)
 
-    def finish(self) -> Done:
+    def finish(self) -> Finished:
         done = self._device.finish()
         end = self._start + (time.perf_counter() - self._start) / (1 - self._share)
         while time.perf_counter() < end:

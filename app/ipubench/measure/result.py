@@ -47,6 +47,13 @@ class Speech(Part):
     unreadable: Dict[str, int]
 
 
+class OptimizerUse(Part):
+    name: str
+    first_learning_rate: float
+    last_learning_rate: float
+    """In the first and the last measured step."""
+
+
 class Timing(Part):
     """The fields of a result that come from the measured steps."""
 
@@ -56,6 +63,7 @@ class Timing(Part):
     interval: Tuple[float, float]
     loader_wait_fraction: float
     step_time_percentiles: Dict[str, float]
+    latency_percentiles: Optional[Dict[str, Optional[float]]] = None
     updates_applied: int
     updates_skipped: int
     instances: List[Instance]
@@ -70,6 +78,7 @@ class Result(Timing, Record, extra="allow"):
 
     kind: str = "train"
     started: str
+    task: str = "train"
     mode: str
     backend: Optional[str]
     loader: str
@@ -78,6 +87,7 @@ class Result(Timing, Record, extra="allow"):
     compute_dtype: Optional[str]
     parameters: Optional[int]
     micro_batches_per_pass: Optional[int]
+    optimizer: Optional[OptimizerUse] = None
     plan: Plan
     compile_seconds: float
     first_batch_seconds: float
@@ -85,6 +95,10 @@ class Result(Timing, Record, extra="allow"):
     peak_memory_bytes: int
     peak_device_memory_bytes: Optional[int]
     audio_seconds_per_sec: Optional[float] = None
+    real_time_factor: Optional[float] = None
+    tokens_per_sec: Optional[float] = None
+    padded_tokens_per_sec: Optional[float] = None
+    flops_per_sample: Optional[int] = None
     tflops: Optional[float]
     matmul_tflops: Optional[float]
     speech: Optional[Speech] = None

@@ -8,6 +8,20 @@ from typing import Sequence
 import numpy as np
 
 _BLOCKS = 10
+LATENCY_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99}
+
+
+def batches_needed(percentile: int) -> int:
+    """The fewest batches of which one is expected to lie above this percentile."""
+    return 100 // (100 - percentile)
+
+
+def latency_percentiles(latencies: Sequence[float]) -> dict[str, float | None]:
+    """None for a percentile that these batches are too few to show."""
+    return {
+        name: float(np.percentile(latencies, at)) if len(latencies) >= batches_needed(at) else None
+        for name, at in LATENCY_PERCENTILES.items()
+    }
 
 
 def t_quantile(risk: float, freedom: float) -> float:

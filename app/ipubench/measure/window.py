@@ -12,7 +12,7 @@ import numpy as np
 from ipubench.errors import RunError
 from ipubench.measure.loop import Step
 from ipubench.measure.result import Instance, Timing
-from ipubench.measure.statistics import rate_interval
+from ipubench.measure.statistics import latency_percentiles, rate_interval
 
 _STRAGGLER_RATIO = 1.2
 """An instance is a straggler when its own work takes this many times as long as the others'."""
@@ -38,6 +38,7 @@ def timing(windows: Sequence[Window]) -> Timing:
     losses = ([step.loss for step in across if step.loss is not None] for across in together)
     # The all-reduce keeps instances in lockstep, so the one that waits longest for data sets the job's wait.
     most_waiting = max(instances, key=lambda instance: instance.loader_wait_seconds)
+    latencies = [latency for window in windows for step in window.steps for latency in step.latencies]
     return Timing(
         samples=samples,
         seconds=slowest.seconds,
@@ -45,6 +46,7 @@ def timing(windows: Sequence[Window]) -> Timing:
         interval=rate_interval(rate, step_seconds),
         loader_wait_fraction=most_waiting.loader_wait_seconds / slowest.seconds,
         step_time_percentiles={f"p{at}": float(np.percentile(step_seconds, at)) for at in (50, 90, 99)},
+        latency_percentiles=latency_percentiles(latencies) if latencies else None,
         updates_applied=sum(step.applied for step in steps),
         updates_skipped=sum(step.skipped for step in steps),
         instances=instances,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Optional
 
 from ipubench.config import Config
 from ipubench.host.memory import SHARED_MEMORY, free_bytes, free_shared_bytes, size
@@ -10,57 +11,68 @@ from ipubench.planning.model_info import ModelInfo
 from ipubench.planning.plan import samples_per_step
 from ipubench.planning.prefetch import prefetch
 
-# A weight, its gradient and Adam's two moments, all in FLOAT32.
-_BYTES_PER_PARAMETER = 16
 _STEP_KEYS = "ipu_options.gradient_accumulation, train_iterator.batch_size or train_iterator.num_workers"
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Estimated bytes for one instance. A part whose size is unknown counts as 0."""
+    """Estimated bytes for one instance. None is unknown."""
 
-    batch: int
-    loader: int
-    shared: int
+    batch: Optional[int]
+    loader: Optional[int]
+    shared: Optional[int]
     """The part of `loader` that must fit in /dev/shm."""
-    model: int
-    """Weights, gradients and optimizer state."""
-    activations: int
+    model: Optional[int]
+    """Weights, and in training their gradients and the optimizer's state."""
+    activations: Optional[int]
     """Of one micro-batch."""
 
     def on_host(self, computes_on_host: bool) -> int:
-        """An accelerator holds the activations itself."""
-        return self.loader + self.model + (self.activations if computes_on_host else 0)
+        """The sum of the known parts. An accelerator holds the activations itself."""
+        return (self.loader or 0) + (self.model or 0) + (self.activations or 0) * computes_on_host
 
 
 def estimate_memory(
-    config: Config, loader: str, sample_bytes: int | None, model: ModelInfo, computes_on_host: bool
+    config: Config, loader: str, sample_bytes: int | None, model: ModelInfo | None, computes_on_host: bool
 ) -> Memory:
-    batch = (sample_bytes or 0) * samples_per_step(config)
+    """`model` is None where the loader is measured alone."""
     ahead = prefetch(config.train_iterator, loader).batches
-    bytes_per_value = 2 if config.trainer.dtype == "FLOAT16" and not computes_on_host else 4
-    activations = model.activation_bytes(bytes_per_value) if model.activation_bytes else 0
+    batch = _times(sample_bytes, samples_per_step(config))
+    is_half = config.benchmark.bfloat16 or (config.trainer.dtype == "FLOAT16" and not computes_on_host)
+    activations = model.activation_bytes(2 if is_half else 4) if model and model.activation_bytes else None
     return Memory(
         batch=batch,
-        loader=batch * (ahead + 2),
-        shared=batch * (ahead + 1) if ahead and loader != "native" else 0,
-        model=(model.parameters or 0) * _BYTES_PER_PARAMETER,
-        activations=activations * config.train_iterator.batch_size,
+        loader=_times(batch, ahead + 2),
+        shared=_times(batch, ahead + 1) if ahead and loader != "native" else 0,
+        model=_model_bytes(config, model) if model else 0,
+        activations=_times(activations, config.train_iterator.batch_size) if model else 0,
     )
+
+
+def _model_bytes(config: Config, model: ModelInfo) -> int | None:
+    """Everything is counted in FLOAT32."""
+    if model.parameters is None:
+        return None
+    trained = (model.parameters - model.frozen_parameters) * config.benchmark.trains
+    return 4 * (model.parameters + trained * (1 + config.optimizer.state_values))
+
+
+def _times(amount: int | None, count: int) -> int | None:
+    return None if amount is None else amount * count
 
 
 def shortfall(memory: Memory, model: ModelInfo, computes_on_host: bool, local_instances: int) -> str | None:
     """A sentence on what does not fit on this host and what to lower; None if the run fits."""
     needed, free = memory.on_host(computes_on_host) * local_instances, free_bytes()
     if needed > free:
-        if memory.model * local_instances > free:
-            fix = f"the weights and optimizer state alone take {size(memory.model)}, so use {model.size_keys}"
-        elif 2 * memory.loader * local_instances > needed:
+        if memory.model and memory.model * local_instances > free:
+            fix = f"the model alone takes {size(memory.model)}, so use {model.size_keys}"
+        elif 2 * (memory.loader or 0) * local_instances > needed:
             fix = f"lower {_STEP_KEYS}"
         else:
             fix = f"lower train_iterator.batch_size, or use {model.size_keys}"
         return f"this run needs {_exact(needed)} of memory, but {_exact(free)} are free; {fix}"
-    needed, free_shared = memory.shared * local_instances, free_shared_bytes()
+    needed, free_shared = (memory.shared or 0) * local_instances, free_shared_bytes()
     if free_shared is not None and needed > free_shared:
         return (
             f"this loader needs {_exact(needed)} of shared memory, but {_exact(free_shared)} are free in "

@@ -11,10 +11,11 @@ class ModelInfo:
     """The defaults describe a model about which nothing is known."""
 
     parameters: int | None = None
+    frozen_parameters: int = 0
     flops_per_sample: int | None = None
-    """Of the forward and backward pass."""
+    """Of the forward pass, and in training of the backward pass too."""
     activation_bytes: Callable[[int], int] | None = None
-    """An upper estimate of one sample's activation memory, given the bytes in one value."""
+    """An estimate of one sample's activation memory, given the bytes in one value."""
     size_keys: str = "a smaller model"
     """What to change when the weights do not fit in memory; it completes "use ..."."""
     joinable: bool = False

@@ -58,7 +58,7 @@ def make_plan(config: Config, instances: int, dataset_length: int | None) -> Pla
         instances=instances,
         samples_per_step=step,
         global_batch_size=step // updates * instances,
-        updates_per_step=updates,
+        updates_per_step=updates if benchmark.trains else 0,
         dataset_length=dataset_length,
         steps_per_epoch=steps_per_epoch,
         warmup_steps=warmup,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from itertools import groupby
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
+from ipubench.config import flatten
 from ipubench.host.memory import size
-from ipubench.measure.formatting import duration, number
-from ipubench.measure.result import Result
+from ipubench.measure.formatting import counted, duration, number, significant
+from ipubench.measure.result import OptimizerUse, Result
+from ipubench.measure.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
 
 
@@ -17,6 +19,8 @@ def what_ran(result: Result) -> str:
         parts[:0] = [f"{result.backend} backend", f"{result.path} path", str(result.compute_dtype)]
     if (result.micro_batches_per_pass or 1) > 1:
         parts.append(f"{result.micro_batches_per_pass} micro-batches a pass")
+    if result.task != "train":
+        parts.insert(0, result.task)
     if result.mode != "train":
         parts.append(f"{result.mode} alone")
     return ", ".join(parts)
@@ -26,11 +30,16 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     low, high = result.interval
     yield "95% interval", f"{number(low)} to {number(high)}, for this run"
     yield "ran", what_ran(result)
-    yield "measured", f"{result.samples:,} samples in {result.plan.steps:,} steps, {duration(result.seconds)}"
+    yield (
+        "measured",
+        f"{counted(result.samples, 'sample')} in {counted(result.plan.steps, 'step')}, {duration(result.seconds)}",
+    )
     yield (
         "step time",
         ", ".join(f"{at} {duration(time)}" for at, time in result.step_time_percentiles.items()),
     )
+    if result.latency_percentiles:
+        yield "batch latency", _latency(result.latency_percentiles)
     yield "loader wait", f"{result.loader_wait_fraction:.1%}"
     before = {
         "compile": result.compile_seconds,
@@ -38,6 +47,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         "warm-up": result.warmup_seconds,
     }
     yield "not measured", ", ".join(f"{name} {duration(round(time, 4))}" for name, time in before.items())
+    if result.optimizer:
+        yield "optimizer", _optimizer(result, result.optimizer)
     if result.losses:
         yield "loss", f"{result.losses[0]:.4g} to {result.losses[-1]:.4g}"
     on_device = result.peak_device_memory_bytes
@@ -47,13 +58,45 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     )
     for workload in all_workloads():
         yield from workload.result_rows(result)
-    if result.tflops:
-        peak = result.matmul_tflops or 0
-        # A peak below the run's own rate means that other work disturbed the probe.
-        share = (
-            f", MFU {result.tflops / peak:.0%} (of the measured matmul peak)" if peak >= result.tflops else ""
-        )
-        yield "compute", f"{result.tflops:.3g} TFLOP/s{share}; {result.parameters:,} parameters"
+    if result.padded_tokens_per_sec:
+        real = "unknown" if result.tokens_per_sec is None else number(result.tokens_per_sec)
+        yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
+    if result.backend:
+        yield "compute", f"{_compute(result)}; {model_size(result.parameters, result.flops_per_sample)}"
+
+
+def model_size(parameters: int | None, flops_per_sample: int | None) -> str:
+    flops = significant(flops_per_sample / 1e9) if flops_per_sample else "unknown"
+    return (
+        f"{'unknown' if parameters is None else format(parameters, ',')} parameters, {flops} GFLOP a sample"
+    )
+
+
+def _compute(result: Result) -> str:
+    if not result.tflops:
+        return "MFU unknown"
+    peak = result.matmul_tflops or 0
+    # A peak below the run's own rate means that other work disturbed the probe.
+    mfu = f", MFU {result.tflops / peak:.0%} (of the measured matmul peak)" if peak >= result.tflops else ""
+    return f"{significant(result.tflops)} TFLOP/s{mfu}"
+
+
+def _latency(percentiles: Mapping[str, float | None]) -> str:
+    return ", ".join(
+        f"{name} {duration(seconds)}"
+        if (seconds := percentiles.get(name)) is not None
+        else f"{name} needs {batches_needed(at)} batches"
+        for name, at in LATENCY_PERCENTILES.items()
+    )
+
+
+def _optimizer(result: Result, used: OptimizerUse) -> str:
+    settings = flatten(result.config)
+    peak, warmup = settings.get("optimizer.lr", 0), settings.get("scheduler.warmup_steps")
+    text = f"{used.name}, learning rate {used.first_learning_rate:.3g} to {used.last_learning_rate:.3g}"
+    if used.first_learning_rate <= used.last_learning_rate < peak / 2:
+        text += f", still rising towards {peak:g} over scheduler.warmup_steps {warmup}"
+    return text
 
 
 def instance_table(result: Result) -> list[list[str]]:

@@ -15,6 +15,7 @@ from ipubench.measure.result import Result
 from ipubench.report import charts, findings
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
+from ipubench.workloads.registry import relevant_settings
 
 KINDS = (Result, Comparison, SelfTest, Diagnosis, Tuning)
 _MAX_RUN_CARDS = 12
@@ -75,7 +76,7 @@ def _run_card(name: str, result: Result) -> _Card:
     plots += [charts.losses(result)] if result.losses else []
     collapsed = [
         ("Machine", _key_value_table(result.environment.model_dump())),
-        ("Config", _key_value_table(result.config)),
+        ("Config", _key_value_table(relevant_settings(result.config))),
     ]
     return _Card(
         f"{name}, {_commit(result)}" if result.environment.commit else name, summary, "", plots, collapsed
@@ -109,7 +110,7 @@ def _differing_settings(results: Sequence[Result]) -> Iterator[list[str]]:
             "backend": one.backend,
             "instances": one.plan.instances,
             "cpu": one.environment.cpu,
-            **flatten(one.config),
+            **relevant_settings(one.config),
         }
         for one in results
     ]

@@ -75,6 +75,8 @@ class DataSpec(Spec):
     dtype: str | None = None
     """The type of its floating-point fields, if the config decides it."""
     sample_bytes: int | None = None
+    fixed_shapes = False
+    """Its samples have one shape and the default collation, so a whole step can be collated at once."""
 
     @abstractmethod
     def open(self, rank: RankInfo) -> OpenDataset:
@@ -99,16 +101,23 @@ class DataSpec(Spec):
 class ModelSpec(Spec):
     has_tuned_path = False
     """It has a faster implementation for `benchmark.path: tuned`, which may also change the allocator."""
+    can_be_rebuilt = False
+    """Building it has no side effects, so a run may first build it without storage to see whether it fits."""
 
     @abstractmethod
     def build(self, data: DataSpec, eager: bool) -> torch.nn.Module:
-        """The model, in FLOAT32 on the host. Its `forward` takes a batch's fields and returns the mean loss.
+        """The model, in FLOAT32 on the host. Its `forward` takes a batch's fields.
 
-        The global random generators have just been seeded. `eager` is false where the backend compiles the
-        model to a static graph.
+        It returns the mean loss in training, and the model's output in inference. The global random generators
+        have just been seeded. `eager` is false where the backend compiles the model to a static graph.
         """
 
+    def notes(self) -> Iterable[str]:
+        """What the user should know about how this model is run."""
+        return ()
+
     def info(self) -> ModelInfo:
+        """What is known without building the model. ipubench finds out the rest by building it."""
         return ModelInfo()
 
     def check(self, data: DataSpec) -> None:

@@ -10,16 +10,18 @@ from pydantic import Field, create_model, model_validator
 from typing_extensions import Self
 
 from ipubench.backends.registry import all_backends
-from ipubench.config import Config, nest
-from ipubench.config.load import Source, load
+from ipubench.config import Config, flatten, nest
+from ipubench.config.load import Source, bundled_folder, read_settings
+from ipubench.config.problems import validate
 from ipubench.config.run_keys import Benchmark
 from ipubench.config.schema import combine
 from ipubench.workloads.conformer.workload import ConformerWorkload
 from ipubench.workloads.custom.workload import CustomWorkload
+from ipubench.workloads.huggingface.workload import HuggingFaceWorkload
 from ipubench.workloads.protocol import DataSpec, ModelSpec, Workload
 
 # A later workload takes precedence. The first one supplies whatever no other does.
-_WORKLOADS: list[Workload[Any]] = [ConformerWorkload(), CustomWorkload()]
+_WORKLOADS: list[Workload[Any]] = [ConformerWorkload(), HuggingFaceWorkload(), CustomWorkload()]
 
 
 def register_workload(workload: Workload[Any]) -> None:
@@ -53,7 +55,40 @@ def load_config(source: Source = "train", overrides: Mapping[str, Any] | None = 
 
     `overrides` maps dotted keys to values. Anything wrong raises a ValueError that names the cause.
     """
-    return load(config_schema(), source, overrides)
+    schema = config_schema()
+    settings = read_settings(schema, source, overrides)
+    config = validate(schema, settings)
+    if not any(workload.model(config) for workload in _WORKLOADS[1:]):
+        return config
+    # The default config sizes the default model. The user did not choose those keys for this other one.
+    inherited = {
+        key for key in unread_keys(config) & settings.keys() if settings[key].folder == bundled_folder()
+    }
+    return validate(schema, {key: setting for key, setting in settings.items() if key not in inherited})
+
+
+def unread_keys(config: Config, with_model: bool = True) -> set[str]:
+    """The workloads' keys that neither the selected dataset nor the model reads."""
+    selection = select(config)
+    return _workload_keys_outside(selection.data.keys + (selection.model.keys if with_model else ()))
+
+
+def relevant_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config as dotted keys, without the keys of other workloads that were left at their defaults."""
+    schema, settings = config_schema(), flatten(stored)
+    try:
+        selection = select(schema.model_validate(stored))
+    except ValueError:  # it comes from a later release
+        return settings
+    built_in = [spec for spec in (selection.data, selection.model) if not spec.user_modules]
+    foreign = _workload_keys_outside(tuple(key for spec in built_in for key in spec.keys))
+    defaults = flatten(schema().to_dict())
+    return {key: value for key, value in settings.items() if key not in foreign or value != defaults[key]}
+
+
+def _workload_keys_outside(prefixes: tuple[str, ...]) -> set[str]:
+    keys = config_schema().all_keys().keys() - Config.all_keys().keys()
+    return {key for key in keys if not f"{key}.".startswith(prefixes)}
 
 
 def config_schema() -> type[Config]:

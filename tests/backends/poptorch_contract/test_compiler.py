@@ -41,6 +41,12 @@ def test_a_pipeline_needs_enough_micro_batches(poptorch, options, model, wrap, c
     assert getattr(poptorch, wrap)(other, options(**{count: least}))(torch.ones(6, 3)).isfinite().all()
 
 
+def test_sharded_stages_need_no_extra_micro_batches(poptorch, options, model):
+    poptorch.BeginBlock(model.second, ipu_id=1)
+    sharded = options().setExecutionStrategy(poptorch.ShardedExecution(poptorch.AutoStage.AutoIncrement))
+    assert poptorch.inferenceModel(model, sharded)(torch.ones(6, 3)).isfinite().all()
+
+
 @pytest.mark.parametrize(("setter", "value"), [("useIpuId", 0), ("useIpuModel", True)])
 def test_an_offline_target_excludes_a_device_id_and_the_simulator(poptorch, model, setter, value):
     options = getattr(poptorch.Options().useOfflineIpuTarget(), setter)(value)

@@ -17,6 +17,7 @@ from poptorch.options import (
     OutputMode,
     PipelinedExecution,
     ReductionType,
+    ShardedExecution,
     TensorLocationSettings,
     free_ipus,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "OutputMode",
     "PipelinedExecution",
     "ReductionType",
+    "ShardedExecution",
     "SharingStrategy",
     "TensorLocationSettings",
     "custom_op",

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from poptorch import ops, optim
-from poptorch.options import Error, Options, OutputMode, ReductionType, free_ipus
+from poptorch.options import Error, Options, OutputMode, ReductionType, ShardedExecution, free_ipus
 
 executors = []
 _DEVICE_TYPES = {torch.int64: torch.int32, torch.float64: torch.float32}
@@ -41,10 +41,16 @@ class _Executor:
             raise Error(
                 "A buffer or parameter is reassigned within the model when calling the forward method."
             )
+        values = self.options.values
+        is_updated = any(not buffer.equal(saved) for buffer, saved in buffers)
+        if is_updated and self.options.replication_factor > 1 and values.get("broadcastBuffers", True):
+            raise Error("PopTorch does not support broadcasting buffers.")
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
         ipus = self.trace.ipus
-        self._check_graph(stages=1 + sum(before != after for before, after in zip(ipus, ipus[1:])))
+        changes = sum(before != after for before, after in zip(ipus, ipus[1:]))
+        is_sharded = isinstance(values.get("setExecutionStrategy"), ShardedExecution)
+        self._check_graph(stages=1 if is_sharded else 1 + changes)
         self._check_device(ipus=(max(ipus) + 1) * self.options.replication_factor)
         self._signature = _signature(inputs)
 

@@ -22,8 +22,8 @@ class Trace:
     """For each CTC loss, how many classes the IPU's planner would copy to every tile."""
 
 
-class _BuiltInCtc(TorchFunctionMode):
-    """PopTorch's own handling of `F.ctc_loss`."""
+class _BuiltInLosses(TorchFunctionMode):
+    """PopTorch's own handling of losses."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -32,6 +32,9 @@ class _BuiltInCtc(TorchFunctionMode):
                 raise Error('CTCLoss with reduction="none" is currently not supported')
             _check_ctc_shapes(*args[:2])
             _active[-1].ctc_classes.append(args[0].shape[2])
+        if func in (F.cross_entropy, F.nll_loss) and args[1].dtype == torch.int32:
+            # An IPU has no int64, so PopTorch takes int32 labels, which the CPU's kernel refuses.
+            args = (args[0], args[1].long(), *args[2:])
         return func(*args, **kwargs)
 
 
@@ -39,7 +42,7 @@ class _BuiltInCtc(TorchFunctionMode):
 def tracing():
     _active.append(Trace())
     try:
-        with _BuiltInCtc():
+        with _BuiltInLosses():
             yield _active[-1]
     finally:
         _active.pop()

@@ -23,10 +23,18 @@ def free_ipus():
     return int(os.environ.get("STANDIN_IPUS", 64))
 
 
-class PipelinedExecution:
+class _Strategy:
     def __init__(self, stage=AutoStage.SameAsIpu):
         assert isinstance(stage, AutoStage)
         self.stage = stage
+
+
+class PipelinedExecution(_Strategy):
+    pass
+
+
+class ShardedExecution(_Strategy):
+    pass
 
 
 class TensorLocationSettings:
@@ -123,7 +131,8 @@ class Options(_Group):
     useIpuModel = _setter("useIpuModel", bool)
     useIpuId = _setter("useIpuId", int)
     outputMode = _setter("outputMode", OutputMode)
-    setExecutionStrategy = _setter("setExecutionStrategy", PipelinedExecution)
+    setExecutionStrategy = _setter("setExecutionStrategy", _Strategy)
+    broadcastBuffers = _setter("broadcastBuffers", bool)
     enableExecutableCaching = _setter("enableExecutableCaching", (str, type(None)))
     enableProfiling = _setter("enableProfiling", str)
     replication_factor = _getter("replicationFactor")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Iterator
 
 from ipubench.backends.protocol import Backend, Executor, Setup, Suggestion, Unavailable
 from ipubench.config import Config
+from ipubench.host.machine import has_bfloat16
 from ipubench.launch.rank import RankInfo
 
 if TYPE_CHECKING:
@@ -29,6 +30,13 @@ class CpuBackend(Backend):
 
     def is_installed(self) -> bool:
         return True
+
+    def warnings(self, config: Config) -> Iterator[str]:
+        if config.benchmark.bfloat16 and not has_bfloat16():
+            yield (
+                "This processor has no bfloat16 instructions, so benchmark.bfloat16 is emulated: expect it to be "
+                "slower than FLOAT32, perhaps many times over."
+            )
 
     def suggest(self, config: Config, cores: int) -> Suggestion | None:
         if (config.benchmark.threads or cores) < cores:
@@ -65,6 +73,6 @@ class CudaBackend(Backend):
         return torch.cuda.max_memory_reserved() <= _SHAREABLE_GPU_FRACTION * torch.cuda.mem_get_info()[1]
 
     def suggest(self, config: Config, cores: int) -> Suggestion | None:
-        if config.benchmark.cuda.compile:
+        if config.benchmark.compile or config.benchmark.cuda.compile:
             return None
-        return Suggestion("Compiling the model may help.", {"benchmark.cuda.compile": True})
+        return Suggestion("Compiling the model may help.", {"benchmark.compile": True})

@@ -1,13 +1,14 @@
-"""Training on the host's own processor, always in FLOAT32."""
+"""The host's own processor. It computes in FLOAT32, or on request under bfloat16 autocast."""
 
 from __future__ import annotations
 
 import torch
 
 from ipubench.backends.eager import matmul, passes
-from ipubench.backends.eager.executor import EagerExecutor, StepOptions
+from ipubench.backends.eager.executor import EagerExecutor
+from ipubench.backends.eager.model_runner import StepOptions
 from ipubench.backends.protocol import Setup
-from ipubench.host.machine import cpu_name
+from ipubench.host.machine import cpu_name, has_bfloat16
 from ipubench.host.memory import free_bytes
 
 # Matrix products with more rows than this for each thread were measured to be no faster.
@@ -23,15 +24,23 @@ class CpuExecutor(EagerExecutor):
             bytes_per_value=4,
             enough_samples=enough_rows // max(1, setup.model_info.rows_per_sample),
         )
-        # Adam has had a fused CPU kernel since torch 2.4.
-        fused = setup.config.benchmark.path == "tuned" and torch.__version__ >= "2.4"
+        benchmark = setup.config.benchmark
         options = StepOptions(
-            torch.device("cpu"), cpu_name(), joined, fused_optimizer=fused, notes=_notes(setup)
+            torch.device("cpu"),
+            cpu_name(),
+            joined,
+            compute_dtype=torch.bfloat16 if benchmark.bfloat16 else torch.float32,
+            # Adam has had a fused CPU kernel since torch 2.4.
+            fused_optimizer=benchmark.path == "tuned" and torch.__version__ >= "2.4",
+            compile_mode="default" if benchmark.compile else None,
+            notes=() if benchmark.bfloat16 else _notes(setup),
         )
         super().__init__(setup, options)
 
     def matmul_flops(self) -> float:
-        return matmul.best_rate(self._options.device, torch.float32, (512, 1024, 2048, 4096), seconds=0.12)
+        # An emulated type's rate is no peak to compare with.
+        dtype = self._options.compute_dtype if has_bfloat16() else torch.float32
+        return matmul.best_rate(self._options.device, dtype, (512, 1024, 2048, 4096), seconds=0.12)
 
     def close(self) -> None:
         pass
@@ -42,7 +51,6 @@ def _notes(setup: Setup) -> tuple[str, ...]:
     given = setup.config.given()
     if setup.data_dtype == "FLOAT16" and "train_dataset.dtype" in given:
         return ("Data stays FLOAT16, but the CPU computes in FLOAT32.",)
-    chosen = [key for key in ("trainer.dtype", "train_dataset.dtype") if given.get(key) == "FLOAT16"]
-    if chosen and setup.config.trainer.dtype == "FLOAT16":
-        return (f"{chosen[0]} is FLOAT16, but the CPU computes in FLOAT32.",)
+    if given.get("trainer.dtype") == "FLOAT16":
+        return ("trainer.dtype is FLOAT16, but the CPU computes in FLOAT32.",)
     return ()

@@ -1,4 +1,4 @@
-"""Training on an NVIDIA GPU: FLOAT32 weights, with autocast where `trainer.dtype` is FLOAT16."""
+"""An NVIDIA GPU: FLOAT32 weights, with autocast where `trainer.dtype` is FLOAT16."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from ipubench.backends.eager import matmul, passes
-from ipubench.backends.eager.executor import EagerExecutor, StepOptions
+from ipubench.backends.eager.executor import EagerExecutor
 from ipubench.backends.eager.gpu_sharing import gpu_sharing
+from ipubench.backends.eager.model_runner import StepOptions
 from ipubench.backends.protocol import DeviceFacts, Setup
 from ipubench.config import Config
 from ipubench.errors import InputError
@@ -44,13 +45,14 @@ class CudaExecutor(EagerExecutor):
             # Autocast leaves norms and softmax in FLOAT32.
             bytes_per_value=4 if dtype == torch.float32 else 3,
         )
+        compiles = keys.compile or config.benchmark.compile
         options = StepOptions(
             device,
             torch.cuda.get_device_name(device),
             joined,
             compute_dtype=dtype,
             fused_optimizer=keys.fused_optimizer,
-            compile_mode="reduce-overhead" if keys.graphs else "default" if keys.compile else None,
+            compile_mode="reduce-overhead" if keys.graphs else "default" if compiles else None,
             group=group,
             notes=notes,
         )
@@ -78,12 +80,13 @@ class CudaExecutor(EagerExecutor):
 
 
 def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    if config.trainer.dtype == "FLOAT32":
+    key = "benchmark.bfloat16" if config.benchmark.bfloat16 else "benchmark.cuda.bfloat16"
+    if config.trainer.dtype == "FLOAT32" and not config.benchmark.bfloat16:
         return torch.float32
-    if not config.benchmark.cuda.bfloat16:
+    if not config.value(key):
         return torch.float16
     # Before compute capability 8, torch at best emulates bfloat16.
     if torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
-        raise InputError(f"benchmark.cuda.bfloat16 is true, but the {name} has no bfloat16; set it to false")
+        raise InputError(f"{key} is true, but the {name} has no bfloat16; set it to false")
     return torch.bfloat16

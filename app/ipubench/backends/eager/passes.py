@@ -17,6 +17,8 @@ def micro_batches_per_pass(
     """How many micro-batches to join into one pass. A pass does not grow beyond `enough_samples`."""
     config, model = setup.config, setup.model_info
     in_update = config.ipu_options.gradient_accumulation * config.ipu_options.num_replicas
+    if not config.benchmark.trains:
+        return 1
     if config.benchmark.micro_batches_per_pass is not None:
         return min(config.benchmark.micro_batches_per_pass, in_update)
     if not (model.joinable and model.activation_bytes) or config.benchmark.path == "plain":

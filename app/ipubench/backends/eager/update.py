@@ -1,4 +1,4 @@
-"""From accumulated gradients to new weights: loss scaling, clipping and Adam.
+"""From accumulated gradients to new weights: loss scaling, clipping and the optimizer.
 
 This does what torch's GradScaler and clip_grad_norm_ do together, but those rewrite every gradient twice,
 where this leaves the division to the optimizer's fused kernel; `benchmarks/update.py` measures the difference.
@@ -34,8 +34,9 @@ class Updater:
         dynamic_scale: bool,
     ) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._adam = torch.optim.Adam(self._parameters, lr=keys.lr, fused=fused or None)
-        self._fused = fused
+        # Fused SGD leaves its momentum uninitialised if the first update is skipped.
+        self._fused = fused and keys.name != "sgd"
+        self._optimizer = _optimizer(self._parameters, keys, self._fused)
         self._dynamic_scale = dynamic_scale
         self._norm_limit = keys.max_grad_norm
         self._full_scale = min(keys.loss_scaling, torch.finfo(torch.float32).max)
@@ -51,14 +52,14 @@ class Updater:
         divisor = (
             self.scale if self._norm_limit is None else torch.maximum(self.scale, norm / self._norm_limit)
         )
-        self._adam.param_groups[0]["lr"] = learning_rate
+        self._optimizer.param_groups[0]["lr"] = learning_rate
         if self._fused:
             # The attributes through which GradScaler has the kernel divide and skip.
-            vars(self._adam).update(grad_scale=divisor, found_inf=overflowed.float())
-            self._adam.step()
+            vars(self._optimizer).update(grad_scale=divisor, found_inf=overflowed.float())
+            self._optimizer.step()
         elif not overflowed:
             torch._foreach_div_(gradients, float(divisor))
-            self._adam.step()
+            self._optimizer.step()
         if self._dynamic_scale:
             self._adjust_scale(overflowed)
         return overflowed
@@ -87,6 +88,15 @@ class Updater:
         self._clean_updates *= ~recovered
         raised = torch.where(recovered, (self.scale * 2).clamp(max=self._full_scale), self.scale)
         self.scale = torch.where(overflowed, self.scale / 2, raised)
+
+
+def _optimizer(
+    parameters: list[nn.Parameter], keys: training_keys.Optimizer, fused: bool
+) -> torch.optim.Optimizer:
+    if keys.name == "sgd":
+        return torch.optim.SGD(parameters, keys.lr, momentum=keys.momentum, weight_decay=keys.decay)
+    adam = torch.optim.AdamW if keys.name == "adamw" else torch.optim.Adam
+    return adam(parameters, keys.lr, weight_decay=keys.decay, fused=fused or None)
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:

@@ -43,7 +43,11 @@ class IpuBackend(Backend):
             group.gather("the next step")
             return time.perf_counter() - start
 
-        return IpuExecutor(setup, device_options(setup.config, group.rank), barrier)
+        options = device_options(setup.config, group.rank)
+        if any(getattr(module, "track_running_stats", False) for module in setup.model.modules()):
+            # Each replica updates its own running statistics, which PopTorch refuses while it broadcasts buffers.
+            options.broadcastBuffers(False)
+        return IpuExecutor(setup, options, barrier)
 
     def is_installed(self) -> bool:
         return find_spec("poptorch") is not None

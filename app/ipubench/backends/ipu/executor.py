@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any, Callable
 
 import torch
 
 from ipubench.backends import batches
+from ipubench.backends.batches import StepBatch
 from ipubench.backends.ipu.ctc import ReducedClassCtc
-from ipubench.backends.ipu.rules import ipus_per_replica
+from ipubench.backends.ipu.optimizer import build_optimizer
+from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
 from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.backends.protocol import DeviceFacts, Setup, StepOutcome
 from ipubench.backends.schedule import learning_rate
@@ -26,32 +29,30 @@ def is_simulated(config: Config) -> bool:
 class IpuExecutor:
     """Runs each step as one call of a model that PopTorch has compiled, weight updates included."""
 
-    def __init__(self, setup: Setup, options: Any, meet: Callable[[], float]) -> None:
-        """`meet` is a barrier across the instances; it returns the seconds that it waited."""
+    def __init__(self, setup: Setup, options: Any, barrier: Callable[[], float]) -> None:
+        """`barrier` waits for the other instances, and returns the seconds that it waited."""
         poptorch = self._poptorch = import_poptorch()
         config = self._config = setup.config
-        self._barrier = meet
+        self._barrier = barrier
         self._steps = 0
         self._outcome = StepOutcome(None, 0, 0)
         self._dtype = torch.float16 if config.trainer.dtype == "FLOAT16" else torch.float32
-        model = setup.model.train().to(self._dtype)
+        model = setup.model.train(config.benchmark.trains).to(self._dtype)
         for module, ipu in _stage_starts(model, config).items():
             poptorch.BeginBlock(module, ipu_id=ipu)
-        limit = config.optimizer.max_grad_norm
-        self._optimizer = poptorch.optim.Adam(
-            [parameter for parameter in model.parameters() if parameter.requires_grad],
-            lr=learning_rate(config, 0),
-            loss_scaling=config.optimizer.loss_scaling,
-            max_grad_norm=float("inf") if limit is None else limit,
-            accum_type=self._dtype,
-        )
         self._ctc = ReducedClassCtc()
+        if not config.benchmark.trains:
+            self._executor = poptorch.inferenceModel(
+                _CastingWrapper(model, self._dtype).eval(), options=options
+            )
+            return
+        self._optimizer = build_optimizer(model, config.optimizer, learning_rate(config, 0), self._dtype)
         wrapped = _TrainingWrapper(model, self._dtype, self._ctc)
         self._executor = poptorch.trainingModel(wrapped, options=options, optimizer=self._optimizer)
 
-    def compile(self, batch: Any) -> None:
+    def compile(self, batch: StepBatch) -> None:
         try:
-            batches.call_with(self._executor.compile, batch)
+            batches.call_with(self._executor.compile, batch.concatenated())
         except self._poptorch.Error as error:
             if "Failed to acquire" not in str(error):
                 raise
@@ -60,10 +61,23 @@ class IpuExecutor:
                 "POPTORCH_WAIT_FOR_IPU=1"
             ) from None
 
-    def make_resident(self, batch: Any) -> Any:
-        return batches.map_tensors(batch, torch.clone)
+    def make_resident(self, batch: StepBatch) -> StepBatch:
+        return StepBatch([batches.map_tensors(batch.concatenated(), torch.clone)], batch.samples)
 
-    def step(self, batch: Any) -> None:
+    def step(self, batch: StepBatch) -> None:
+        self._outcome = (self._train if self._config.benchmark.trains else self._infer)(batch.concatenated())
+
+    def _infer(self, batch: Any) -> StepOutcome:
+        """One call returns the outputs of all its batches together, so its time is the latency of each."""
+        start = time.perf_counter()
+        output = batches.call_with(self._executor, batch)
+        latency = time.perf_counter() - start
+        if not (self._steps or self._config.ipu_options.enable_synthetic_data):
+            batches.check_output(output)
+        self._steps += 1
+        return StepOutcome(None, 0, 0, latencies=(latency,))
+
+    def _train(self, batch: Any) -> StepOutcome:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate(self._config, self._steps)
         self._executor.setOptimizer(self._optimizer)
@@ -73,7 +87,7 @@ class IpuExecutor:
         losses = batches.call_with(self._executor, batch)
         options = self._config.ipu_options
         loss = None if options.enable_synthetic_data else float(losses.float().mean())
-        self._outcome = StepOutcome(loss, options.device_iterations, 0, waited)
+        return StepOutcome(loss, options.device_iterations, 0, waited)
 
     def finish(self) -> StepOutcome:
         return self._outcome
@@ -91,6 +105,8 @@ class IpuExecutor:
             "The CTC loss ran on PopART's operator with reduced classes, to save IPU memory.": (
                 self._ctc.was_applied
             ),
+            "The stages ran one after another, because a pipeline needs at least as many "
+            "ipu_options.device_iterations as stages.": not is_pipelined(config),
             f"Profiling slowed this run; its reports are in {options.profile_path}.": options.enable_profiling,
         }
         kind = "IPU Model" if is_simulated(config) else "IPU"
@@ -105,19 +121,28 @@ class IpuExecutor:
         self._executor.destroy()
 
 
-class _TrainingWrapper(torch.nn.Module):
-    """Adds what PopTorch needs around a plain PyTorch model: input casts, the IPU's CTC and a marked loss."""
+class _CastingWrapper(torch.nn.Module):
+    """Casts a model's floating-point inputs to its type, on the IPU."""
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, ctc: ReducedClassCtc) -> None:
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self._dtype, self._ctc = model, dtype, ctc
+        self.model, self._dtype = model, dtype
 
     def forward(self, *fields: Any, **named: Any) -> Any:
-        fields, named = batches.map_tensors(
-            (fields, named), lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor
-        )
+        fields, named = batches.with_float_type((fields, named), self._dtype)
+        return self.model(*fields, **named)
+
+
+class _TrainingWrapper(_CastingWrapper):
+    """Adds what PopTorch needs to train a plain PyTorch model: the IPU's CTC and a marked loss."""
+
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, ctc: ReducedClassCtc) -> None:
+        super().__init__(model, dtype)
+        self._ctc = ctc
+
+    def forward(self, *fields: Any, **named: Any) -> Any:
         with self._ctc:
-            loss = self.model(*fields, **named)
+            loss = super().forward(*fields, **named)
         # PopTorch differentiates exactly one final loss, which must be marked.
         return import_poptorch().identity_loss(loss, reduction="none")
 
@@ -127,7 +152,8 @@ def _stage_starts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Modul
     modules = dict(model.named_modules())
     starts: dict[torch.nn.Module, int] = {}
     for path, ipu in config.ipu_options.pipeline:
-        name = path.rstrip(".").replace("__", ".")
+        names = [one.rstrip(".").replace("__", ".") for one in path.split("|")]
+        name = next((one for one in names if one in modules), names[0])
         if name not in modules:
             parent = name
             while parent not in modules:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator
+from functools import partial
+from typing import Any, Callable, Iterator
 
 from torch.utils.data import IterableDataset
 
+from ipubench.backends.batches import concatenate
 from ipubench.backends.ipu.sdk import import_poptorch, step_options
 from ipubench.config import Config
 from ipubench.errors import RunError
@@ -47,7 +49,7 @@ def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: b
         # Silences PopTorch's warning that each worker repeats an IterableDataset: ours shard by worker.
         arguments["worker_init_fn"] = None
     if hasattr(dataset, "collate_fn"):
-        arguments["collate_fn"] = dataset.collate_fn
+        arguments["collate_fn"] = partial(_collate_step, dataset.collate_fn, iterator.batch_size)
     try:
         return poptorch.DataLoader(
             options,
@@ -64,6 +66,15 @@ def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: b
             raise
         # The Async process died on its first batch while this one was still connecting to its shared memory.
         raise RunError(_ASYNC_FAILED) from error
+
+
+def _collate_step(collate: Callable[[Any], Any], micro_batch: int, samples: Any) -> Any:
+    """PopTorch hands over a whole step's samples, and cuts the result into micro-batches along dimension 0."""
+    if not isinstance(samples, list):  # the dataset's __getitems__ has made a batch of its own
+        return collate(samples)
+    return concatenate(
+        [collate(samples[at : at + micro_batch]) for at in range(0, len(samples), micro_batch)]
+    )
 
 
 @contextlib.contextmanager

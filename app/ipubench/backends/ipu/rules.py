@@ -15,6 +15,20 @@ def ipus_per_replica(config: Config) -> int:
     return 1 + max((ipu for _, ipu in config.ipu_options.pipeline), default=0)
 
 
+def stage_count(config: Config) -> int:
+    ipu_order = _ipu_order(config)
+    return 1 + sum(before != after for before, after in zip(ipu_order, ipu_order[1:]))
+
+
+def is_pipelined(config: Config) -> bool:
+    """An inference pipeline is filled by device iterations. With too few, the stages run one after another."""
+    return config.benchmark.trains or config.ipu_options.device_iterations >= stage_count(config)
+
+
+def _ipu_order(config: Config) -> list[int]:
+    return [0, *(ipu for _, ipu in config.ipu_options.pipeline)]
+
+
 def check_rules(config: Config, rank: RankInfo) -> None:
     """Raise one InputError that lists every rule that the config or the launch breaks."""
     problems = list(_problems(config, rank))
@@ -24,9 +38,8 @@ def check_rules(config: Config, rank: RankInfo) -> None:
 
 def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
     options, ipus = config.ipu_options, ipus_per_replica(config)
-    ipu_order = [0, *(ipu for _, ipu in options.pipeline)]
-    stages = 1 + sum(before != after for before, after in zip(ipu_order, ipu_order[1:]))
-    if options.gradient_accumulation < 2 * stages - 1:
+    ipu_order, stages = _ipu_order(config), stage_count(config)
+    if config.benchmark.trains and options.gradient_accumulation < 2 * stages - 1:
         yield (
             f"ipu_options.gradient_accumulation is {options.gradient_accumulation}, but a pipeline of {stages} "
             f"stages needs at least {2 * stages - 1}"

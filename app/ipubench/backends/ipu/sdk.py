@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ipubench.backends.ipu.rules import ipus_per_replica
+from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
 from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
@@ -59,9 +59,10 @@ def device_options(config: Config, rank: RankInfo) -> Any:
         options = step_options(config, rank)
     options.autoRoundNumIPUs(True)
     options.randomSeed(config.trainer.random_seed)
-    options.outputMode(poptorch.OutputMode.Final)
+    options.outputMode(poptorch.OutputMode.Final if config.benchmark.trains else poptorch.OutputMode.All)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
-    options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+    strategy = poptorch.PipelinedExecution if is_pipelined(config) else poptorch.ShardedExecution
+    options.setExecutionStrategy(strategy(poptorch.AutoStage.AutoIncrement))
     options.Precision.setPartialsType(torch.half if wanted.enable_half_partials else torch.float)
     options.Precision.enableStochasticRounding(wanted.enable_stochastic_rounding)
     options.enableSyntheticData(wanted.enable_synthetic_data)

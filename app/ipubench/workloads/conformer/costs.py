@@ -11,7 +11,7 @@ def subsampled(frames: int) -> int:
 
 
 def parameters(config: ConformerConfig) -> int:
-    """Trainable values in the model."""
+    """Trainable values in the model. Inference runs without the decoder."""
     encoder, decoder = config.encoder, config.decoder
     width, vocabulary = encoder.output_size, decoder.vocab_size
     norm = 2 * width
@@ -32,13 +32,16 @@ def parameters(config: ConformerConfig) -> int:
     encoder_block = 2 * feed_forward(encoder.linear_units) + attention(encoder.concat_after)
     encoder_block += positions + convolution + 5 * norm
     decoder_block = feed_forward(decoder.linear_units) + 2 * attention(decoder.concat_after) + 3 * norm
-    blocks = encoder.num_blocks * encoder_block + decoder.num_blocks * decoder_block
-    last_norms = (encoder.normalize_before + decoder.normalize_before) * norm
-    return front_end + blocks + last_norms + vocabulary * width + 2 * linear(width, vocabulary)
+    head = linear(width, vocabulary)
+    with_ctc = front_end + encoder.num_blocks * encoder_block + encoder.normalize_before * norm + head
+    whole_decoder = (
+        vocabulary * width + decoder.num_blocks * decoder_block + decoder.normalize_before * norm + head
+    )
+    return with_ctc + whole_decoder * config.benchmark.trains
 
 
 def flops_per_sample(config: ConformerConfig) -> int:
-    """FLOPs in the plain path's matrix products and convolutions, forward and backward.
+    """FLOPs in the plain path's matrix products and convolutions, forward and, in training, backward.
 
     The tuned path does a few per cent fewer; one count for both keeps their rates comparable.
     """
@@ -54,13 +57,13 @@ def flops_per_sample(config: ConformerConfig) -> int:
     encoder_block += frames * width * (4 * encoder.linear_units + 3 * width + encoder.cnn_module_kernel)
     decoder_block = sum(attention(tokens, keys, decoder.concat_after) for keys in (tokens, frames))
     decoder_block += 2 * tokens * width * decoder.linear_units
-    heads = (frames + tokens) * width * decoder.vocab_size
-    inner = front_end + encoder.num_blocks * encoder_block + decoder.num_blocks * decoder_block + heads
+    with_ctc = front_end + encoder.num_blocks * encoder_block + frames * width * decoder.vocab_size
+    inner = with_ctc + decoder.num_blocks * decoder_block + tokens * width * decoder.vocab_size
 
     # The features and the position table need no gradient, which spares one product of the three.
     outer = _strided(encoder.max_len) * _strided(encoder.input_size) * 9 * width
     outer += encoder.num_blocks * frames * width * width // config.train_iterator.batch_size
-    return 2 * (3 * inner + 2 * outer)
+    return 2 * (3 * inner + 2 * outer) if config.benchmark.trains else 2 * (with_ctc + outer)
 
 
 def activation_bytes_per_sample(config: ConformerConfig, bytes_per_value: int) -> int:
@@ -75,6 +78,9 @@ def activation_bytes_per_sample(config: ConformerConfig, bytes_per_value: int) -
     second_map = frames * subsampled(encoder.input_size) * width
     encoder_block = frames * (6 * encoder.linear_units + 30 * width)
     encoder_block += weights(encoder.attention_heads, frames, frames, encoder.attention_dropout_rate)
+    if not config.benchmark.trains:
+        # Nothing is kept for a backward pass, so the largest stage sets the peak.
+        return max(2 * first_map + second_map, encoder_block, frames * decoder.vocab_size) * bytes_per_value
     decoder_block = tokens * (3 * decoder.linear_units + 22 * width) + 3 * frames * width
     decoder_block += weights(decoder.attention_heads, tokens, tokens, decoder.self_attention_dropout_rate)
     decoder_block += weights(decoder.attention_heads, tokens, frames, decoder.src_attention_dropout_rate)

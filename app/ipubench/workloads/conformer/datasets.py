@@ -10,6 +10,7 @@ from ipubench.planning.plan import synthetic_length
 from ipubench.workloads.conformer.corpus import count_utterances
 from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.protocol import BatchCounter, Consumed, DataSpec, OpenDataset
+from ipubench.workloads.synthetic import SYNTHETIC_KEYS
 
 # The usual shift between filterbank frames, which gives a synthetic sample its length in seconds.
 _FRAME_SECONDS = 0.01
@@ -17,6 +18,7 @@ _FRAME_SECONDS = 0.01
 
 class _PaddedFeatures(DataSpec):
     label = "the built-in dataset"
+    fixed_shapes = True
 
     def __init__(self, config: ConformerConfig) -> None:
         self._config = config
@@ -29,12 +31,16 @@ class _PaddedFeatures(DataSpec):
     def problems(self) -> Iterator[str]:
         return self._config.vocabulary_problems()
 
+    def _audio_figures(self, audio_seconds_per_sec: float) -> dict[str, Any]:
+        real_time_factor = None if self._config.benchmark.trains else 1 / audio_seconds_per_sec
+        return {"audio_seconds_per_sec": audio_seconds_per_sec, "real_time_factor": real_time_factor}
+
 
 class SyntheticData(_PaddedFeatures):
     def __init__(self, config: ConformerConfig) -> None:
         super().__init__(config)
         self.kind = "varied" if config.train_dataset.varied else "synthetic"
-        self.keys += ("train_dataset.varied", "train_dataset.sample_cost_ms")
+        self.keys += SYNTHETIC_KEYS
 
     def length(self, instances: int) -> int:
         return synthetic_length(self._config, instances)
@@ -45,9 +51,7 @@ class SyntheticData(_PaddedFeatures):
         return OpenDataset(GenerateDataset(self._config), self.length(rank.world_size))
 
     def figures(self, consumed: Consumed) -> dict[str, Any]:
-        return {
-            "audio_seconds_per_sec": consumed.samples_per_sec * self._config.encoder.max_len * _FRAME_SECONDS
-        }
+        return self._audio_figures(consumed.samples_per_sec * self._config.encoder.max_len * _FRAME_SECONDS)
 
 
 class SpeechData(_PaddedFeatures):
@@ -96,7 +100,7 @@ class SpeechData(_PaddedFeatures):
             filtered=dropped("filtered."),
             unreadable=dropped("unreadable."),
         )
-        return {"speech": speech, "audio_seconds_per_sec": totals["audio_seconds"] / consumed.seconds}
+        return {"speech": speech, **self._audio_figures(totals["audio_seconds"] / consumed.seconds)}
 
     def caveats(self, result: Result) -> Iterator[str]:
         conf, plan = self._config.train_conf, result.plan

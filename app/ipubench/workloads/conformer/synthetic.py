@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import time
 from typing import Any, Mapping, Tuple
 
 import numpy as np
@@ -11,16 +9,19 @@ import torch
 from torch.utils.data import Dataset
 
 from ipubench.config import Config, flatten, nest
-from ipubench.config.load import load
+from ipubench.config.load import read_settings
+from ipubench.config.problems import validate
 from ipubench.errors import InputError
 from ipubench.launch.rank import find_rank
 from ipubench.planning.plan import synthetic_length
 from ipubench.workloads.conformer import costs
 from ipubench.workloads.conformer.keys import ConformerConfig
+from ipubench.workloads.synthetic import use_processor
 
 Sample = Tuple[int, torch.Tensor, int, torch.Tensor, torch.Tensor, int]
 
 _KEYS = (
+    "benchmark.task",
     "decoder.max_len",
     "decoder.vocab_size",
     "encoder.input_size",
@@ -35,7 +36,6 @@ _KEYS = (
     "train_iterator.batch_size",
     "train_iterator.num_workers",
 )
-_BUSYWORK = bytes(32 * 1024)
 
 
 class GenerateDataset(Dataset[Sample]):
@@ -49,7 +49,8 @@ class GenerateDataset(Dataset[Sample]):
 
     def __init__(self, config: Mapping[str, Any] | Config) -> None:
         given = config.given() if isinstance(config, Config) else flatten(config)
-        checked = load(ConformerConfig, nest({key: given[key] for key in _KEYS if key in given}))
+        relevant = nest({key: given[key] for key in _KEYS if key in given})
+        checked = validate(ConformerConfig, read_settings(ConformerConfig, relevant))
         for problem in checked.vocabulary_problems():
             raise InputError(problem)
         self._length = synthetic_length(checked, _instances(given))
@@ -60,8 +61,7 @@ class GenerateDataset(Dataset[Sample]):
         features = torch.randn(shape, generator=generator, dtype=torch.float32)
         self._features = features.half() if data.dtype == "FLOAT16" else features
         self._target = torch.ones(checked.decoder.max_len, dtype=torch.int64)
-        # Samples that take work to make are left to processes, where they do not compete for the GIL.
-        self.thread_safe = not (data.varied or data.sample_cost_ms)
+        self.thread_safe = data.is_free
 
     def __len__(self) -> int:
         return self._length
@@ -70,7 +70,7 @@ class GenerateDataset(Dataset[Sample]):
         if not -self._length <= index < self._length:
             raise IndexError(f"index {index} is out of range for a dataset of {self._length} samples")
         if self._data.sample_cost_ms:
-            _work(self._data.sample_cost_ms / 1000)
+            use_processor(self._data.sample_cost_ms)
         if self._data.varied:
             return self._varied(int(index) % self._length)
         features, target = self._features, self._target
@@ -100,10 +100,3 @@ def _instances(given: Mapping[str, Any]) -> int:
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise InputError(f"NumInstances is {count!r}, but should be a whole number, 1 or more")
     return count
-
-
-def _work(seconds: float) -> None:
-    """Use a core as a decoder's native code would: hashing releases the GIL."""
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        hashlib.sha256(_BUSYWORK)

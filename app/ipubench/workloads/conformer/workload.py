@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from ipubench.config import flatten
 from ipubench.errors import InputError
-from ipubench.measure.formatting import number
+from ipubench.measure.formatting import number, significant
 from ipubench.measure.result import Result
 from ipubench.planning.model_info import ModelInfo
 from ipubench.workloads.conformer import costs
@@ -44,6 +44,8 @@ class ConformerWorkload(Workload[ConformerConfig]):
         if result.audio_seconds_per_sec is not None:
             padding = f", {speech.padding_share:.0%} of frames are padding" if speech else ""
             yield "audio", f"{number(result.audio_seconds_per_sec)} seconds per second{padding}"
+        if result.real_time_factor is not None:
+            yield "real-time factor", significant(result.real_time_factor)
         if speech:
             for label, counts in (("filtered", speech.filtered), ("unreadable", speech.unreadable)):
                 if counts:
@@ -56,7 +58,9 @@ class _ConformerModel(ModelSpec):
 
     def __init__(self, config: ConformerConfig) -> None:
         self._config = config
-        self.keys = ("encoder.", "decoder.", "loss_fn.", "loss_weight.", "trainer.init_type")
+        self.keys = ("encoder.", "decoder.vocab_size", "trainer.init_type")
+        if config.benchmark.trains:
+            self.keys += ("decoder.", "loss_fn.", "loss_weight.")
         if not config.train_dataset.use_generated_data:
             self.keys += ("normalizer.",)
 
@@ -78,7 +82,7 @@ class _ConformerModel(ModelSpec):
         for key in ("encoder.max_len", "encoder.input_size"):
             if costs.subsampled(config.value(key)) < 1:
                 raise InputError(f"{config.quote(key)}, but the front end's convolutions need 7 or more")
-        if isinstance(data, SyntheticData) and not config.train_dataset.varied:
+        if config.benchmark.trains and isinstance(data, SyntheticData) and not config.train_dataset.varied:
             # CTC leaves eos out, and needs a blank between equal labels.
             frames, needed = costs.subsampled(config.encoder.max_len), 2 * (config.decoder.max_len - 1) - 1
             if frames < needed:
@@ -102,8 +106,10 @@ class _ConformerModel(ModelSpec):
 
     def build(self, data: DataSpec, eager: bool) -> torch.nn.Module:
         from ipubench.workloads.conformer.model import build_conformer
+        from ipubench.workloads.conformer.model.recogniser import GreedyRecogniser
         from ipubench.workloads.conformer.speech import load_cmvn
 
         config = self._config
         cmvn = load_cmvn(config) if isinstance(data, SpeechData) else None
-        return build_conformer(config, tuned=eager and config.benchmark.path == "tuned", cmvn=cmvn)
+        model = build_conformer(config, tuned=eager and config.benchmark.path == "tuned", cmvn=cmvn)
+        return model if config.benchmark.trains else GreedyRecogniser(model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
 
@@ -15,19 +15,27 @@ def build_model(factory: Factory, config: Config) -> torch.nn.Module:
     model = factory.call(config)
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"{factory} returned a {type(model).__name__}, not a torch.nn.Module")
+    if not config.benchmark.trains:
+        return model
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{factory} returned a model with no parameter to train")
-    model.register_forward_hook(_loss_check(factory, model))
+    model.register_forward_hook(_loss_hook(factory, model))
     return model
 
 
-def _loss_check(factory: Factory, model: torch.nn.Module) -> Callable[[Any, Any, Any], None]:
+def _loss_hook(factory: Factory, model: torch.nn.Module) -> Callable[[Any, Any, Any], Any]:
+    """A forward hook that replaces the output by its loss."""
     code = getattr(model.forward, "__code__", None)
     where = f"\n  at {code.co_filename}, line {code.co_firstlineno}, in forward" if code else ""
 
-    def check(_model: Any, _inputs: Any, loss: Any) -> None:
+    def take_loss(_model: Any, _inputs: Any, output: Any) -> Any:
+        loss = output.get("loss", output) if isinstance(output, Mapping) else getattr(output, "loss", output)
         if not (torch.is_tensor(loss) and loss.numel() == 1):
             found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise InputError(f"{factory}'s forward returned {found}, not a scalar loss{where}")
+            raise InputError(
+                f"{factory}'s forward returned {found}, not a scalar loss, or an object or mapping with one "
+                f"as `loss`{where}"
+            )
+        return loss
 
-    return check
+    return take_loss

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Optional, Sized
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Optional, Sized
 
 from ipubench.config import Config, run_keys
 from ipubench.config.fields import Reference
@@ -20,7 +21,7 @@ class CustomKeys(run_keys.Workload):
     dataset: Optional[Reference] = None
     """`module:callable` that takes the config as a dict and returns your dataset."""
     model: Optional[Reference] = None
-    """`module:callable` that returns your model, whose `forward` takes a batch's fields and gives the loss."""
+    """`module:callable` that returns your model. Its `forward` takes a batch's fields and gives the loss."""
 
 
 class CustomConfig(Config):
@@ -51,11 +52,15 @@ class _UserSpec(Spec):
 class _UserData(_UserSpec, DataSpec):
     kind = "workload"
 
+    @cached_property
+    def _dataset(self) -> Any:
+        return self._factory.call(self._config)
+
     def open(self, rank: RankInfo) -> OpenDataset:
         from torch.utils.data import IterableDataset
 
         factory = self._factory
-        dataset = factory.call(self._config)
+        dataset = self._dataset
         is_map_style = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
         if not (is_map_style or isinstance(dataset, IterableDataset)):
             raise InputError(

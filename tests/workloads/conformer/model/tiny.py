@@ -68,5 +68,7 @@ def loss_and_gradients(model, batch):
 
 def relative_error(ours, theirs):
     """Between two mappings of tensors, each taken as one long vector."""
-    ours, theirs = (torch.cat([named[key].flatten().cpu() for key in theirs]) for named in (ours, theirs))
+    ours, theirs = (
+        torch.cat([named[key].detach().flatten().cpu() for key in theirs]) for named in (ours, theirs)
+    )
     return float((ours - theirs).norm() / theirs.norm())

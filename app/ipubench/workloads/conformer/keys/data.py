@@ -17,6 +17,7 @@ from ipubench.config.fields import (
     Section,
     Unused,
 )
+from ipubench.workloads.synthetic import SyntheticKeys
 
 
 class Normalizer(Section):
@@ -50,13 +51,9 @@ class Dataset(data_keys.Dataset):
     """See `decoder.max_len`."""
 
 
-class TrainDataset(Dataset):
+class TrainDataset(SyntheticKeys, Dataset):
     use_generated_data: bool = True
     """Synthetic samples; false reads the corpus in `data_list`."""
-    varied: bool = False
-    """Synthetic samples differ in content, labels and length."""
-    sample_cost_ms: NonNegative = 0.0
-    """Processor time that each synthetic sample takes to make, as decoding would."""
     skip_unreadable: bool = False
     """Count and skip bad lines and missing or damaged audio, rather than stop."""
     is_spec_aug: Unused[bool] = False

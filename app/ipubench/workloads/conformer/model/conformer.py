@@ -24,6 +24,7 @@ from ipubench.workloads.conformer.model.layers import (
     sinusoids,
 )
 from ipubench.workloads.conformer.model.plain import Plain
+from ipubench.workloads.conformer.model.tuned import Tuned
 from ipubench.workloads.conformer.model.tuned_cpu import TunedForCpu
 
 _INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,9 +37,11 @@ _INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def build_conformer(
     config: ConformerConfig, *, tuned: bool, cmvn: tuple[np.ndarray, np.ndarray] | None = None
-) -> nn.Module:
+) -> Conformer:
     """The model in FLOAT32 on the host. `cmvn` is the features' mean and inverse deviation."""
-    model = Conformer(config, TunedForCpu() if tuned else Plain())
+    # The CPU's own kernels are written for eager FLOAT32.
+    is_eager_float32 = not (config.benchmark.compile or config.benchmark.bfloat16)
+    model = Conformer(config, (TunedForCpu() if is_eager_float32 else Tuned()) if tuned else Plain())
     if cmvn is not None:
         model.mean.copy_(torch.tensor(cmvn[0]))
         model.inverse_deviation.copy_(torch.tensor(cmvn[1]))
@@ -78,8 +81,7 @@ class Conformer(nn.Module):
         target_length: Tensor,
     ) -> Tensor:
         """The loss of a micro-batch, or the mean loss of several that are joined end to end."""
-        features = (features.float() - self.mean.float()) * self.inverse_deviation.float()
-        memory, frames, visible = self.encoder(features.to(self.ctc_head.weight.dtype), feature_length)
+        memory, frames, visible = encode(self, features, feature_length)
         labels = target_out.long()
         attention = self._attention_loss(self.decoder(target_in, memory, visible), labels, target_length)
         # The targets end in eos, which CTC does not predict.
@@ -98,6 +100,13 @@ class Conformer(nn.Module):
         # Each micro-batch is divided by its own tokens, so that joining them leaves the update as it was.
         joined = 1 if samples % self.micro_batch else samples // self.micro_batch
         return ((divergence * counted).reshape(joined, -1).sum(1) / counted.reshape(joined, -1).sum(1)).mean()
+
+
+def encode(model: Any, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise the features with the model's statistics, and run its encoder."""
+    features = (features.float() - model.mean.float()) * model.inverse_deviation.float()
+    encoded: tuple[Tensor, Tensor, Tensor] = model.encoder(features.to(model.ctc_head.weight.dtype), length)
+    return encoded
 
 
 class Encoder(nn.Module):

@@ -1,0 +1,59 @@
+"""The inference step on a CPU or GPU: one forward pass for each batch, timed until its output is on the host."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from ipubench.backends.batches import StepBatch, check_output, to_device
+from ipubench.backends.eager import passes
+from ipubench.backends.eager.model_runner import ModelRunner
+from ipubench.backends.protocol import Setup, StepOutcome
+
+_HOST = torch.device("cpu")
+
+
+class InferenceStep:
+    def __init__(self, setup: Setup, runner: ModelRunner) -> None:
+        self._batch_size = setup.config.train_iterator.batch_size
+        self._runner = runner
+        runner.model.eval()
+        # Older versions of torch.compile fail on inference tensors.
+        self._without_gradients = torch.no_grad if runner.options.compile_mode else torch.inference_mode
+        self._latencies: list[float] = []
+        self._is_checked = False
+
+    def compile(self, batch: StepBatch) -> None:
+        for _ in range(self._runner.options.calls_to_compile):
+            self._infer(batch.rows(*self._spans(batch)[0]))
+
+    def step(self, batch: StepBatch) -> None:
+        self._latencies = []
+        for span in self._spans(batch):
+            start = time.perf_counter()
+            output = self._infer(batch.rows(*span))
+            self._latencies.append(time.perf_counter() - start)
+            if not self._is_checked:
+                self._is_checked = True
+                check_output(output)
+            del output  # or it would be freed during the next batch's latency
+
+    def finish(self) -> StepOutcome:
+        return StepOutcome(None, 0, 0, latencies=tuple(self._latencies))
+
+    def _spans(self, batch: StepBatch) -> list[tuple[int, int]]:
+        return list(
+            passes.spans(0, batch.samples, self._batch_size, self._runner.options.micro_batches_per_pass)
+        )
+
+    def _infer(self, batch: Any) -> Any:
+        runner = self._runner
+        with self._without_gradients():
+            output = runner.call(runner.compiled, runner.to_device(batch))
+            if runner.options.device.type == "cuda":
+                output = to_device(output, _HOST)
+                # The output may hold no tensor whose copy would have waited.
+                torch.cuda.current_stream(runner.options.device).synchronize()
+        return output

@@ -1,0 +1,124 @@
+"""The training step on a CPU or GPU: gradient accumulation, the all-reduce and the weight update."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ipubench.backends.batches import StepBatch
+from ipubench.backends.eager import passes
+from ipubench.backends.eager.all_reduce import GradientAllReduce
+from ipubench.backends.eager.model_runner import ModelRunner
+from ipubench.backends.eager.update import NO_GRADIENT, Updater
+from ipubench.backends.protocol import Setup, StepOutcome
+from ipubench.backends.schedule import learning_rate
+from ipubench.errors import RunError
+
+# Each dry run that overflows halves the loss scale, so these cover a scale that is 128 times too high.
+_MOST_DRY_RUNS = 8
+
+
+class TrainingStep:
+    def __init__(self, setup: Setup, runner: ModelRunner) -> None:
+        self._config = config = setup.config
+        self._runner = runner
+        self._options = options = runner.options
+        self._model = runner.model.train()
+        self._steps = 0
+        self._loss = torch.zeros(())
+        self._overflows: list[Tensor] = []
+        self._updater = Updater(
+            self._model,
+            config.optimizer,
+            options.device,
+            fused=options.fused_optimizer,
+            dynamic_scale=options.compute_dtype == torch.float16,
+        )
+        self._forward = runner.compiled
+        self._all_reduce = None
+        if setup.instances > 1:
+            find_unused = not setup.model_info.uses_every_parameter
+            self._all_reduce = GradientAllReduce(
+                self._forward, options.device, options.group, find_unused=find_unused
+            )
+            self._forward = self._all_reduce.model
+            # Instances had one seed for their weights, but need different dropout masks.
+            torch.manual_seed(config.trainer.random_seed + 1 + dist.get_rank())
+
+    def compile(self, batch: StepBatch) -> None:
+        """Dry-run the first update, to compile the model and to find a loss scale that does not overflow."""
+        options = self._options
+        if not options.compile_mode and options.compute_dtype != torch.float16:
+            return
+        batch = self._on_device(batch)
+        buffers = [buffer.clone() for buffer in self._model.buffers()]
+        if options.uses_cuda_graphs:
+            for parameter in self._model.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        for dry_run in range(1, _MOST_DRY_RUNS + 1):
+            self._accumulate(batch, next(self._updates(batch.samples)))
+            is_finite = self._updater.try_scale()
+            self._clear_gradients()
+            if is_finite and dry_run >= options.calls_to_compile:
+                break
+        for buffer, before in zip(self._model.buffers(), buffers):
+            buffer.detach().copy_(before)
+        if self._all_reduce:
+            self._all_reduce.take_seconds()
+
+    def step(self, batch: StepBatch) -> None:
+        rate = learning_rate(self._config, self._steps)
+        self._steps += 1
+        self._loss = torch.zeros((), device=self._options.device)
+        self._overflows = []
+        batch = self._on_device(batch)
+        for spans in self._updates(batch.samples):
+            self._loss += self._accumulate(batch, spans) / batch.samples
+            self._overflows.append(self._updater.update(rate))
+            self._clear_gradients()
+
+    def finish(self) -> StepOutcome:
+        # Reading this waits for everything that the step queued.
+        skipped = int(torch.stack(self._overflows).sum())
+        peer_wait = self._all_reduce.take_seconds() if self._all_reduce else 0.0
+        return StepOutcome(float(self._loss), len(self._overflows) - skipped, skipped, peer_wait)
+
+    def _on_device(self, batch: StepBatch) -> StepBatch:
+        """The whole step at once: a blocking copy between passes would make the host wait for the GPU."""
+        return batch.map_parts(self._runner.to_device)
+
+    def _updates(self, samples: int) -> Iterator[list[tuple[int, int]]]:
+        """The rows of each pass of each update."""
+        micro_batch, options = self._config.train_iterator.batch_size, self._config.ipu_options
+        size = micro_batch * options.gradient_accumulation * options.num_replicas
+        for start in range(0, samples, size):
+            stop = min(start + size, samples)
+            yield list(passes.spans(start, stop, micro_batch, self._options.micro_batches_per_pass))
+
+    def _accumulate(self, batch: StepBatch, spans: list[tuple[int, int]]) -> Tensor:
+        """Leave one update's gradient in the model, and return the sum of its samples' losses."""
+        first, end = spans[0][0], spans[-1][1]
+        total = torch.zeros((), device=self._options.device)
+        for start, stop in spans:
+            loss = self._pass(batch.rows(start, stop), (stop - start) / (end - first), last=stop == end)
+            total.add_(loss, alpha=stop - start)
+        return total
+
+    def _pass(self, batch: Any, share: float, *, last: bool) -> Tensor:
+        """Add `share` of this batch's gradient to the update's, and return its loss."""
+        with self._all_reduce.model.no_sync() if self._all_reduce and not last else nullcontext():
+            loss: Tensor = self._runner.call(self._forward, batch).float().reshape(())
+            if loss.grad_fn is None:
+                raise RunError(NO_GRADIENT)
+            loss.backward(self._updater.scale * share)
+        if self._all_reduce and last:
+            self._all_reduce.backward_returned()
+        return loss.detach()
+
+    def _clear_gradients(self) -> None:
+        # With CUDA graphs, a gradient set to None would next point at memory that the following replay overwrites.
+        self._model.zero_grad(set_to_none=not self._options.uses_cuda_graphs)

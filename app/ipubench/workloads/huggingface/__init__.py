@@ -1,0 +1,1 @@
+"""Any architecture of the transformers library, with random weights and synthetic inputs."""

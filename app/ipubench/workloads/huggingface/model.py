@@ -1,0 +1,49 @@
+"""Building a Hugging Face architecture with random weights."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from ipubench.errors import InputError
+from ipubench.workloads.huggingface.architecture import Architecture
+from ipubench.workloads.huggingface.model_config import KEY, import_transformers
+
+
+def build_model(
+    architecture: Architecture, *, trains: bool, eager: bool, trust_remote_code: bool
+) -> torch.nn.Module:
+    """Its `forward` returns the loss in training, and the logits in inference."""
+    transformers = import_transformers()
+    auto_class = getattr(transformers, f"AutoModelFor{architecture.head.value}")
+    # PopTorch has no handler for fused attention. Elsewhere None lets transformers choose.
+    attention = None if eager else "eager"
+    config = copy.deepcopy(architecture.config)
+    try:
+        model: Any = auto_class.from_config(
+            config, attn_implementation=attention, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        raise InputError(
+            f"{KEY}: {architecture.class_name} cannot be built from this config and workload.params: {error}"
+        ) from error
+    if getattr(model, "loss_type", "") is None and architecture.head.value == "CausalLM":
+        # This is transformers' fallback too, but it would print a warning.
+        model.loss_type = "ForCausalLM"
+    model.register_forward_hook(_loss if trains else _logits)
+    built: torch.nn.Module = model.float()
+    return built
+
+
+def _loss(_model: Any, _inputs: Any, output: Any) -> Any:
+    if "loss" not in output:
+        raise InputError(
+            "the model returned no loss, because the batch has no labels; add a field named `labels`"
+        )
+    return output["loss"]
+
+
+def _logits(_model: Any, _inputs: Any, output: Any) -> Any:
+    return output["logits"]

@@ -1,0 +1,146 @@
+"""A Hugging Face model under ipubench, beside a bare hand-written loop and transformers' Trainer.
+
+All take turns on one model, a step at a time and in one process. They train with AdamW's fused kernel and clip
+the gradient. The bare loop has no loader: it repeats one batch.
+
+python -m benchmarks.models [--rounds N] [--section.key VALUE ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+import time
+
+import torch
+import transformers
+
+from benchmarks.turns import Targets, print_rates, ratio, take_turns
+from ipubench import load_config
+from ipubench.cli.arguments import split_overrides
+from ipubench.cli.train import Display
+from ipubench.execution.assembly import assemble
+from ipubench.execution.windows import run_steps
+from ipubench.host.machine import cpu_name
+
+OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"
+# BERT-mini. The smaller the model, the more a harness's cost shows.
+SETTINGS = {
+    "workload.params": "{hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 4, intermediate_size: 1024}",
+    "train_iterator.batch_size": 2,
+    "ipu_options.gradient_accumulation": 1,
+    "benchmark.backend": "cpu",
+}
+
+
+class Unwrapped(torch.nn.Module):
+    """The same model without ipubench's hook, which picks the loss or the logits from its output."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        return self.model.forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+
+
+class TrainerTurns(transformers.TrainerCallback):
+    """Runs `Trainer.train`, and lets the other contenders take their turns between two of its steps."""
+
+    def __init__(self, others, samples, rounds):
+        self.others, self.samples, self.rounds = others, samples, rounds
+        self.rates = {name: [] for name in [*others, TRAINER]}
+        self.start = None
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if self.start is not None:
+            self.rates[TRAINER].append(self.samples / (time.perf_counter() - self.start))
+        if len(self.rates[TRAINER]) == self.rounds:
+            control.should_training_stop = True
+            return
+        for name in list(self.others)[:: 1 if state.global_step % 2 else -1]:
+            self.rates[name].append(self.others[name]())
+        self.start = time.perf_counter()
+
+
+def timed(step, samples):
+    def rate():
+        start = time.perf_counter()
+        step()
+        return samples / (time.perf_counter() - start)
+
+    rate()
+    return rate
+
+
+def with_trainer(job, model, others, rounds):
+    keys = job.config.optimizer
+    turns = TrainerTurns(others, job.plan.samples_per_step, rounds)
+    samples = job.workload.data.open(job.group.rank).dataset
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=job.plan.samples_per_step,
+            max_steps=rounds + 1,
+            learning_rate=keys.lr,
+            weight_decay=keys.decay,
+            max_grad_norm=keys.max_grad_norm,
+            optim="adamw_torch_fused",
+            use_cpu=True,
+            save_strategy="no",
+            logging_strategy="no",
+            logging_nan_inf_filter=False,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        dataset = [samples[at % len(samples)] for at in range((rounds + 1) * job.plan.samples_per_step)]
+        transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[turns]).train()
+    print_rates(turns.rates)
+    return turns.rates
+
+
+def measure(task, overrides, rounds):
+    config = load_config("bert_base", {**SETTINGS, **overrides, "benchmark.task": task})
+    with contextlib.ExitStack() as stack:
+        display = Display(config, stack)
+        job = stack.enter_context(assemble(config, display))
+        model, samples = Unwrapped(job.model), job.plan.samples_per_step
+        batch = job.executor.make_resident(next(job.batches)).concatenated()
+
+        def ours():
+            with contextlib.redirect_stdout(io.StringIO()):
+                run_steps(job, 3, 1, display)
+
+        if task == "inference":
+            bare = torch.inference_mode()(lambda: model(**batch).logits)
+            return take_turns({OURS: timed(ours, samples), BARE: timed(bare, samples)}, 3 * rounds)
+        optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
+
+        def bare():
+            model(**batch).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.max_grad_norm, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return with_trainer(job, model, {OURS: timed(ours, samples), BARE: timed(bare, samples)}, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=80)
+    words, overrides = split_overrides(sys.argv[1:])
+    rounds = parser.parse_args(words).rounds
+    print(f"{cpu_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    training, inference = (measure(task, overrides, rounds) for task in ("train", "inference"))
+    targets = Targets()
+    targets.at_least("training over a bare loop", ratio(training, OURS, BARE), 0.98)
+    targets.at_least("training over Trainer", ratio(training, OURS, TRAINER), 1)
+    targets.at_least("inference over a bare loop", ratio(inference, OURS, BARE), 0.98)
+    return targets.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
