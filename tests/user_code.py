@@ -280,3 +280,9 @@ def enormous(config):
 class Plain(Linear):
     def forward(self, values, index):
         return self.layer(values).square().mean()
+
+
+class Sleeper(Linear):
+    def forward(self, values, index):
+        time.sleep(0.005 + 0.001 * len(values) + 0.3 * (len(values) > 32))
+        return self.layer(values)

@@ -181,7 +181,8 @@ def test_params_keep_their_names_and_get_yamls_types(tmp_path):
     (tmp_path / "base.yaml").write_text(
         "workload:\n  params:\n    lr: 1e-3\n    text: '12'\n"
         "    drop-path: true\n    layer.0: {}\n"
-        "    limit: .inf\n    sizes: [1, two, {three: 3.0}]\n    deep: {a: {b: 1, c: 2}, d: null}\n    day: 2024-01-02\n"
+        "    limit: .inf\n"
+        "    sizes: [1, two, {three: 3.0}]\n    deep: {a: {b: 1, c: 2}, d: null}\n    day: 2024-01-02\n"
     )
     (tmp_path / "child.yaml").write_text("extends: base.yaml\nworkload: {params: {deep: {a: {b: 5}}}}")
     config = load_config(

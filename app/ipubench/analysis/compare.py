@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from statistics import fmean
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 from ipubench.analysis.comparison import comparison, differences, side
 from ipubench.analysis.records import Comparison
 from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
-from ipubench.config.dotted import is_param
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
 from ipubench.trials.trial import Turn
@@ -42,9 +41,7 @@ def compare(
     sides = side(labels[0], [*map(_turn, baseline)]), side(labels[1], [*map(_turn, current)])
     rest: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
     first = baseline[0]
-    params = sorted({key for run in [*baseline, *current] for key in flatten(run.config) if is_param(key)})
-    identities = [_identity(run, params) for run in [*baseline, *current]]
-    unlike = [line for identity in identities for line in differences(identities[0], identity)]
+    unlike = [line for run in [*baseline, *current] for line in differences(_identity(first), _identity(run))]
     if unlike:
         lines = list(dict.fromkeys(unlike))
         return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **rest)
@@ -96,8 +93,8 @@ def _turn(run: Result) -> Turn:
     return Turn(run.samples, seconds, seconds * run.loader_wait_fraction)
 
 
-def _identity(run: Result, params: Iterable[str]) -> dict[str, Any]:
-    """What must be equal for two rates to mean the same. `params` are the `workload.params` keys of any run."""
+def _identity(run: Result) -> dict[str, Any]:
+    """What must be equal for two rates to mean the same."""
     return {
         **run.model_dump(
             include={"task", "mode", "backend", "loader", "data", "compute_dtype", "parameters"}
@@ -107,7 +104,6 @@ def _identity(run: Result, params: Iterable[str]) -> dict[str, Any]:
             f"plan.{name}": getattr(run.plan, name)
             for name in ("instances", "samples_per_step", "global_batch_size")
         },
-        **dict.fromkeys(params, "not set"),
         **{key: value for key, value in flatten(run.config).items() if key.startswith(_WORKLOAD_KEYS)},
         **{name: value for workload in all_workloads() for name, value in workload.identity(run).items()},
     }

@@ -8,6 +8,7 @@ from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import Comparison, Coverage, Side, Verdict
 from ipubench.analysis.verdict import Estimate, percent
 from ipubench.config import flatten
+from ipubench.config.dotted import is_param
 from ipubench.trials.trial import TrialInfo, Turn, total
 
 
@@ -101,7 +102,9 @@ def coverage_notes(covered: Coverage) -> list[str]:
 
 
 def differences(base: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[str]:
-    """Keys that only one side has are left out: they come from another release."""
+    """Keys that only one side has come from another release and are left out, except the user's own params."""
+    unset = dict.fromkeys(filter(is_param, [*base, *candidate]), "not set")
+    base, candidate = {**unset, **base}, {**unset, **candidate}
     return [
         f"{key}: {value} -> {candidate[key]}"
         for key, value in base.items()

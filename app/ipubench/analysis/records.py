@@ -7,8 +7,10 @@ from typing import Any, Dict, List, Literal, Optional, Tuple
 from pydantic import Field
 
 from ipubench.measure.records import Part, Record
+from ipubench.measure.statistics import Percentiles
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
+TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed", "within_latency", "over_latency"]
 
 
 class Side(Part):
@@ -82,6 +84,12 @@ class TrialRow(Part):
     backend: Optional[str] = None
     seconds: float
     error: Optional[str] = None
+    latency_percentiles: Optional[Percentiles] = None
+    """For inference, in seconds."""
+
+    @property
+    def p99(self) -> float | None:
+        return (self.latency_percentiles or {}).get("p99")
 
 
 class ScalingRow(Part):
@@ -92,13 +100,14 @@ class ScalingRow(Part):
 
 class Tuning(Record):
     kind: str = "tuning"
-    outcome: Literal["faster", "cheaper", "unchanged", "unconfirmed"]
+    outcome: TuneOutcome
     best: Dict[str, Any]
     changes: Dict[str, Any]
     confirmation: Optional[Comparison]
     trials: List[TrialRow]
     scaling: List[ScalingRow]
     notes: List[str]
+    max_latency_seconds: Optional[float] = None
 
 
 class TuneState(Record):

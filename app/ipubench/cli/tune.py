@@ -17,6 +17,7 @@ from ipubench.analysis.tune.search import INSTANCES
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, nest
+from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
 from ipubench.measure.files import is_stream
 from ipubench.report.ci import trials_csv
@@ -45,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="give up on a trial after this long (default: %(default)s)",
     )
+    parser.add_argument(
+        "--max-latency-ms",
+        type=shared.number_between(0, math.inf),
+        metavar="X",
+        help="for inference, pick the fastest setting whose p99 batch latency is under X milliseconds",
+    )
     shared.add_threshold(parser)
     parser.add_argument(
         "--write-config",
@@ -59,6 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
     config = load_config(spec.config, spec.overrides)
+    if arguments.max_latency_ms and (config.benchmark.trains or config.benchmark.mode == "loader"):
+        raise InputError(
+            "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference"
+        )
     vary = dict(_choices(spec, text) for text in arguments.vary)
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
@@ -75,23 +86,24 @@ def execute(arguments: argparse.Namespace) -> int:
             state=state.path,
             on_row=lambda row: log("{:>10} samples/s  {:<8} {}".format(*trial_cells(row))),
             log=log,
+            max_latency=arguments.max_latency_ms and arguments.max_latency_ms / 1000,
         )
         found = tune(request)
-    section = of_tuning(found)
+    section, has_pick = of_tuning(found), found.outcome != "over_latency"
     # The trials were shown as they ended.
     outputs.publish(
         summary_lines(replace(section, tables=section.tables[1:])),
         (arguments.output, found.to_json),
-        (tuned, lambda: _tuned_config(arguments.config, spec, found, tuned.path)),
+        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, spec, found, tuned.path)),
         (arguments.csv, lambda: trials_csv(found)),
         (arguments.html, lambda: _page(arguments.config, found)),
     )
-    return Exit.OK
+    return Exit.OK if has_pick else Exit.INCONCLUSIVE
 
 
 def _choices(spec: TrialSpec, text: str) -> tuple[str, list[Any]]:
     key, _, listed = text.partition("=")
-    key, values = key.replace("-", "_"), [value.strip() for value in listed.split(",") if value.strip()]
+    key, values = normal_key(key), [value.strip() for value in listed.split(",") if value.strip()]
     if not values:
         raise InputError(f"--vary is {text!r}, but should be KEY=A,B,C")
     if key == INSTANCES:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Dict, Optional, Sequence
 
 import numpy as np
+
+Percentiles = Dict[str, Optional[float]]
 
 _BLOCKS = 10
 LATENCY_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99}
@@ -16,7 +18,7 @@ def batches_needed(percentile: int) -> int:
     return 100 // (100 - percentile)
 
 
-def latency_percentiles(latencies: Sequence[float]) -> dict[str, float | None]:
+def latency_percentiles(latencies: Sequence[float]) -> Percentiles:
     """None for a percentile that these batches are too few to show."""
     return {
         name: float(np.percentile(latencies, at)) if len(latencies) >= batches_needed(at) else None

@@ -11,7 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ipubench.analysis.records import Comparison
+from ipubench.analysis.records import Comparison, Tuning
+from ipubench.analysis.tune.search import BATCH
 from ipubench.measure.result import Result
 
 _BLUE, _ORANGE, _RED, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#64748b"
@@ -63,6 +64,33 @@ def pairs(found: Comparison) -> Chart:
     axes.plot(range(1, len(changes) + 1), changes, "o", color=_BLUE, label="pair")
     axes.set_xlim(0.5, len(changes) + 0.5)
     return _chart("Candidate against base", figure)
+
+
+def throughput_against_latency(found: Tuning) -> Chart:
+    """Each point is a trial whose p99 is known, labelled if it changed only the batch size."""
+    figure, axes = _figure("p99 batch latency, ms", "samples/s", wide=True)
+    points = [(1000 * row.p99, row.samples_per_sec, row.settings) for row in found.trials if row.p99]
+    for latency, rate, settings in points:
+        is_pick = settings == found.changes and found.outcome != "over_latency"
+        axes.plot(
+            latency,
+            rate,
+            "o",
+            color=_ORANGE if is_pick else _BLUE,
+            zorder=3 + is_pick,
+            label="pick" * is_pick,
+        )
+        if settings.keys() <= {BATCH}:
+            label = f"batch {settings[BATCH]}" if settings else "start"
+            axes.annotate(
+                label, (latency, rate), (4, -12), textcoords="offset points", fontsize=8, parse_math=False
+            )
+    if found.max_latency_seconds:
+        axes.axvline(1000 * found.max_latency_seconds, color=_RED, linestyle="--", label="limit")
+    axes.xaxis.set_major_locator(MaxNLocator())
+    axes.set_xlim(left=0)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    return _chart("Throughput against p99 latency", figure)
 
 
 def _downsample(values: Sequence[float]) -> tuple[Any, Any]:

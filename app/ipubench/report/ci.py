@@ -71,9 +71,14 @@ def trials_csv(tuning: Tuning) -> str:
     figures = ["status", "samples_per_sec", "loader_wait_fraction", "seconds", "error"]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*keys, *figures])
+    has_latency = any(row.latency_percentiles for row in tuning.trials)
+    writer.writerow([*keys, *figures, *["latency_p99_seconds"] * has_latency])
     for row in tuning.trials:
-        cells = [*map(row.settings.get, keys), *(getattr(row, name) for name in figures)]
+        cells = [
+            *map(row.settings.get, keys),
+            *(getattr(row, name) for name in figures),
+            *[row.p99] * has_latency,
+        ]
         writer.writerow(map(_escape_formula, cells))
     return text.getvalue()
 

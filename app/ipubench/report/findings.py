@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, Coverage, Diagnosis, SelfTest, Side, TrialRow, Tuning
 from ipubench.config import as_text
-from ipubench.measure.formatting import number
+from ipubench.measure.formatting import duration, number
 
 Table = Sequence[Sequence[str]]
 
@@ -100,13 +100,19 @@ def of_diagnosis(found: Diagnosis) -> Summary:
 
 def of_tuning(found: Tuning) -> Summary:
     measured = change(found.confirmation) if found.confirmation else ""
+    limit = duration(found.max_latency_seconds or 0)
     headline = {
+        "within_latency": f"the pick's p99 latency is under {limit}, which the starting config's was not",
+        "over_latency": f"no setting was shown to have a p99 latency under {limit}",
         "faster": f"faster: {measured}",
         "cheaper": "no gain: the starting config is already as fast as any, but a cheaper one ties with it",
         "unchanged": "no gain: the starting config is already the best",
         "unconfirmed": "no gain could be confirmed",
     }[found.outcome]
     rows = [("settings", as_flags(found.changes))] if found.changes else []
+    chosen = next((row for row in found.trials if row.settings == found.changes), None)
+    if chosen and chosen.samples_per_sec and chosen.p99 and found.outcome != "over_latency":
+        rows.append(("runs at", f"{number(chosen.samples_per_sec)} samples/s, p99 {duration(chosen.p99)}"))
     if found.confirmation:
         rows.append(("pick against start", f"{measured}, over {found.confirmation.base.runs} pairs"))
     tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, found.trials)]]
@@ -119,10 +125,21 @@ def of_tuning(found: Tuning) -> Summary:
     return Summary(headline, rows, tables, found.notes)
 
 
+def _latency(row: TrialRow) -> str:
+    if row.p99:
+        return f" (p99 {duration(row.p99)})"
+    median = (row.latency_percentiles or {}).get("p50")
+    return f" (p50 {duration(median)}, p99 not measured)" if median else ""
+
+
 def trial_cells(row: TrialRow) -> list[str]:
     what = as_flags(row.settings) or "the starting config"
     why = f": {row.error.splitlines()[0]}" if row.error else ""
-    return [number(row.samples_per_sec) if row.samples_per_sec else "-", row.status, what + why]
+    return [
+        number(row.samples_per_sec) if row.samples_per_sec else "-",
+        row.status,
+        what + _latency(row) + why,
+    ]
 
 
 def _coverage(covered: Coverage) -> str:

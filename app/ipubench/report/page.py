@@ -57,7 +57,8 @@ def _analysis_card(name: str, record: Record) -> _Card:
         return _Card(name, findings.of_diagnosis(record))
     assert isinstance(record, Tuning)
     css_class = "pass" if record.outcome == "faster" else ""
-    return _Card(name, findings.of_tuning(record), css_class, _pair_charts(record.confirmation))
+    plots = [charts.throughput_against_latency(record)] if any(row.p99 for row in record.trials) else []
+    return _Card(name, findings.of_tuning(record), css_class, plots + _pair_charts(record.confirmation))
 
 
 def _pair_charts(*comparisons: Comparison | None) -> list[charts.Chart]:

@@ -62,7 +62,14 @@ class LiveTrial:
             # An older trial does not say. If it discards batches, it also takes two untimed steps.
             untimed = time.monotonic() - start - answer["seconds"]
             untimed *= untimed > self.step_seconds + _WAKE_SECONDS
-        return Turn(answer["samples"], answer["seconds"], answer["loader_seconds"], steps, untimed)
+        return Turn(
+            answer["samples"],
+            answer["seconds"],
+            answer["loader_seconds"],
+            steps,
+            untimed,
+            latencies=answer.get("latencies", ()),
+        )
 
     def processor_seconds(self) -> float:
         seconds = 0.0

@@ -14,7 +14,8 @@ Any answer may be {"error": TEXT, "bad_input": BOOL} instead.
 The first release lacks these fields, so a client must do without them:
 
     when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass"
-    after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started
+    after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started;
+                  "latencies", the seconds of each batch in inference
 """
 
 from __future__ import annotations

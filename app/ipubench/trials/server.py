@@ -88,6 +88,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
                 seconds=sum(step.seconds for step in steps),
                 loader_seconds=sum(step.loader_seconds for step in steps),
                 untimed_seconds=untimed,
+                latencies=[latency for step in steps for latency in step.latencies],
             )
 
 

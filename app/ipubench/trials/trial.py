@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Mapping, Protocol, Sequence
 
 from ipubench.errors import InputError, RunError
+from ipubench.measure.statistics import Percentiles
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Turn:
     """Time in which the job ran but was not timed, such as to discard prefetched batches."""
     error: float = 0.0
     """For a whole run, the relative standard error of its rate, from the scatter of its steps."""
+    latencies: Sequence[float] = ()
+    """In inference, of each batch."""
+    latency_percentiles: Percentiles | None = None
+    """In their place, for a whole run."""
 
     @property
     def rate(self) -> float:
@@ -68,6 +73,7 @@ def total(turns: Sequence[Turn]) -> Turn:
         sum(turn.loader_seconds for turn in turns),
         sum(turn.steps for turn in turns),
         sum(turn.untimed_seconds for turn in turns),
+        latencies=[latency for turn in turns for latency in turn.latencies],
     )
 
 

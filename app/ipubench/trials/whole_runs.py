@@ -43,7 +43,12 @@ class WholeRuns:
         )
         waited = result.seconds * result.loader_wait_fraction
         return Turn(
-            result.samples, result.seconds, waited, plan.steps, error=relative_error(result.step_seconds)
+            result.samples,
+            result.seconds,
+            waited,
+            plan.steps,
+            error=relative_error(result.step_seconds),
+            latency_percentiles=result.latency_percentiles,
         )
 
     def processor_seconds(self) -> float:

@@ -159,6 +159,9 @@ def _for_device(found: Measurements) -> Advice:
         return "The tuned path is faster.", {"benchmark.path": "tuned"}
     if suggestion := found.backend.suggest(config, found.cores):
         return suggestion.reason, dict(suggestion.settings)
+    if not config.benchmark.trains:
+        advice = "The loader keeps up. Larger batches may raise the throughput, at the cost of latency."
+        return advice, {"train_iterator.batch_size": 2 * batch}
     if accumulation % 2 == 0 and not (found.backend.runs_eagerly and select(config).model.has_tuned_path):
         larger = {
             "train_iterator.batch_size": 2 * batch,

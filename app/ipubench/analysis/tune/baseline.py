@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
+from ipubench.analysis.tune.latency import measure_latency
 from ipubench.analysis.tune.search import INSTANCES, Settings
 from ipubench.errors import InputError
 from ipubench.trials.coverage import is_covered, steps_to_cover, with_untimed_stalls
@@ -44,10 +45,17 @@ class Baseline:
     """The best setting so far. Its process stays alive, to take turns with each new setting."""
 
     def __init__(
-        self, spec: TrialSpec, runner: TrialRunner, tie: float, trial_seconds: float, deadline: float
+        self,
+        spec: TrialSpec,
+        runner: TrialRunner,
+        tie: float,
+        trial_seconds: float,
+        deadline: float,
+        max_latency: float | None = None,
     ) -> None:
         self._spec, self._runner, self._tie = spec, runner, tie
         self._trial_seconds, self._deadline = trial_seconds, deadline
+        self._max_latency = max_latency
         self._best: TrialRow | None = None
         self._trial: Trial | None = None
         self._held = contextlib.ExitStack()
@@ -71,6 +79,7 @@ class Baseline:
                     status="dropped" if rating.is_dropped else "ok",
                     samples_per_sec=rating.rate,
                     loader_wait_fraction=rating.own.loader_seconds / rating.own.seconds,
+                    latency_percentiles=measure_latency(trial, rating.own, self._max_latency, deadline),
                     backend=trial.info.backend,
                     seconds=time.monotonic() - start,
                 )
@@ -92,6 +101,11 @@ class Baseline:
             if self.consider(row) and not self._runner.whole_runs:
                 self._trial, self._held = trial, stack.pop_all()
         return row
+
+    def measure_alone(self, settings: Settings) -> TrialRow:
+        """In a fresh process, with no other alive."""
+        self.reset()
+        return self.measure(settings, must_be_valid=False)
 
     def consider(self, row: TrialRow) -> bool:
         """Make this row the baseline if it is clearly the best so far."""
@@ -123,7 +137,8 @@ class Baseline:
         if not (self._best and self._best.samples_per_sec and self._trial):
             own = _alone(trial, deadline)
             return _Rating(own.rate, own)
-        taken, is_dropped = _in_turns(self._trial, trial, deadline)
+        # Under a latency limit, a setting that is far slower than the best may still be the pick.
+        taken, is_dropped = _in_turns(self._trial, trial, deadline, may_drop=not self._max_latency)
         pair = Pair.of(taken)
         change = pair.overall if abs(pair.stalls) > _REAL_STALLS else pair.typical
         return _Rating(self._best.samples_per_sec * math.exp(change), pair.other, is_dropped)
@@ -144,10 +159,10 @@ def _alone(trial: Trial, deadline: float) -> Turn:
     return total(with_untimed_stalls(turns))
 
 
-def _in_turns(best: Trial, trial: Trial, deadline: float) -> tuple[list[Round], bool]:
+def _in_turns(best: Trial, trial: Trial, deadline: float, may_drop: bool) -> tuple[list[Round], bool]:
     """The rounds, and whether the trial was dropped early for being far behind in every one."""
     taken: list[Round] = []
-    start, steps, is_behind = time.monotonic(), 0, True
+    start, steps, is_behind = time.monotonic(), 0, may_drop
     wanted = _covering_steps(trial, best.step_seconds + trial.step_seconds, deadline)
     for base, other in rounds(best, trial, True, deadline):
         taken.append((base, other))

@@ -6,12 +6,13 @@ import contextlib
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable, Literal, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from ipubench.analysis.comparison import of_evidence, pair_line
 from ipubench.analysis.evidence import Evidence, until_clear
-from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, Tuning
+from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.baseline import Baseline, with_settings
+from ipubench.analysis.tune.latency import P99_BATCHES, meets
 from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Search, Settings
 from ipubench.analysis.tune.state import SavedSearch
 from ipubench.analysis.verdict import percent
@@ -22,8 +23,6 @@ from ipubench.host.machine import cpu_name
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.trial import OutOfTime, TrialSpec
-
-TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed"]
 
 _WHOLE_RUN_STEPS = 20
 _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
@@ -41,12 +40,18 @@ class Request:
     """Holds the trials so far, for an interrupted search to resume from."""
     on_row: Callable[[TrialRow], None]
     log: Callable[[str], None]
+    max_latency: float | None = None
+    """The limit on an inference batch's p99 latency, in seconds."""
 
 
 def tune(request: Request) -> Tuning:
     # Whole runs need a fixed length, because the synthetic dataset's epochs grow with the workers.
-    spec = replace(request.spec, whole_run_steps=None if request.config.benchmark.steps else _WHOLE_RUN_STEPS)
-    limits = _tie(request.threshold), request.trial_seconds
+    benchmark = request.config.benchmark
+    steps = None if benchmark.steps else _WHOLE_RUN_STEPS
+    if not benchmark.trains:
+        steps = max(benchmark.steps or 0, P99_BATCHES)
+    spec = replace(request.spec, whole_run_steps=steps)
+    limits = _tie(request.threshold), request.trial_seconds, request.max_latency
     described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
     saved = SavedSearch(request.state, repr(described))
     counts = request.vary.get(INSTANCES, [spec.instances])
@@ -55,10 +60,16 @@ def tune(request: Request) -> Tuning:
 
 
 def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSearch) -> Tuning:
-    search = Search(request.config, spec.instances, cores_per_rank(spec.instances), _tie(request.threshold))
+    search = Search(
+        request.config,
+        spec.instances,
+        cores_per_rank(spec.instances),
+        _tie(request.threshold),
+        request.max_latency,
+    )
     finished = _search(request, spec, runner, search, saved)
-    start, pick = search.rows[:1], search.pick()
-    if not (start and pick):
+    start = search.rows[:1]
+    if not any(row.samples_per_sec for row in search.rows):
         request.state.unlink(missing_ok=True)
         raise RunError(
             f"every trial failed; the first: {start[0].error}"
@@ -74,8 +85,13 @@ def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSe
             "unnoticed; set benchmark.steps to cover more."
         )
     outcome: TuneOutcome = "unchanged"
-    confirmation, changes = None, pick.settings
-    if not start[0].samples_per_sec:
+    pick = _pick_with_checked_latency(request, spec, runner, search)
+    confirmation, changes = None, pick.settings if pick else {}
+    if not pick:
+        outcome = "over_latency"
+    elif not meets(search.rows[0], request.max_latency):
+        outcome = "within_latency"
+    elif not start[0].samples_per_sec:
         outcome = "unconfirmed"
         notes.append("The starting config gave no result, so there is nothing to compare the pick with.")
     elif changes:
@@ -98,7 +114,24 @@ def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSe
         trials=search.rows,
         scaling=_scaling(search) if len(request.vary.get(INSTANCES, ())) > 1 else [],
         notes=notes,
+        max_latency_seconds=request.max_latency,
     )
+
+
+def _pick_with_checked_latency(
+    request: Request, spec: TrialSpec, runner: TrialRunner, search: Search
+) -> TrialRow | None:
+    """The best of many settings may have met the limit by luck, so its p99 must do so again in a fresh process."""
+    baseline = Baseline(spec, runner, 0, request.trial_seconds, request.deadline, request.max_latency)
+    with contextlib.closing(baseline), contextlib.suppress(OutOfTime):
+        while request.max_latency and (pick := search.pick()):
+            request.log("checking the pick's latency again")
+            again = baseline.measure_alone(pick.settings)
+            if meets(again, request.max_latency):
+                break
+            failed = pick.model_copy(update={"latency_percentiles": again.latency_percentiles})
+            search.rows[search.rows.index(pick)] = failed
+    return search.pick()
 
 
 def _tie(threshold: float) -> float:
@@ -112,7 +145,12 @@ def _search(
     """Returns whether the search ended in time."""
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
     baseline = Baseline(
-        spec, runner, _tie(request.threshold), request.trial_seconds, request.deadline - reserve
+        spec,
+        runner,
+        _tie(request.threshold),
+        request.trial_seconds,
+        request.deadline - reserve,
+        request.max_latency,
     )
 
     def measure(settings: Settings) -> TrialRow:

@@ -6,6 +6,7 @@ import itertools
 from typing import Any, Callable, Dict, Iterable, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
+from ipubench.analysis.tune.latency import is_far_over, meets
 from ipubench.backends.registry import backend_named, loader_name
 from ipubench.config import Config
 
@@ -20,15 +21,21 @@ PERSISTENT = "train_iterator.persistent_workers"
 THREADS = "benchmark.threads"
 BATCH = "train_iterator.batch_size"
 ACCUMULATION = "ipu_options.gradient_accumulation"
+CHANNELS_LAST = "benchmark.channels_last"
+COMPILE = "benchmark.compile"
 SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 
 MOST_WORKERS = 64
+_LARGEST_BATCH = 2**16
 _SOME_WAIT = 0.02
 
 
 class Search:
-    def __init__(self, config: Config, instances: int, cores: int, tie: float) -> None:
-        """Rates within the share `tie` of each other count as equal."""
+    def __init__(
+        self, config: Config, instances: int, cores: int, tie: float, max_latency: float | None = None
+    ) -> None:
+        """Rates within the share `tie` of each other count as equal. `max_latency` limits the p99, in seconds."""
+        self._max_latency = max_latency
         self.rows: list[TrialRow] = []
         self._config, self._cores, self._tie = config, cores, tie
         self._instances = instances
@@ -44,12 +51,15 @@ class Search:
             self.value(settings, WORKERS),
             self.value(settings, THREADS) or self._cores,
             self.value(settings, BUFFER),
+            # Of two batch sizes with one rate, the smaller has the lower latency.
+            0 if self._config.benchmark.trains else self.value(settings, BATCH),
         )
 
     def pick(self) -> TrialRow | None:
         """The cheapest setting that ties with the best; among those, the one that changes least."""
-        best = max(map(_rate, self.rows), default=0.0)
-        ties = [row for row in self.rows if best and _rate(row) >= best * (1 - self._tie)]
+        allowed = [row for row in self.rows if meets(row, self._max_latency)]
+        best = max(map(_rate, allowed), default=0.0)
+        ties = [row for row in allowed if best and _rate(row) >= best * (1 - self._tie)]
         return min(
             ties, key=lambda row: (self.cost(row.settings), len(row.settings), -_rate(row)), default=None
         )
@@ -65,7 +75,10 @@ class Search:
     def climb(self, measure: Callable[[Settings], TrialRow]) -> None:
         """Coordinate search. The worker count is searched again last, since other settings move its optimum."""
         loading = self._persistence, self._workers, self._persistence, self._mode, self._buffer
-        for axis in (*loading, self._threads, self._batch, self._workers):
+        if not self._config.benchmark.trains:
+            self._sweep_batch(measure)
+        # Compiling comes last, because every later trial would have to compile too.
+        for axis in (*loading, self._threads, self._batch, self._channels_last, self._workers, self._compile):
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -78,6 +91,16 @@ class Search:
             known = measure(changes)
             self.rows.append(known)
         return known
+
+    def _sweep_batch(self, measure: Callable[[Settings], TrialRow]) -> None:
+        """Double the batch size from 1, until it fails, misses the latency limit, or twice brings no gain."""
+        rates: list[float] = []
+        for size in [1, *_doublings(1, _LARGEST_BATCH)]:
+            row = self.attempt({BATCH: size}, measure)
+            rates.append(_rate(row))
+            has_levelled = len(rates) > 2 and max(rates[-2:]) < max(rates[:-2]) * (1 + self._tie)
+            if not rates[-1] or has_levelled or is_far_over(row.latency_percentiles, self._max_latency):
+                return
 
     def _walk(
         self, start: TrialRow, changes: Iterable[Settings], measure: Callable[[Settings], TrialRow]
@@ -127,9 +150,29 @@ class Search:
 
     def _batch(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
         now, whole = self.value(row.settings, BATCH), self._per_replica
-        sizes = [size for size in range(1, min(whole, 2**16) + 1) if whole % size == 0]
+        if not self._config.benchmark.trains:
+            # The other settings may have made room for a larger batch since the sweep.
+            yield ({BATCH: size} for size in _doublings(now, _LARGEST_BATCH))
+            return
+        sizes = [size for size in range(1, min(whole, _LARGEST_BATCH) + 1) if whole % size == 0]
         yield map(self._resized, _spaced([size for size in sizes if size > now], now))
         yield map(self._resized, _spaced([size for size in reversed(sizes) if size < now], now))
+
+    def _channels_last(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        return self._switch_on(CHANNELS_LAST, row)
+
+    def _compile(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        return self._switch_on(COMPILE, row)
+
+    def _switch_on(self, key: str, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        """A value that the user gave stands. Neither setting helps a job that waits for its loader."""
+        has_eager_model = (
+            self._config.benchmark.mode != "loader"
+            and row.backend
+            and backend_named(row.backend).runs_eagerly
+        )
+        if has_eager_model and key not in self._config.given() and (row.loader_wait_fraction or 0.0) < 0.5:
+            yield [{key: True}]
 
     @property
     def _per_replica(self) -> int:
@@ -138,7 +181,11 @@ class Search:
     def _resized(self, batch: int) -> Settings:
         """Set the micro-batch size, and keep the global batch size if the new size divides it."""
         accumulation, rest = divmod(self._per_replica, batch)
-        return {BATCH: batch} if rest else {BATCH: batch, ACCUMULATION: accumulation}
+        return (
+            {BATCH: batch}
+            if rest or not self._config.benchmark.trains
+            else {BATCH: batch, ACCUMULATION: accumulation}
+        )
 
 
 def _rate(row: TrialRow) -> float:
