@@ -215,3 +215,9 @@ def test_an_interrupted_gate_leaves_nothing(repo, scratch, number):
         assert process.wait() == (130 if number == signal.SIGINT else -number)
     assert snapshot(repo) == before
     assert number == signal.SIGKILL or not list(scratch.glob("ipubench*"))
+
+
+def test_slower_inference_is_a_regression(cli, repo):
+    write_work(repo, compute=SLOW)
+    done = cli(*GATE, "--benchmark.task=inference")
+    assert (done.code, done.json["verdict"], done.json["cause"]) == (1, "regression", "device")
