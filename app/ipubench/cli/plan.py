@@ -97,7 +97,7 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     )
     if backend:
         yield (
-            f"  model and {config.optimizer.name}" if config.benchmark.trains else "  model",
+            "  model and optimizer" if config.benchmark.trains else "  model",
             _size(memory.model),
         )
         yield "  activations", _size(memory.activations) + ("" if on_host else ", on the device")

@@ -98,7 +98,8 @@ def _download(transformers: Any, name: str) -> str:
         return str(hf_hub_download(name, "config.json"))
     except Exception as error:
         types = difflib.get_close_matches(name, list(transformers.CONFIG_MAPPING.keys()), 1)
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+        status = next((response.status_code for response in responses if response is not None), None)
         cause = (
             f"the Hugging Face Hub answered HTTP {status}, so the name is wrong or the model is private or gated"
             if status
