@@ -18,8 +18,8 @@ from tests.support import ROOT, Processes
 def test_version_1_files_load_without_losing_a_field(name):
     path = ROOT / f"tests/fixtures/{name}_v1.json"
     stored = json.loads(path.read_text())
-    opened = read_record(path, *KINDS, TuneState).model_dump(mode="json")
-    assert {key: opened[key] for key in stored} == stored
+    opened = read_record(path, *KINDS, TuneState).model_dump(mode="json", exclude_unset=True)
+    assert opened == stored
 
 
 def test_a_version_that_another_tool_rewrote_as_a_float_is_read(tmp_path):

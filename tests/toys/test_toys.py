@@ -23,7 +23,7 @@ def registered(monkeypatch):
 def test_plan(cli):
     done = cli("plan", *SUMS, "--sums.width=9", "--benchmark.backend=abacus")
     assert (done.json["parameters"], done.json["dataset_length"]) == (10, 64)
-    assert "abacus backend" in done.out and "rods" in done.out and "encoder.*" in done.json["no_effect"]
+    assert "abacus backend" in done.out and "rods" in done.out and "encoder" not in done.out
     assert "one instance only" in cli("plan", "--benchmark.backend=abacus", "--instances=2").err
     assert "'cpu' or 'abacus'" in cli("plan", "--benchmark.backend=slide_rule").err
     assert "sums.width?" in cli("plan", "--sums.widht=3").err

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import resource
+import warnings
 from dataclasses import dataclass
 from typing import Any, Iterable, Iterator
 
@@ -31,6 +32,9 @@ def open_loader(
     if isinstance(dataset, IterableDataset) and rank.world_size > 1 and not data.splits_itself:
         dataset = _StreamShard(dataset, rank)
     with contextlib.ExitStack() as stack:
+        # Graphcore's configs ask for 16 workers on any host. `diagnose` says when they exceed the cores.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         if run.loader == "native":
             device = run.backend.loader_device(config, rank) if run.backend else None
             yield stack.enter_context(
