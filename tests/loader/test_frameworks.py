@@ -12,6 +12,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.loader.frameworks.common import BATCH, CASES, LENGTH, OWN_CASES
 from tests.loader.samples import ROOT
@@ -176,7 +177,10 @@ def test_accelerate_and_transformers_on_two_ranks(tmp_path):
     for option in "split_batches", "dispatch_batches", "sharded stream", "seedable", "batches as sampler":
         check_equal_to_torch(results, f"option/{option}/ipubench", f"option/{option}/torch")
 
-    check_equal_to_torch(results, "datapipe/ipubench", "datapipe/torch")
+    # Without workers, then with them. torch 2.0 numbers the shards of ranks' workers in another order.
+    compared = 2 if torch.__version__ >= "2.1" else 1
+    for ours, theirs in zip(results["datapipe/ipubench"], results["datapipe/torch"]):
+        assert ours[:compared] == theirs[:compared]
     for ranks in (*zip(*results["datapipe/ipubench"]), results["datapipe/dp"]):
         first, second = (left + right for left, right in zip(*ranks))
         assert sorted(first) == sorted(second) == list(range(32)) and first != second
