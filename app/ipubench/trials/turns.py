@@ -19,7 +19,7 @@ from ipubench.trials.trial import Trial, TrialInfo, Turn, total
 
 Round = Tuple[Turn, Turn]
 
-_TURN_SECONDS = 0.03
+_TURN_SECONDS = 0.015
 """Short enough that a change in the machine's speed, or a neighbour's burst, reaches both sides alike."""
 _DISCARDING_TURN_SECONDS = 0.4
 """For a trial that discards its prefetched batches before each turn, which takes time too."""
