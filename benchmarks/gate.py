@@ -43,6 +43,7 @@ trainer: {{num_epochs: {EPOCHS}, dtype: FLOAT32}}
 benchmark: {{backend: cpu, warmup_steps: 3}}
 """
 BURST_SECONDS = (0.2, 2.0)
+CALIBRATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,15 @@ def commit(folder: Path, branch: str, constant: str = "", count: int = 0) -> Non
 
 def plant(folder: Path, kind: str, percent: float) -> float:
     """Commit a slowdown of about that size to the branch `kind`, and return its measured size."""
-    guess = {"layer": 100, "dataset": 100, "epoch": 10_000, "stall": 30_000}[kind]
-    share = true_slowdown(KINDS[kind], guess, runs=1)
-    count = round(guess * (percent / (100 - percent)) / (share / (100 - share)))
+    count = {"layer": 100, "dataset": 100, "epoch": 10_000, "stall": 30_000}[kind]
+    share = true_slowdown(KINDS[kind], count, runs=1)
+    for _ in range(CALIBRATIONS):
+        count = round(count * (percent / (100 - percent)) / (share / (100 - share)))
+        share = true_slowdown(KINDS[kind], count, runs=2)
+        if abs(share / percent - 1) < 0.1:
+            break
     commit(folder, kind, KINDS[kind], count)
-    return true_slowdown(KINDS[kind], count, runs=2)
+    return share
 
 
 def gate(folder: Path, label: str, branch: str, threshold: float, flags: list[str]) -> tuple[str, float]:
