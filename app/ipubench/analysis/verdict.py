@@ -17,7 +17,7 @@ RISK = 0.05
 # time is up uses the second. Successive checks share most of their data, so the levels add up slowly; the
 # totals, 5% and under 1%, are simulated in tests/analysis/test_verdict.py.
 _LEVELS = (0.003, 0.02)
-_STRICT_LEVELS = (0.0002, 0.002)
+_STRICT_LEVELS = (0.0002, 0.0005)
 
 _t_quantile = functools.lru_cache(maxsize=None)(t_quantile)
 

@@ -132,7 +132,9 @@ class Pair:
 
 
 def _influence(turns: Sequence[Turn], whole: Turn) -> NDArray[np.float64]:
-    return np.array([turn.samples / whole.samples - turn.seconds / whole.seconds for turn in turns])
+    """The jackknife: how much the log rate falls when each turn is left out."""
+    without = [(whole.samples - turn.samples) / (whole.seconds - turn.seconds) for turn in turns]
+    return np.array([math.log(whole.rate / rate) * (1 - 1 / len(turns)) for rate in without])
 
 
 def _long_waits(turns: Sequence[Turn], whole: Turn) -> float:

@@ -96,7 +96,9 @@ def gate(
         shorter = "lower benchmark.steps" if runner.whole_runs else "use a config with shorter steps"
         notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
     elif found.verdict == "inconclusive":
-        notes.append("The interval spans the threshold; raise --max-seconds, or use a quieter machine.")
+        notes.append(
+            "The pairs scatter too much for a verdict; raise --max-seconds, or use a quieter machine."
+        )
     shared_size = sizes[0] if len(set(sizes)) == 1 else None
     return of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
         update={"micro_batches_per_pass": shared_size}
