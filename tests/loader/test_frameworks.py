@@ -186,8 +186,9 @@ def test_accelerate_and_transformers_on_two_ranks(tmp_path):
         assert sorted(first) == sorted(second) == list(range(32)) and first != second
 
     guards = results["guards"][0]
-    assert guards["strategy"].startswith("error") and "batch_strategy" in guards["strategy"]
-    assert guards["generator"].startswith("error") and "not an IterableDataset" in guards["generator"]
+    for name, cause in ("strategy", "batch_strategy"), ("generator", "not an IterableDataset"):
+        # Accelerate 1.0 refuses these itself, before the loader can.
+        assert guards[name].startswith("error") and (cause in guards[name] or "even_batches" in guards[name])
     assert guards["dp"].startswith("warning") and "gather_for_metrics" in guards["dp"]
     assert guards["dp by function"].startswith("error") and "twice" in guards["dp by function"]
     assert (

@@ -35,6 +35,7 @@ class SeededGenerators:
         # All three are Mersenne Twisters, so one seed for all would give them the same bits.
         self._python, self._numpy, self._torch = (derive_seed(*key, library) for library in range(3))
         self._twister = np.random.MT19937(0)
+        self._small_state = np.random.PCG64(0)
 
     def seed(self, number: int) -> None:
         random.seed(self._python + number)
@@ -44,10 +45,16 @@ class SeededGenerators:
     def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with the generators seeded for batch `number`, then restore their state."""
         python_state, torch_state = random.getstate(), torch.default_generator.get_state()
-        # NumPy's `set_state` is slow, so its bit generator is set aside for the call instead. That discards
-        # a cached normal deviate, and only then does the state need to be restored.
+        # NumPy's bit generator is set aside for the call, which discards a cached normal deviate. Only
+        # `get_state` reveals that deviate, and copying the Mersenne Twister's state takes it 43 microseconds:
+        # a quarter of the speed on small batches. So it is briefly shown a generator with a small state.
         numpy: Any = np.random
-        bits, numpy_state = numpy.get_bit_generator(), numpy.get_state(legacy=False)
+        bits = numpy.get_bit_generator()
+        numpy.mtrand._rand._bit_generator = self._small_state
+        try:
+            cached = numpy.get_state(legacy=False)
+        finally:
+            numpy.mtrand._rand._bit_generator = bits
         try:
             numpy.set_bit_generator(self._twister)
             self.seed(number)
@@ -56,5 +63,5 @@ class SeededGenerators:
             random.setstate(python_state)
             torch.default_generator.set_state(torch_state)
             numpy.set_bit_generator(bits)
-            if numpy_state["has_gauss"]:
-                numpy.set_state(numpy_state)
+            if cached["has_gauss"]:
+                numpy.set_state({**bits.state, "has_gauss": 1, "gauss": cached["gauss"]})
