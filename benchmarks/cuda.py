@@ -67,7 +67,7 @@ def time_stage(stage):
     rates = take_turns({name: turn(name) for name in steppers}, rounds=3)
     for name, stepper in steppers.items():
         share = median(rates[name]) * costs.flops_per_sample(stepper.config) / stepper.backend.matmul_flops()
-        print(f"  {name}: {ratio(rates, name, 'tuned'):.2f} of tuned, {share:.0%} of the matrix-product rate")
+        print(f"  {name}: {ratio(rates, name, 'tuned'):.2f} of tuned, MFU {share:.0%}")
         stepper.close()
     targets = Targets()
     if "plain" in rates:

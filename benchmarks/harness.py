@@ -15,7 +15,7 @@ from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
-from ipubench.execution.windows import run_steps
+from ipubench.execution.measurement import run_steps
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200

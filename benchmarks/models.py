@@ -23,7 +23,7 @@ from ipubench import load_config
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
-from ipubench.execution.windows import run_steps
+from ipubench.execution.measurement import run_steps
 from ipubench.host.machine import cpu_name
 
 OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"

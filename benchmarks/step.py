@@ -1,4 +1,4 @@
-"""Conformer-medium on the CPU: the tuned step beside the plain one and the matrix-product rate.
+"""Conformer-medium on the CPU: the tuned step beside the plain one and the measured matmul peak.
 
 python -m benchmarks.step [--rounds N]
 """
@@ -74,13 +74,13 @@ def main():
 
     reference, done = costs.flops_per_sample(load_config({})) / 1e9, tuned_flops_per_sample() / 1e9
     print(f"tuned over plain: {ratio(rates, TUNED, PLAIN):.2f}")
-    print(f"plain share of the matrix-product rate: {ratio(rates, PLAIN, PRODUCTS) * reference:.2f}")
+    print(f"plain MFU: {ratio(rates, PLAIN, PRODUCTS) * reference:.2f}")
     harshest = median(rates[TUNED]) * done / max(rates[PRODUCTS])
-    print(f"tuned share of the fastest round's matrix-product rate, at {done:.1f} GFLOP: {harshest:.2f}")
+    print(f"tuned MFU against the fastest round's matmul peak, at {done:.1f} GFLOP: {harshest:.2f}")
     targets = Targets()
     for name, gflop in (("the reference count", reference), ("its own count", done)):
         share = ratio(rates, TUNED, PRODUCTS) * gflop
-        targets.at_least(f"tuned share of the matrix-product rate by {name}, {gflop:.1f} GFLOP", share, 0.6)
+        targets.at_least(f"tuned MFU by {name}, {gflop:.1f} GFLOP", share, 0.6)
     return targets.exit_code
 
 

@@ -94,7 +94,7 @@ class Benchmark(Section):
         return self.task == "train"
 
 
-class Workload(Section):
+class WorkloadKeys(Section):
     """Each workload adds the keys that select it."""
 
     params: Dict[str, Any] = Field(default={})

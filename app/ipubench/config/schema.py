@@ -21,7 +21,7 @@ class Config(Section):
     """
 
     benchmark: run_keys.Benchmark = run_keys.Benchmark()
-    workload: run_keys.Workload = run_keys.Workload()
+    workload: run_keys.WorkloadKeys = run_keys.WorkloadKeys()
     ipu_options: run_keys.IpuOptions = run_keys.IpuOptions()
     train_dataset: data_keys.Dataset = data_keys.Dataset()
     train_iterator: data_keys.TrainIterator = data_keys.TrainIterator()

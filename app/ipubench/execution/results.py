@@ -12,9 +12,9 @@ from ipubench.backends.schedule import learning_rate
 from ipubench.execution.caveats import caveats
 from ipubench.execution.inspection import with_parameter_counts
 from ipubench.execution.job import Job
+from ipubench.execution.measurement import Measurement
 from ipubench.execution.sampled_flops import FlopCount
 from ipubench.execution.tokens import PADDED, REAL
-from ipubench.execution.windows import Measurement
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.measure.loop import Step
 from ipubench.measure.machine import environment

@@ -9,10 +9,10 @@ from ipubench.config import Config
 from ipubench.config.load import Source
 from ipubench.execution.assembly import assemble, keeps_freed_memory
 from ipubench.execution.job import Job
+from ipubench.execution.measurement import take_measurement
 from ipubench.execution.observer import Observer
 from ipubench.execution.profiling import PROFILED_STEPS, write_trace
 from ipubench.execution.results import make_compilation, make_result
-from ipubench.execution.windows import take_measurement
 from ipubench.measure.result import Compilation, Result
 from ipubench.workloads import load_config
 

@@ -1,4 +1,4 @@
-"""What the Conformer costs, worked out from the config alone, so that planning needs no torch."""
+"""The Conformer's parameters, FLOPs and memory, from formulas, so that `plan` needs no torch."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def flops_per_sample(config: ConformerConfig) -> int:
     with_ctc = front_end + encoder.num_blocks * encoder_block + frames * width * decoder.vocab_size
     inner = with_ctc + decoder.num_blocks * decoder_block + tokens * width * decoder.vocab_size
 
-    # The features and the position table need no gradient, which spares one product of the three.
+    # The features and the position table need no gradient, which saves one of the three products.
     outer = _strided(encoder.max_len) * _strided(encoder.input_size) * 9 * width
     outer += encoder.num_blocks * frames * width * width // config.train_iterator.batch_size
     return 2 * (3 * inner + 2 * outer) if config.benchmark.trains else 2 * (with_ctc + outer)

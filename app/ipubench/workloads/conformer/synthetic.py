@@ -41,8 +41,8 @@ _KEYS = (
 class GenerateDataset(Dataset[Sample]):
     """Items are `(0, features, feature length, decoder input, decoder target, target length)`.
 
-    `config` is a dict as `yaml.safe_load` gives it, or what `load_config` returns. Keys that have no bearing
-    on the dataset are not looked at.
+    `config` is a dict as `yaml.safe_load` gives it, or what `load_config` returns. Keys that do not affect
+    the dataset are ignored.
     """
 
     uses_worker_info = False

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class CustomKeys(run_keys.Workload):
+class CustomKeys(run_keys.WorkloadKeys):
     dataset: Optional[Reference] = None
     """`module:callable` that takes the config as a dict and returns your dataset."""
     model: Optional[Reference] = None

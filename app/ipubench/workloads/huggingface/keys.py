@@ -9,7 +9,7 @@ from ipubench.config.fields import Count, DataFile
 from ipubench.workloads.synthetic import SyntheticKeys
 
 
-class HuggingFaceKeys(run_keys.Workload):
+class HuggingFaceKeys(run_keys.WorkloadKeys):
     huggingface: DataFile = None
     """A model's name on the Hub, a folder or a `config.json`; or a model type such as `bert`."""
     sequence_length: Optional[Count] = None

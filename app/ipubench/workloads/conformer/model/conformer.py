@@ -17,10 +17,10 @@ from ipubench.workloads.conformer.keys import model as model_keys
 from ipubench.workloads.conformer.model.layers import (
     Attention,
     Convolution,
-    Dropping,
     FeedForward,
     RelativeAttention,
     Residual,
+    WithDropout,
     sinusoids,
 )
 from ipubench.workloads.conformer.model.plain import Plain
@@ -117,7 +117,7 @@ class Encoder(nn.Module):
         self.after_norm = nn.LayerNorm(keys.output_size) if keys.normalize_before else nn.Identity()
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The encoded frames, how many of them count, and the same as an attention mask."""
+        """The encoded frames, the number that are not padding, and an attention mask of those."""
         x, table = self.embed(features)
         counted = _first(length, x.shape[1], stride=4)
         visible = counted.reshape(x.shape[0], 1, 1, -1)
@@ -126,7 +126,7 @@ class Encoder(nn.Module):
         return self.after_norm(x), counted.sum(1, dtype=torch.int32), visible
 
 
-class FrontEnd(Dropping):
+class FrontEnd(WithDropout):
     table: Tensor
 
     def __init__(self, path: Plain, keys: model_keys.Encoder) -> None:
@@ -138,7 +138,7 @@ class FrontEnd(Dropping):
         self.register_buffer("table", sinusoids(subsampled(keys.max_len), width), persistent=False)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """A quarter as many frames, and their position table."""
+        """Returns a quarter as many frames, and their position table."""
         x = self.out(self.path.subsample(features, self.first, self.second).flatten(2))
         x = self.path.dropout(x * math.sqrt(x.shape[2]), self.rate)
         return x, self.path.dropout(self.table[:, : x.shape[1]], self.rate)
@@ -165,7 +165,7 @@ class EncoderBlock(nn.Module):
         return y
 
 
-class Decoder(Dropping):
+class Decoder(WithDropout):
     table: Tensor
 
     def __init__(self, path: Plain, keys: model_keys.Decoder) -> None:

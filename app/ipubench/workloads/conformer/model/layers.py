@@ -1,4 +1,4 @@
-"""The layers that the encoder and the decoder are made of. `path` carries out their costly operations."""
+"""The layers of the encoder and the decoder. `path` is the plain or tuned implementation of their operations."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def sinusoids(length: int, width: int) -> Tensor:
     return torch.where(column % 2 == 0, angles.sin(), angles.cos())[None]
 
 
-class Dropping(nn.Module):
-    """A layer with dropout."""
+class WithDropout(nn.Module):
+    """A layer whose dropout `rate` is 0 in eval mode."""
 
     def __init__(self, path: Plain, rate: float) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Dropping(nn.Module):
         return self.training_rate if self.training else 0.0
 
 
-class Residual(Dropping):
+class Residual(WithDropout):
     """x + weight * dropout(layer(x)), with a norm before the layer or after the sum."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Residual(Dropping):
         return x if self.norm_first else self.norm(x)
 
 
-class FeedForward(Dropping):
+class FeedForward(WithDropout):
     def __init__(
         self, path: Plain, width: int, units: int, activation: Callable[[Tensor], Tensor], rate: float
     ) -> None:
@@ -79,7 +79,7 @@ class Convolution(nn.Module):
         return y
 
 
-class Attention(Dropping):
+class Attention(WithDropout):
     """Multi-head attention in which keys and values share one projection."""
 
     def __init__(self, path: Plain, width: int, heads: int, rate: float, concat_after: bool) -> None:
@@ -91,7 +91,7 @@ class Attention(Dropping):
         self.concat = nn.Linear(2 * width, width) if concat_after else None
 
     def forward(self, x: Tensor, visible: Tensor, memory: Tensor | None = None) -> Tensor:
-        """Attend to `memory`, or without it to `x` itself."""
+        """Attend to `memory`, or without it to `x` itself. `visible` is the attention mask."""
         return self._attend(x, x if memory is None else memory, visible, None)
 
     def _attend(self, x: Tensor, memory: Tensor, visible: Tensor, positions: Positions | None) -> Tensor:

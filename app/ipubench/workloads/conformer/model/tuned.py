@@ -22,7 +22,7 @@ class Tuned(Plain):
     def subsample(self, features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
         # With one input channel, the first convolution is a product of 3 x 3 patches and its weights.
         # That leaves the channels last, which is how the second one and the linear after it want them.
-        # The bias meets a column of ones.
+        # The bias is one more weight, which multiplies a column of ones.
         patches = features.unfold(1, 3, 2).unfold(2, 3, 2).flatten(3)
         weight = torch.cat([first.weight.flatten(1), first.bias[:, None]], 1)  # type: ignore[index]
         padded = 2 * _ALIGNMENT
@@ -41,12 +41,12 @@ class Tuned(Plain):
         # With no relative shift, (q + a)·k + (q + b)·p = (q + a)·(k + p) + (b - a)·p.
         table, a, b = (term.to(q.dtype) for term in positions)
         bias = ((b - a) * table).sum(-1, keepdim=True).to(q.dtype)
-        # The fastest kernels take neither a mask nor a learned bias. Both are a number for each key, so
-        # they ride in one more column of the keys, against a column of ones in the queries.
+        # The fastest kernels take neither a mask nor a learned bias. Both are one number for each key, so
+        # they go in an extra column of the keys, which multiplies a column of ones in the queries.
         size = q.shape[-1]
         extra = _ALIGNMENT - size % _ALIGNMENT
         bias = torch.where(visible.transpose(2, 3), bias, MASKED * math.sqrt(size))
-        # The kernel divides by the root of the widened size; torch 2.0 cannot be told otherwise.
+        # The kernel divides by the square root of the widened size, and torch 2.0 has no `scale` argument.
         q = F.pad(q + a, (0, extra), value=1.0) * math.sqrt((size + extra) / size)
         k = torch.cat([k + table, F.pad(bias, (0, extra - 1))], -1)
         return F.scaled_dot_product_attention(q, k, F.pad(v, (0, extra)), None, rate)[..., :size]
@@ -63,7 +63,7 @@ class Tuned(Plain):
         # A label that recurs must keep one column, since CTC treats equal neighbours specially.
         first_column = (labels[:, :, None] == classes[:, None]).int().argmax(-1)
         # torch's CTC gradient assumes normalised rows. Every alignment takes one value from each frame,
-        # so normalising shifts the loss by a sum that is easily taken off again.
+        # so normalising shifts the loss by a sum that is subtracted again below.
         counted = torch.arange(logits.shape[1], device=logits.device) < frames[:, None]
         shift = (log_probs.logsumexp(-1) * counted).sum()
         return super().ctc(log_probs, frames, first_column, label_count) - shift

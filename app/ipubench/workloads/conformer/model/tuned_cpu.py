@@ -14,8 +14,8 @@ from ipubench.workloads.conformer.model import front_end_cpu
 from ipubench.workloads.conformer.model.plain import Plain, Positions
 from ipubench.workloads.conformer.model.tuned import Tuned
 
-# ReLU and Swish, and their slopes, are exactly zero this far down.
-_SILENCED = -1e30
+# ReLU and Swish, and their slopes, are exactly zero at this input, so adding it drops a unit.
+_DROPPED = -1e30
 
 
 def dropout_mask(like: Tensor, rate: float, *, ones_are: str) -> Tensor:
@@ -30,8 +30,8 @@ def dropout_mask(like: Tensor, rate: float, *, ones_are: str) -> Tensor:
     level = int(rate * 256)
     marks_kept = ones_are == "kept"
     mask = (np.greater_equal if marks_kept else np.less)(draws, level, out=draws.view(np.bool_))
-    # A byte meets the rate only to 1 in 256. Poisson-many hits at uniform places drop the rest,
-    # and leave the elements independent.
+    # One byte gives the rate only to 1/256. The remainder is dropped at a Poisson-distributed number of uniform
+    # positions, which keeps the elements independent.
     hits = generator.poisson(count * math.log((1 - level / 256) / (1 - rate)))
     mask[generator.integers(count, size=hits)] = not marks_kept
     return torch.from_numpy(draws).view(like.shape).to(like.dtype)
@@ -62,8 +62,8 @@ class TunedForCpu(Tuned):
             return super().feed_forward(x, expand, activation, rate, out)
         hidden = x.flatten(0, 1) @ expand.weight.t()
         hidden += expand.bias
-        # Dropping units before the activation leaves the backward pass with no mask to keep or apply.
-        hidden.add_(dropout_mask(hidden, rate, ones_are="dropped"), alpha=_SILENCED)
+        # WithDropout units before the activation leaves the backward pass with no mask to keep or apply.
+        hidden.add_(dropout_mask(hidden, rate, ones_are="dropped"), alpha=_DROPPED)
         return torch.add(out.bias, activation(hidden) @ out.weight.t(), alpha=1 / (1 - rate)).view_as(x)
 
     def subsample(self, features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
@@ -73,7 +73,7 @@ class TunedForCpu(Tuned):
         if not _on_cpu(x):
             return super().depthwise(x, convolution)
         # As an image one row high, with its channels last, x needs no copy and gets oneDNN's fast kernel.
-        # By way of a flat view, so that the gradient has the strides that DistributedDataParallel expects.
+        # The weight goes through a flat view, so that the gradient has the strides that DistributedDataParallel expects.
         weight = convolution.weight.flatten().view(x.shape[2], 1, 1, -1)
         y = F.conv2d(
             x[:, None].permute(0, 3, 1, 2), weight, None, 1, (0, weight.shape[-1] // 2), 1, x.shape[2]
