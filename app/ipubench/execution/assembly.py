@@ -7,7 +7,7 @@ import itertools
 import random
 import time
 from functools import partial
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 import torch
@@ -25,9 +25,10 @@ from ipubench.execution.observer import Observer
 from ipubench.execution.preflight import Preflight, preflight, reported, under_launcher
 from ipubench.host.allocator import keeping_freed_memory
 from ipubench.launch.group import Group, joined
-from ipubench.launch.rank import find_rank
+from ipubench.launch.rank import RankInfo, find_rank
 from ipubench.measure import planted
 from ipubench.planning.plan import make_plan
+from ipubench.workloads.protocol import OpenDataset
 from ipubench.workloads.registry import select
 
 
@@ -35,9 +36,8 @@ from ipubench.workloads.registry import select
 def assemble(config: Config, observer: Observer, profile: bool = False) -> Iterator[Job]:
     """Whatever fails, here or in the caller's block, is raised as an InputError or a RunError."""
     rank = find_rank()
-    with reported(select(config)), joined(
-        rank, config.benchmark.timeout_seconds
-    ) as group, contextlib.ExitStack() as stack:
+    with reported(select(config)), contextlib.ExitStack() as stack:
+        group = stack.enter_context(joined(rank, config.benchmark.timeout_seconds))
         run, notes = _decide(config, group, profile)
         yield _build(run, notes, group, observer, stack)
 
@@ -74,34 +74,22 @@ def _build(
     group.check_same("set-up", {"the backend": name, "the dataset's length": plan.dataset_length})
     observer.planned(plan, name, run.loader, notes, run.no_effect)
 
-    model, executor, info = None, None, run.model_info
-    if backend:
-        _seed(config.trainer.random_seed)
-        model = run.workload.model.build(run.workload.data, backend.runs_eagerly)
-        setup = Setup(
-            model,
-            _with_pass_size_for(config, data.dataset),
-            rank.world_size,
-            rank.local_index,
-            rank.local_world_size,
-            info,
-            run.workload.data.dtype,
-        )
-        executor = stack.enter_context(_executor(backend, setup, group))
+    setup = _set_up_model(run, backend, data, rank) if backend else None
+    executor = stack.enter_context(_executor(backend, setup, group)) if backend and setup else None
     if keeps_freed_memory(config):
         stack.enter_context(keeping_freed_memory())
 
     start = time.perf_counter()
     loading = stack.enter_context(contextlib.ExitStack())
-    pass_samples = config.train_iterator.batch_size * (
-        executor.facts().micro_batches_per_pass if executor else 1
+    joined_count = executor.facts().micro_batches_per_pass if executor else 1
+    feed = loading.enter_context(
+        open_feed(run, data, plan, rank, config.train_iterator.batch_size * joined_count)
     )
-    feed = loading.enter_context(open_feed(run, data, plan, rank, pass_samples))
     stream: Iterator[StepBatch] = loading.enter_context(contextlib.closing(feed.batches()))
     first = [next(stream)]
     loaded = time.perf_counter()
-    if model is not None and executor:
-        adapt = argument_adapter(run.workload, model, first[0].parts[0])
+    if setup and executor:
+        adapt = argument_adapter(run.workload, setup.model, first[0].parts[0])
         first, stream = [first[0].map_parts(adapt)], map(partial(StepBatch.map_parts, change=adapt), stream)
         executor.compile(first[0])
     compiled = time.perf_counter()
@@ -116,13 +104,13 @@ def _build(
         plan=plan,
         group=group,
         workload=run.workload,
-        model=model,
-        model_info=info,
+        model=setup.model if setup else None,
+        model_info=run.model_info,
         backend=backend,
         executor=executor,
         device=device,
         loader_name=run.loader,
-        has_own_collate=hasattr(data.dataset, "collate_fn"),
+        has_own_collate=data.has_own_collate,
         feed=feed,
         batches=batches,
         first_batch_seconds=loaded - start,
@@ -145,6 +133,19 @@ def _seed(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def _set_up_model(run: Preflight, backend: Backend, data: OpenDataset, rank: RankInfo) -> Setup:
+    _seed(run.config.trainer.random_seed)
+    return Setup(
+        model=run.workload.model.build(run.workload.data, backend.runs_eagerly),
+        config=_with_whole_passes(run.config) if data.has_own_collate else run.config,
+        instances=rank.world_size,
+        local_index=rank.local_index,
+        local_instances=rank.local_world_size,
+        model_info=run.model_info,
+        data_dtype=run.workload.data.dtype,
+    )
+
+
 @contextlib.contextmanager
 def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor]:
     executor = backend.build(setup, group)
@@ -158,11 +159,9 @@ def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor
     executor.close()
 
 
-def _with_pass_size_for(config: Config, dataset: Any) -> Config:
+def _with_whole_passes(config: Config) -> Config:
     """What a collate function makes cannot be cut or joined, so it must make whole passes of one size."""
-    if not hasattr(dataset, "collate_fn"):
-        return config
     in_update = config.ipu_options.gradient_accumulation * config.ipu_options.num_replicas
     asked = min(config.benchmark.micro_batches_per_pass or 1, in_update)
-    joined = next(count for count in range(asked, 0, -1) if in_update % count == 0)
-    return config.replace({"benchmark.micro_batches_per_pass": joined})
+    dividing = next(count for count in range(asked, 0, -1) if in_update % count == 0)
+    return config.replace({"benchmark.micro_batches_per_pass": dividing})

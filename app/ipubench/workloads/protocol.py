@@ -32,6 +32,10 @@ class OpenDataset:
     """A stream that already shards itself among instances and workers."""
     notes: Sequence[str] = ()
 
+    @property
+    def has_own_collate(self) -> bool:
+        return getattr(self.dataset, "collate_fn", None) is not None
+
 
 class BatchCounter(Protocol):
     """Adds up what a run's batches held. It runs inside the measured window, so it must be cheap."""

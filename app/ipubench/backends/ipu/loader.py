@@ -48,7 +48,7 @@ def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: b
     if splits_itself:
         # Silences PopTorch's warning that each worker repeats an IterableDataset: ours shard by worker.
         arguments["worker_init_fn"] = None
-    if hasattr(dataset, "collate_fn"):
+    if getattr(dataset, "collate_fn", None):
         arguments["collate_fn"] = partial(_collate_step, dataset.collate_fn, iterator.batch_size)
     try:
         return poptorch.DataLoader(

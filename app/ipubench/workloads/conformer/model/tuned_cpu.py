@@ -73,7 +73,7 @@ class TunedForCpu(Tuned):
         if not _on_cpu(x):
             return super().depthwise(x, convolution)
         # As an image one row high, with its channels last, x needs no copy and gets oneDNN's fast kernel.
-        # The weight goes through a flat view, so that the gradient has the strides that DistributedDataParallel expects.
+        # The flat view gives the weight's gradient the strides that DistributedDataParallel expects.
         weight = convolution.weight.flatten().view(x.shape[2], 1, 1, -1)
         y = F.conv2d(
             x[:, None].permute(0, 3, 1, 2), weight, None, 1, (0, weight.shape[-1] // 2), 1, x.shape[2]
