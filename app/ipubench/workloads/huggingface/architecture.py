@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -91,8 +92,17 @@ def _classes(config: Any, trust_remote_code: bool) -> dict[str, Head]:
         if name and (head is not Head.WHISPER or config.model_type == "whisper"):
             # Where a type has several classes for one head, the auto class picks by `architectures`.
             for one in [name] if isinstance(name, str) else name:
-                classes.setdefault(one.rpartition(".")[2], head)
+                if "." in one or _takes_our_inputs(one, head):
+                    classes.setdefault(one.rpartition(".")[2], head)
     return classes
+
+
+def _takes_our_inputs(class_name: str, head: Head) -> bool:
+    """transformers lists a few audio and multimodal models under the heads for text."""
+    main_input = {Head.WHISPER: "input_features", Head.IMAGE_CLASSIFICATION: "pixel_values"}.get(
+        head, "input_ids"
+    )
+    return main_input in inspect.signature(getattr(import_transformers(), class_name).forward).parameters
 
 
 def _sequence_length(config: Any, head: Head, keys: HuggingFaceKeys) -> int:
