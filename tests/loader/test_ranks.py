@@ -160,3 +160,14 @@ def test_without_a_seed_workers_still_differ():
     loader = DataLoader(Draws(), None, num_workers=2)
     values = [value for _ in range(2) for sample in loader for value in sample]
     assert len(set(values)) == len(values)
+
+
+@given(st.lists(st.sampled_from(["normal", "uniform", "nothing"]), max_size=12))
+def test_the_callers_numpy_stream_is_untouched_whatever_it_draws_between_batches(draws):
+    def stream(batches):
+        np.random.seed(0)
+        draw = {"normal": np.random.standard_normal, "uniform": np.random.random, "nothing": float}
+        return [draw[name]() for name, _ in zip(draws, batches)]
+
+    loader = DataLoader(range(12), seed=0, collate_fn=lambda _: np.random.standard_normal())
+    assert stream(loader) == stream(range(12))

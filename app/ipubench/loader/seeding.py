@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from typing import Any, Callable, TypeVar
 
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 # Used in place of the rank in a seed's key, for randomness in samplers and in collation.
 ORDER, COLLATION = -1, -2
+# As NumPy documents MT19937's state: 624 words of 32 bits, and an index into them.
+_TWISTER_BYTES = 4 * 625
 
 
 def derive_seed(*key: int) -> int:
@@ -35,7 +38,7 @@ class SeededGenerators:
         # All three are Mersenne Twisters, so one seed for all would give them the same bits.
         self._python, self._numpy, self._torch = (derive_seed(*key, library) for library in range(3))
         self._twister = np.random.MT19937(0)
-        self._small_state = np.random.PCG64(0)
+        self._position_without_deviate: bytes | None = None
 
     def seed(self, number: int) -> None:
         random.seed(self._python + number)
@@ -45,16 +48,8 @@ class SeededGenerators:
     def call(self, number: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with the generators seeded for batch `number`, then restore their state."""
         python_state, torch_state = random.getstate(), torch.default_generator.get_state()
-        # NumPy's bit generator is set aside for the call, which discards a cached normal deviate. Only
-        # `get_state` reveals that deviate, and copying the Mersenne Twister's state takes it 43 microseconds:
-        # a quarter of the speed on small batches. So it is briefly shown a generator with a small state.
         numpy: Any = np.random
-        bits = numpy.get_bit_generator()
-        numpy.mtrand._rand._bit_generator = self._small_state
-        try:
-            cached = numpy.get_state(legacy=False)
-        finally:
-            numpy.mtrand._rand._bit_generator = bits
+        bits, deviate = numpy.get_bit_generator(), self._cached_deviate()
         try:
             numpy.set_bit_generator(self._twister)
             self.seed(number)
@@ -63,5 +58,21 @@ class SeededGenerators:
             random.setstate(python_state)
             torch.default_generator.set_state(torch_state)
             numpy.set_bit_generator(bits)
-            if cached["has_gauss"]:
-                numpy.set_state({**bits.state, "has_gauss": 1, "gauss": cached["gauss"]})
+            if deviate is not None:
+                numpy.set_state({**bits.state, "has_gauss": 1, "gauss": deviate})
+
+    def _cached_deviate(self) -> float | None:
+        """The normal deviate that NumPy may hold for its next draw, which replacing the bit generator discards.
+
+        Only `get_state` shows it, and that takes 43 microseconds: a quarter of the time of a small batch. So it is
+        skipped while the generator has not moved since it was found to hold none.
+        """
+        numpy: Any = np.random
+        bits, position = numpy.get_bit_generator(), None
+        if type(bits) is np.random.MT19937:
+            position = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+            if position == self._position_without_deviate:
+                return None
+        state = numpy.get_state(legacy=False)
+        self._position_without_deviate = None if state["has_gauss"] else position
+        return float(state["gauss"]) if state["has_gauss"] else None
