@@ -75,7 +75,8 @@ class Linear(nn.Module):
     def forward(self, values, index):
         delay("FORWARD_SECONDS")
         self.calls += 1
-        if "SEEN" in os.environ:
+        # After the run, torch's FLOP counter sees one of the micro-batches again.
+        if "SEEN" in os.environ and not torch._C._len_torch_dispatch_stack():
             with open(f"{os.environ['SEEN']}{instance()}", "a") as file:
                 print(*index.tolist(), file=file)
         return self.layer(values).square().mean()
