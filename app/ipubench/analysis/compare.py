@@ -41,7 +41,7 @@ def compare(
     sides = side(labels[0], [*map(_turn, baseline)]), side(labels[1], [*map(_turn, current)])
     rest: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
     first = baseline[0]
-    unlike = [line for run in [*baseline, *current] for line in differences(_identity(first), _identity(run))]
+    unlike = [line for run in [*baseline, *current] for line in differences(identity(first), identity(run))]
     if unlike:
         lines = list(dict.fromkeys(unlike))
         return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **rest)
@@ -93,7 +93,7 @@ def _turn(run: Result) -> Turn:
     return Turn(run.samples, seconds, seconds * run.loader_wait_fraction)
 
 
-def _identity(run: Result) -> dict[str, Any]:
+def identity(run: Result) -> dict[str, Any]:
     """What must be equal for two rates to mean the same."""
     return {
         **run.model_dump(

@@ -7,9 +7,11 @@ from typing import Any, Dict, List, Literal, Optional, Tuple
 from pydantic import Field
 
 from ipubench.measure.records import Part, Record
+from ipubench.measure.result import CostKind
 from ipubench.measure.statistics import Percentiles
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
+BisectOutcome = Literal["found", "spread", "ambiguous", "no_slowdown", "unconfirmed"]
 TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed", "within_latency", "over_latency"]
 
 
@@ -27,6 +29,35 @@ class Coverage(Part):
     epochs: Optional[float]
     """None if the length of an epoch is unknown."""
     configured_steps: Optional[int]
+
+
+class ExplanationRow(Part):
+    """The milliseconds of a step that one part of the job takes on each side."""
+
+    name: str
+    kind: CostKind
+    base_ms: float
+    candidate_ms: float
+
+    @property
+    def change_ms(self) -> float:
+        return self.candidate_ms - self.base_ms
+
+
+class MemoryChange(Part):
+    base_bytes: int
+    candidate_bytes: int
+    change_percent: float
+
+
+class LossChange(Part):
+    """The mean absolute difference between two runs' losses, as a share of the base's loss."""
+
+    steps: int
+    difference_percent: float
+    same_code_percent: Optional[float]
+    """Between runs of one side; None if each side has a single run."""
+    differs: bool
 
 
 class Comparison(Record):
@@ -48,6 +79,45 @@ class Comparison(Record):
     """The pass size to which the gate pinned both sides."""
     packages: List[str] = Field(default_factory=list)
     """The versions that differ between the sides' Python environments."""
+    explanation: List[ExplanationRow] = Field(default_factory=list)
+    """Largest change first. The kinds are different views of the same time, so they do not add up."""
+    explained_percent: Dict[CostKind, float] = Field(default_factory=dict)
+    """The share of the slowdown that the rows of each kind account for."""
+    memory: Dict[Literal["host", "device"], MemoryChange] = Field(default_factory=dict)
+    loss: Optional[LossChange] = None
+    failed: List[Literal["throughput", "memory", "loss"]] = Field(default_factory=list)
+    """What made the verdict a regression."""
+
+
+class BisectStep(Part):
+    """One gate of a search. Commits are full hashes."""
+
+    base: str
+    commit: str
+    label: str
+    comparison: Optional[Comparison] = None
+    error: Optional[str] = None
+    """Why the commit does not run."""
+
+
+class Bisection(Record):
+    kind: str = "bisection"
+    outcome: BisectOutcome
+    commit: Optional[str]
+    candidates: List[str]
+    """The commits that may hold the slowdown, oldest first."""
+    labels: Dict[str, str]
+    """The short hash and subject of each candidate."""
+    overall: Comparison
+    confirmation: Optional[Comparison]
+    """The last suspect against its parent."""
+    steps: List[BisectStep]
+    notes: List[str]
+
+
+class BisectState(Record):
+    kind: str = "bisect_state"
+    steps: List[BisectStep]
 
 
 class SelfTest(Record):
@@ -73,6 +143,8 @@ class Diagnosis(Record):
     notes: List[str]
     config: Dict[str, Any]
     coverage: Optional[Coverage] = None
+    phases: Optional[Dict[str, float]] = None
+    """For a script, the mean seconds of a step in each phase."""
 
 
 class TrialRow(Part):

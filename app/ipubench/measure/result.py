@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Literal, Optional, Tuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ipubench.measure.records import Part, Record
 from ipubench.planning.plan import Plan
+
+CostKind = Literal["phase", "module", "operator", "function"]
 
 
 class Commit(Part):
@@ -52,6 +54,13 @@ class OptimizerUse(Part):
     first_learning_rate: float
     last_learning_rate: float
     """In the first and the last measured step."""
+
+
+class ProfileRow(Part):
+    name: str
+    kind: CostKind
+    ms: float
+    """Milliseconds a step."""
 
 
 class Timing(Part):
@@ -102,6 +111,13 @@ class Result(Timing, Record, extra="allow"):
     tflops: Optional[float]
     matmul_tflops: Optional[float]
     speech: Optional[Speech] = None
+    phases: Optional[Dict[str, float]] = None
+    """The mean seconds of a step in each phase."""
+    validation_seconds: Optional[float] = None
+    """A script's validation passes between the measured steps, which `seconds` leaves out."""
+    profile: List[ProfileRow] = Field(default_factory=list)
+    steps_before: Optional[int] = None
+    """The steps that came before the measured ones."""
     notes: List[str]
     no_effect: List[str]
     environment: Environment

@@ -5,15 +5,28 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Iterator, Mapping, Sequence
 
+from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
 from ipubench.host.memory import size
 from ipubench.measure.formatting import counted, duration, number, significant
-from ipubench.measure.result import OptimizerUse, Result
+from ipubench.measure.result import OptimizerUse, ProfileRow, Result
 from ipubench.measure.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
 
+PHASE_LABELS = {
+    "loader_wait": "loader wait",
+    "epoch_start": "epoch start",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+    "device": "device",
+    "other": "the rest",
+}
+
 
 def what_ran(result: Result) -> str:
+    if command := result.config.get("script", {}).get("command"):
+        return f"{command}, on {result.backend}"
     parts = [f"{result.loader} loader", f"{result.data} data"]
     if result.backend:
         parts[:0] = [f"{result.backend} backend", f"{result.path} path", str(result.compute_dtype)]
@@ -41,6 +54,10 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
     yield "loader wait", f"{result.loader_wait_fraction:.1%}"
+    if result.phases:
+        yield "phases", phase_times(result.phases)
+    if result.validation_seconds:
+        yield "validation", f"{duration(result.validation_seconds)}, which the rate leaves out"
     before = {
         "compile": result.compile_seconds,
         "first batch": result.first_batch_seconds,
@@ -63,6 +80,29 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
     if result.backend:
         yield "compute", f"{_compute(result)}; {model_size(result.parameters, result.flops_per_sample)}"
+
+
+def phase_times(phases: Mapping[str, float]) -> str:
+    step = sum(phases.values()) or 1.0
+    return ", ".join(
+        f"{PHASE_LABELS.get(name, name)} {milliseconds(1000 * seconds)} ms ({seconds / step:.0%})"
+        for name, seconds in phases.items()
+    )
+
+
+def profile_table(result: Result) -> list[list[str]]:
+    return [
+        ["ms a step", "kind", "name"],
+        *([milliseconds(row.ms), row.kind, cost_name(row)] for row in result.profile),
+    ]
+
+
+def cost_name(row: ProfileRow | ExplanationRow) -> str:
+    return PHASE_LABELS.get(row.name, row.name) if row.kind == "phase" else row.name
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.2f}"
 
 
 def model_size(parameters: int | None, flops_per_sample: int | None) -> str:

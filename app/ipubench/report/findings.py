@@ -7,13 +7,25 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-from ipubench.analysis.records import Comparison, Coverage, Diagnosis, SelfTest, Side, TrialRow, Tuning
+from ipubench.analysis.records import (
+    Bisection,
+    Comparison,
+    Coverage,
+    Diagnosis,
+    SelfTest,
+    Side,
+    TrialRow,
+    Tuning,
+)
 from ipubench.config import as_text
-from ipubench.measure.formatting import duration, number
+from ipubench.host.memory import size
+from ipubench.measure.formatting import counted, duration, number
+from ipubench.report.figures import cost_name, milliseconds, phase_times
 
 Table = Sequence[Sequence[str]]
 
 _MOST_PACKAGES = 8
+_MOST_CANDIDATES = 12
 _PARTS = {"loader": "the loader", "device": "the model", "balanced": "both the loader and the model"}
 
 
@@ -53,19 +65,103 @@ def of_comparison(found: Comparison) -> Summary:
         rows.append(("covered", _coverage(found.coverage)))
     if found.micro_batches_per_pass:
         rows.append(("micro-batches a pass", f"{found.micro_batches_per_pass} on both sides"))
-    if found.detectable_percent is not None and found.verdict != "regression":
+    is_slower = found.verdict == "regression" and "throughput" in (found.failed or ["throughput"])
+    if found.detectable_percent is not None and not is_slower:
         rows.append(("sensitivity", f"slowdowns under {found.detectable_percent:.1f}% would go unnoticed"))
     if found.cause:
         slower = (found.change_percent or 0) < 0
         rows.append(("time went to" if slower else "time was saved in", _PARTS[found.cause]))
+    rows += [*_memory_rows(found), *_loss_rows(found), *_explained_rows(found)]
     rows += [("differs", line) for line in found.differences]
     rows += [("package", line) for line in found.packages[:_MOST_PACKAGES]]
     if rest := found.packages[_MOST_PACKAGES:]:
         rows.append(("package", f"and {len(rest)} more, which the JSON lists"))
-    headline = (
-        "not comparable: the workloads or machines differ" if unlike else f"{found.verdict}: {change(found)}"
-    )
-    return Summary(headline, rows, notes=found.notes)
+    return Summary(_verdict(found), rows, _explanation_tables(found), found.notes)
+
+
+def _verdict(found: Comparison) -> str:
+    if found.verdict == "not_comparable":
+        return "not comparable: the workloads or machines differ"
+    others = []
+    if "memory" in found.failed:
+        where, most = max(found.memory.items(), key=lambda entry: entry[1].change_percent)
+        others.append(f"peak {where} memory {most.change_percent:+.1f}%")
+    if "loss" in found.failed and found.loss:
+        others.append(f"the losses differ by {found.loss.difference_percent:.3g}%")
+    return f"{found.verdict}: {', '.join([*others, 'throughput ' * bool(others) + change(found)])}"
+
+
+def _memory_rows(found: Comparison) -> list[tuple[str, str]]:
+    return [
+        (
+            f"peak {where} memory",
+            f"{one.change_percent:+.1f}%, from {size(one.base_bytes)} to {size(one.candidate_bytes)}",
+        )
+        for where, one in found.memory.items()
+    ]
+
+
+def _loss_rows(found: Comparison) -> list[tuple[str, str]]:
+    loss = found.loss
+    if loss is None:
+        return []
+    steps = counted(loss.steps, "step")
+    if loss.differs:
+        return [("loss", f"differs by {loss.difference_percent:.3g}% over {steps}")]
+    if loss.same_code_percent:
+        return [
+            (
+                "loss",
+                f"within the {loss.same_code_percent:.3g}% by which runs of one side differ, over {steps}",
+            )
+        ]
+    return [("loss", f"the same over {steps}")]
+
+
+def _explained_rows(found: Comparison) -> list[tuple[str, str]]:
+    shares = ", ".join(f"the {kind}s {share:.0f}%" for kind, share in found.explained_percent.items())
+    return [("explained", f"of the slowdown, the rows below account for: {shares}")] if shares else []
+
+
+def _explanation_tables(found: Comparison | None) -> list[Table]:
+    rows = [
+        [
+            f"{row.change_ms:+,.2f}",
+            milliseconds(row.base_ms),
+            milliseconds(row.candidate_ms),
+            row.kind,
+            cost_name(row),
+        ]
+        for row in (found.explanation if found else ())
+    ]
+    return [[["ms a step", "base", "candidate", "kind", "name"], *rows]] if rows else []
+
+
+def of_bisection(found: Bisection) -> Summary:
+    names = [found.labels.get(commit, commit) for commit in found.candidates]
+    commits = counted(len(names), "commit")
+    headline = {
+        "found": f"the first slow commit is {names[0] if names else ''}",
+        "spread": f"no single commit: the slowdown is spread over {commits}",
+        "ambiguous": f"no single commit: the slowdown is in one of {commits}, some of which do not run",
+        "no_slowdown": "no slowdown was confirmed between the two revisions",
+        "unconfirmed": f"no commit was confirmed; the slowdown is probably among {commits}",
+    }[found.outcome]
+    rows = [("bad against good", change(found.overall))]
+    if found.outcome != "found":
+        rows += [("candidate", name) for name in names[:_MOST_CANDIDATES]]
+        if rest := names[_MOST_CANDIDATES:]:
+            rows.append(("candidate", f"and {len(rest)} more, which the JSON lists"))
+    if last := found.confirmation:
+        subject = "" if found.outcome == "found" else f", for {last.candidate.label}"
+        rows += [("against its parent", change(last) + subject), *_memory_rows(last), *_loss_rows(last)]
+        rows += _explained_rows(last)
+    steps = [
+        [step.base[:7], change(step.comparison) if step.comparison else "does not run", step.label]
+        for step in found.steps
+    ]
+    tables = [*_explanation_tables(found.confirmation), [["against", "change", "commit"], *steps]]
+    return Summary(headline, rows, tables, found.notes)
 
 
 def of_self_test(found: SelfTest) -> Summary:
@@ -86,7 +182,15 @@ def of_diagnosis(found: Diagnosis) -> Summary:
         cores = "" if busy is None else f", {busy:.1f} of {found.usable_cores} cores busy"
         return f"{number(found.rates[name])} samples/s{cores}"
 
-    rows = [("loader alone", rate("loader")), ("model alone", rate("device")), ("together", rate("train"))]
+    if found.phases:
+        rows = [("as it is", rate("train")), ("replaying batches", rate("device"))]
+        rows.append(("phases", phase_times(found.phases)))
+    else:
+        rows = [
+            ("loader alone", rate("loader")),
+            ("model alone", rate("device")),
+            ("together", rate("train")),
+        ]
     rows += [
         ("a perfect loader", f"would gain {found.perfect_loader_gain_percent:.0f}%"),
         ("advice", found.advice),

@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, Sequence
 
 from ipubench.measure.formatting import number
 from ipubench.measure.result import Result
-from ipubench.report.figures import brief_keys, instance_table, printable, result_rows
+from ipubench.report.figures import brief_keys, instance_table, printable, profile_table, result_rows
 from ipubench.report.findings import Summary
 
 
@@ -29,6 +29,8 @@ def result_lines(result: Result) -> Iterator[str]:
     yield from columns(result_rows(result))
     if len(result.instances) > 1:
         yield from columns(instance_table(result))
+    if result.profile:
+        yield from columns(profile_table(result))
 
 
 def summary_lines(summary: Summary) -> Iterator[str]:
