@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from ipubench.backends.registry import all_backends
 from ipubench.config import Config, flatten, nest
+from ipubench.config.fields import Mark
 from ipubench.config.load import Source, bundled_folder, read_settings
 from ipubench.config.problems import validate
 from ipubench.config.run_keys import Benchmark
@@ -70,25 +71,30 @@ def load_config(source: Source = "train", overrides: Mapping[str, Any] | None = 
 def unread_keys(config: Config, with_model: bool = True) -> set[str]:
     """The workloads' keys that neither the selected dataset nor the model reads."""
     selection = select(config)
-    return _workload_keys_outside(selection.data.keys + (selection.model.keys if with_model else ()))
-
-
-def relevant_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config as dotted keys, without the keys of other workloads that were left at their defaults."""
-    schema, settings = config_schema(), flatten(stored)
-    try:
-        selection = select(schema.model_validate(stored))
-    except ValueError:  # it comes from a later release
-        return settings
-    built_in = [spec for spec in (selection.data, selection.model) if not spec.user_modules]
-    foreign = _workload_keys_outside(tuple(key for spec in built_in for key in spec.keys))
-    defaults = flatten(schema().to_dict())
-    return {key: value for key, value in settings.items() if key not in foreign or value != defaults[key]}
-
-
-def _workload_keys_outside(prefixes: tuple[str, ...]) -> set[str]:
+    prefixes = selection.data.keys + (selection.model.keys if with_model else ())
     keys = config_schema().all_keys().keys() - Config.all_keys().keys()
     return {key for key in keys if not f"{key}.".startswith(prefixes)}
+
+
+def effective_settings(stored: Mapping[str, Any], no_effect: Sequence[str]) -> dict[str, Any]:
+    """A stored config as dotted keys, without those that no run reads and those in its result's `no_effect`."""
+    ignored = (*_unused_keys(config_schema()), *(f"{key}.".replace("*.", "") for key in no_effect))
+    return {key: value for key, value in flatten(stored).items() if not f"{key}.".startswith(ignored)}
+
+
+def relevant_settings(stored: Mapping[str, Any], no_effect: Sequence[str] = ()) -> dict[str, Any]:
+    """The effective settings that differ from their defaults."""
+    defaults = flatten(config_schema()().to_dict())
+    return {
+        key: value
+        for key, value in effective_settings(stored, no_effect).items()
+        if key not in defaults or value != defaults[key]
+    }
+
+
+@lru_cache(maxsize=None)
+def _unused_keys(schema: type[Config]) -> tuple[str, ...]:
+    return tuple(f"{key}." for key in schema.marked(Mark.UNUSED))
 
 
 def config_schema() -> type[Config]:
