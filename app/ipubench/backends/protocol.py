@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ContextManager, Iterable, Mapping, Protocol
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Mapping, Protocol, Sequence
 
 from ipubench.config import Config
 from ipubench.launch.rank import RankInfo
@@ -146,6 +146,21 @@ class Backend(ABC):
     def check(self, config: Config, rank: RankInfo) -> None:
         """Raise an InputError for a config that this backend cannot run."""
         return
+
+    def check_model(self, config: Config, model: ModelInfo) -> None:
+        """Raise an InputError if what is known of the model, before it is built, already rules it out."""
+        return
+
+    def compile_check(self, setup: Setup, rank: RankInfo) -> Callable[[Any], Sequence[str]] | None:
+        """Called before `build`. The function that it returns gets the first micro-batch, before compilation.
+
+        That raises an InputError if compilation is certain to fail, and otherwise returns what might make it fail.
+        """
+        return None
+
+    def plan_notes(self, config: Config, model: ModelInfo, is_chosen: bool) -> Iterable[str]:
+        """Notes for `plan`, which asks every backend: a config is often planned away from its device."""
+        return ()
 
     def warnings(self, config: Config) -> Iterable[str]:
         """Notes that the user should see before the run starts."""

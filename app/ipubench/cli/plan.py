@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict, replace
 from typing import Any, Iterator, List, Optional
 
-from ipubench.backends.registry import likely_backend
+from ipubench.backends.registry import all_backends, likely_backend
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
 from ipubench.config import config_files
@@ -53,6 +53,8 @@ def execute(arguments: argparse.Namespace) -> int:
     plan = make_plan(config, rank.world_size, run.workload.data.length(rank.world_size))
     if run.shortfall:
         notes.append(f"It would not fit on this machine: {run.shortfall}.")
+    for one in all_backends() if backend else ():
+        notes += one.plan_notes(config, run.model_info, one is backend)
     record = _PlanRecord(
         **asdict(plan),
         parameters=run.model_info.parameters,

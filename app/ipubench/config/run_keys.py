@@ -19,6 +19,8 @@ class IpuOptions(Section):
     """Weight updates in one step."""
     compile_only: bool = False
     """IPU only: compile without a device, and measure nothing."""
+    skip_check: bool = False
+    """IPU only: compile without first running `ipubench check`, and whatever it would find."""
     use_ipu_model: bool = False
     """IPU only: run on PopTorch's simulator, whose speed says nothing about an IPU's."""
     num_io_tiles: Natural = 0

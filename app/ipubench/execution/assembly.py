@@ -7,7 +7,7 @@ import itertools
 import random
 import time
 from functools import partial
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ipubench.backends.idle import NoDevice
 from ipubench.backends.protocol import Backend, Executor, Setup
 from ipubench.backends.registry import choose_backend, usual_backend
 from ipubench.config import Config, flatten
-from ipubench.errors import InputError
+from ipubench.errors import InputError, RunError
 from ipubench.execution.arguments import argument_adapter
 from ipubench.execution.feed import open_feed
 from ipubench.execution.job import Job
@@ -28,6 +28,7 @@ from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import RankInfo, find_rank
 from ipubench.measure import planted
 from ipubench.planning.plan import make_plan
+from ipubench.workloads.failures import Failure
 from ipubench.workloads.protocol import OpenDataset
 from ipubench.workloads.registry import select
 
@@ -67,7 +68,7 @@ def _build(
     config, backend, rank = run.config, run.backend, group.rank
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(_threads(config, group))
-    _seed(config.train_dataset.random_seed)
+    seed_everything(config.train_dataset.random_seed)
     data = run.workload.data.open(rank)
     plan, notes = make_plan(config, rank.world_size, data.length), [*notes, *data.notes]
     name = backend.name if backend else None
@@ -75,6 +76,7 @@ def _build(
     observer.planned(plan, name, run.loader, notes, run.no_effect)
 
     setup = _set_up_model(run, backend, data, rank) if backend else None
+    check = backend.compile_check(setup, rank) if backend and setup else None
     executor = stack.enter_context(_executor(backend, setup, group)) if backend and setup else None
     if keeps_freed_memory(config):
         stack.enter_context(keeping_freed_memory())
@@ -87,11 +89,14 @@ def _build(
     )
     stream: Iterator[StepBatch] = loading.enter_context(contextlib.closing(feed.batches()))
     first = [next(stream)]
-    loaded = time.perf_counter()
+    loaded = checked = time.perf_counter()
     if setup and executor:
         adapt = argument_adapter(run.workload, setup.model, first[0].parts[0])
         first, stream = [first[0].map_parts(adapt)], map(partial(StepBatch.map_parts, change=adapt), stream)
-        executor.compile(first[0])
+        doubts = check(first[0].rows(0, config.train_iterator.batch_size)) if check else ()
+        checked = time.perf_counter()
+        with _explained_by(doubts, run):
+            executor.compile(first[0])
     compiled = time.perf_counter()
     # The first batch is popped, so that nothing holds its buffer once it has been used.
     batches: Iterator[StepBatch] = itertools.chain((first.pop() for _ in range(1)), stream)
@@ -114,10 +119,24 @@ def _build(
         feed=feed,
         batches=batches,
         first_batch_seconds=loaded - start,
-        compile_seconds=compiled - loaded,
+        compile_seconds=compiled - checked,
         no_effect=run.no_effect,
         notes=notes,
     )
+
+
+@contextlib.contextmanager
+def _explained_by(doubts: Sequence[str], run: Preflight) -> Iterator[None]:
+    """What the check could not confirm matters only if compilation then fails."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or not doubts:
+            raise
+        failure = str(Failure.of(error, run.workload.user_modules))
+        raise RunError(
+            "\n".join([failure, "The check before compiling found possible causes:", *doubts])
+        ) from error
 
 
 def _threads(config: Config, group: Group) -> int:
@@ -126,7 +145,7 @@ def _threads(config: Config, group: Group) -> int:
     return config.benchmark.threads or (share if group.rank.launcher else min(share, torch.get_num_threads()))
 
 
-def _seed(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     """Every instance must build the same dataset and weights, whichever generator the user's code draws from."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -134,7 +153,7 @@ def _seed(seed: int) -> None:
 
 
 def _set_up_model(run: Preflight, backend: Backend, data: OpenDataset, rank: RankInfo) -> Setup:
-    _seed(run.config.trainer.random_seed)
+    seed_everything(run.config.trainer.random_seed)
     return Setup(
         model=run.workload.model.build(run.workload.data, backend.runs_eagerly),
         config=_with_whole_passes(run.config) if data.has_own_collate else run.config,

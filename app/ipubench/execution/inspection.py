@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import warnings
 from dataclasses import replace
@@ -24,15 +23,20 @@ from ipubench.workloads.registry import Selection
 
 def first_micro_batch(config: Config, data: DataSpec, rank: RankInfo) -> Any:
     """None for a stream that is too short."""
+    return next(micro_batches(config, data, rank), None)
+
+
+def micro_batches(config: Config, data: DataSpec, rank: RankInfo) -> Iterator[Any]:
+    """The dataset's whole micro-batches, in order, made in this process."""
     dataset, size = data.open(rank).dataset, config.train_iterator.batch_size
-    is_stream = isinstance(dataset, IterableDataset)
-    if not is_stream and (fetch_many := getattr(dataset, "__getitems__", None)):
-        samples = fetch_many(list(range(size)))
-    else:
-        samples = list(itertools.islice(dataset, size)) if is_stream else [dataset[at] for at in range(size)]
-    if is_stream and len(samples) < size:
-        return None
-    return (getattr(dataset, "collate_fn", None) or default_collate)(samples)
+    collate = getattr(dataset, "collate_fn", None) or default_collate
+    if isinstance(dataset, IterableDataset):
+        yield from (collate(list(samples)) for samples in zip(*[iter(dataset)] * size))
+        return
+    fetch_many = getattr(dataset, "__getitems__", None)
+    for start in range(0, len(dataset) - size + 1, size):
+        indices = list(range(start, start + size))
+        yield collate(fetch_many(indices) if fetch_many else [dataset[at] for at in indices])
 
 
 def sample_bytes(config: Config, micro_batch: Any) -> int | None:
@@ -43,7 +47,8 @@ def sample_bytes(config: Config, micro_batch: Any) -> int | None:
 def inspect_model(config: Config, workload: Selection, eager: bool, micro_batch: Any) -> ModelInfo:
     """What cannot be found out stays unknown. `micro_batch` is None where none could be drawn."""
     model = _build(workload, eager)
-    info = with_parameter_counts(workload.model.info(), model)
+    names = tuple(name for name, _ in model.named_modules())
+    info = with_parameter_counts(replace(workload.model.info(), modules=names), model)
     if micro_batch is None:
         return info
     micro_batch = argument_adapter(workload, model, micro_batch)(

@@ -73,6 +73,8 @@ def preflight(
                 info = inspection.inspect_model(config, workload, backend.runs_eagerly, micro_batch)
         if micro_batch is not None and not data.fixed_shapes:
             notes.append("Sizes and FLOPs are those of the dataset's first micro-batch.")
+    if backend:
+        backend.check_model(config, info)
     on_host = bool(backend and backend.computes_on_host)
     memory = estimate_memory(config, loader, sample_bytes, info if backend else None, on_host)
     return Preflight(

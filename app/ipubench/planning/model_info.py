@@ -16,6 +16,8 @@ class ModelInfo:
     """Of the forward pass, and in training of the backward pass too."""
     activation_bytes: Callable[[int], int] | None = None
     """An estimate of one sample's activation memory, given the bytes in one value."""
+    modules: tuple[str, ...] = ()
+    """The dotted names of its modules. It may leave out all that a module holds, but not a part of that."""
     size_keys: str = "a smaller model"
     """What to change when the weights do not fit in memory; it completes "use ..."."""
     joinable: bool = False

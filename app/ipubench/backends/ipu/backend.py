@@ -5,14 +5,17 @@ from __future__ import annotations
 import hashlib
 import time
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ContextManager, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
+from ipubench.backends.ipu.memory import memory_is_enforced, parameter_shortfall
+from ipubench.backends.ipu.pipeline import missing_modules
 from ipubench.backends.ipu.rules import check_rules, ipus_per_replica
 from ipubench.backends.protocol import Backend, Executor, Setup, Unavailable
 from ipubench.config import Config
 from ipubench.config.run_keys import IpuOptions
 from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
+from ipubench.planning.model_info import ModelInfo
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 
 # These set the size of a step on every backend.
 _STEP_SIZE = ("num_replicas", "gradient_accumulation", "device_iterations")
+_OVERRIDE = (
+    "`ipubench check` shows more. To compile all the same, add --skip-check or set ipu_options.skip_check."
+)
 
 
 class IpuBackend(Backend):
@@ -76,6 +82,40 @@ class IpuBackend(Backend):
 
     def check(self, config: Config, rank: RankInfo) -> None:
         check_rules(config, rank)
+
+    def check_model(self, config: Config, model: ModelInfo) -> None:
+        if missing := list(missing_modules(model.modules, config.ipu_options.pipeline, is_outline=True)):
+            raise InputError("\n".join(missing))
+        shortfall = parameter_shortfall(config, model, ipus_per_replica(config))
+        is_certain = model.uses_every_parameter and memory_is_enforced(config)
+        if shortfall and is_certain and not config.ipu_options.skip_check:
+            raise InputError(f"the model cannot fit: {shortfall}. {_OVERRIDE}")
+
+    def compile_check(self, setup: Setup, rank: RankInfo) -> Callable[[Any], Sequence[str]] | None:
+        if setup.config.ipu_options.skip_check:
+            return None
+        from ipubench.backends.ipu.check.run import Checker
+
+        checker = Checker(setup.model, "the model", setup.config, rank)
+
+        def check(micro_batch: Any) -> list[str]:
+            found = checker.check(micro_batch)
+            if found.problems:
+                problems = (f"  {problem}" for problem in found.problems)
+                raise InputError("\n".join(["the model cannot run on an IPU:", *problems, _OVERRIDE]))
+            return [f"  {problem}" for problem in found.unconfirmed]
+
+        return check
+
+    def plan_notes(self, config: Config, model: ModelInfo, is_chosen: bool) -> Iterator[str]:
+        if not (is_chosen or config.ipu_options.pipeline):
+            return
+        for problem in missing_modules(model.modules, config.ipu_options.pipeline, is_outline=True):
+            yield f"It would not run on IPUs: {problem}."
+        if shortfall := parameter_shortfall(config, model, ipus_per_replica(config)):
+            condition = "" if model.uses_every_parameter else ", if it uses all its parameters"
+            yield f"It cannot fit{condition}: {shortfall}."
+        yield "`ipubench check` says whether PopTorch can compile the model, and what each IPU must hold."
 
     def ignored_keys(self, config: Config) -> Iterator[str]:
         options = config.ipu_options

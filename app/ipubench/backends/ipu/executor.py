@@ -12,6 +12,7 @@ from ipubench.backends import batches
 from ipubench.backends.batches import StepBatch
 from ipubench.backends.ipu.ctc import ReducedClassCtc
 from ipubench.backends.ipu.optimizer import build_optimizer
+from ipubench.backends.ipu.pipeline import stage_starts
 from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
 from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.backends.protocol import DeviceFacts, Setup, StepOutcome
@@ -38,8 +39,11 @@ class IpuExecutor:
         self._outcome = StepOutcome(None, 0, 0)
         self._dtype = torch.float16 if config.trainer.dtype == "FLOAT16" else torch.float32
         model = setup.model.train(config.benchmark.trains).to(self._dtype)
-        for module, ipu in _stage_starts(model, config).items():
-            poptorch.BeginBlock(module, ipu_id=ipu)
+        starts, problems = stage_starts(model, config.ipu_options.pipeline)
+        if problems:
+            raise InputError("\n".join(problems))
+        for name, ipu in starts.items():
+            poptorch.BeginBlock(model.get_submodule(name), ipu_id=ipu)
         self._ctc = ReducedClassCtc()
         if not config.benchmark.trains:
             self._executor = poptorch.inferenceModel(
@@ -145,29 +149,3 @@ class _TrainingWrapper(_CastingWrapper):
             loss = super().forward(*fields, **named)
         # PopTorch differentiates exactly one final loss, which must be marked.
         return import_poptorch().identity_loss(loss, reduction="none")
-
-
-def _stage_starts(model: torch.nn.Module, config: Config) -> dict[torch.nn.Module, int]:
-    """Map each module that starts a pipeline stage to its IPU."""
-    modules = dict(model.named_modules())
-    starts: dict[torch.nn.Module, int] = {}
-    for path, ipu in config.ipu_options.pipeline:
-        names = [one.rstrip(".").replace("__", ".") for one in path.split("|")]
-        name = next((one for one in names if one in modules), names[0])
-        if name not in modules:
-            parent = name
-            while parent not in modules:
-                parent = parent.rpartition(".")[0]
-            children = ", ".join(child for child, _ in modules[parent].named_children())
-            problem = f"is not in the model; {parent or 'the model'} holds {children or 'no modules'}"
-        elif isinstance(modules[name], (torch.nn.ModuleList, torch.nn.ModuleDict)):
-            problem = (
-                f"is a list, which is never called; name one of its items, such as {path.rstrip('.')}__0"
-            )
-        elif modules[name] in starts:
-            problem = "is named twice"
-        else:
-            starts[modules[name]] = ipu
-            continue
-        raise InputError(f"ipu_options.pipeline: {path} {problem}")
-    return starts

@@ -8,7 +8,7 @@ from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
 
-_MAX_IPUS_PER_INSTANCE = 64
+MAX_IPUS_PER_INSTANCE = 64
 
 
 def ipus_per_replica(config: Config) -> int:
@@ -31,12 +31,12 @@ def _ipu_order(config: Config) -> list[int]:
 
 def check_rules(config: Config, rank: RankInfo) -> None:
     """Raise one InputError that lists every rule that the config or the launch breaks."""
-    problems = list(_problems(config, rank))
+    problems = list(broken_rules(config, rank))
     if problems:
         raise InputError("\n".join(problems))
 
 
-def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
+def broken_rules(config: Config, rank: RankInfo) -> Iterator[str]:
     options, ipus = config.ipu_options, ipus_per_replica(config)
     ipu_order, stages = _ipu_order(config), stage_count(config)
     if config.benchmark.trains and options.gradient_accumulation < 2 * stages - 1:
@@ -55,10 +55,10 @@ def _problems(config: Config, rank: RankInfo) -> Iterator[str]:
         )
     if options.compile_only and options.use_ipu_model:
         yield "ipu_options.compile_only and ipu_options.use_ipu_model cannot both be true"
-    if ipus * options.num_replicas > _MAX_IPUS_PER_INSTANCE:
+    if ipus * options.num_replicas > MAX_IPUS_PER_INSTANCE:
         yield (
             f"ipu_options.num_replicas is {options.num_replicas}, which takes {ipus * options.num_replicas} "
-            f"IPUs, but one instance holds {_MAX_IPUS_PER_INSTANCE} at most; start more instances with poprun"
+            f"IPUs, but one instance holds {MAX_IPUS_PER_INSTANCE} at most; start more instances with poprun"
         )
     if rank.world_size > 1 and rank.launcher != "poprun":
         yield (

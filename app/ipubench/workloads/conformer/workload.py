@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _COMPARABLE_KEYS = ("encoder.", "decoder.", "train_dataset.sample_cost_ms")
 _COMPARABLE_SPEECH_KEYS = ("train_conf.", "train_dataset.data_mode")
+# An absurd num_blocks must reach the memory check, and not use up the memory here.
+_MOST_LISTED_BLOCKS = 1000
 
 
 class ConformerWorkload(Workload[ConformerConfig]):
@@ -98,6 +100,7 @@ class _ConformerModel(ModelSpec):
             parameters=costs.parameters(config),
             flops_per_sample=costs.flops_per_sample(config),
             activation_bytes=partial(costs.activation_bytes_per_sample, config),
+            modules=tuple(_outline(config)),
             size_keys="a lower num_blocks, linear_units or output_size in encoder and decoder",
             joinable=True,
             rows_per_sample=costs.subsampled(config.encoder.max_len),
@@ -113,3 +116,14 @@ class _ConformerModel(ModelSpec):
         cmvn = load_cmvn(config) if isinstance(data, SpeechData) else None
         model = build_conformer(config, tuned=eager and config.benchmark.path == "tuned", cmvn=cmvn)
         return model if config.benchmark.trains else GreedyRecogniser(model)
+
+
+def _outline(config: ConformerConfig) -> Iterator[str]:
+    """The model's modules down to its blocks, so that `plan` can check the cuts without torch."""
+    for part in ("encoder", "decoder") if config.benchmark.trains else ("encoder",):
+        count = config.value(f"{part}.num_blocks")
+        blocks = (f"{part}s.{index}" for index in range(count if count <= _MOST_LISTED_BLOCKS else 0))
+        last = ["after_norm", "output_layer"] if part == "decoder" else ["after_norm"]
+        yield part
+        yield from (f"{part}.{name}" for name in ("embed", f"{part}s", *blocks, *last))
+    yield "ctc_head"

@@ -1,0 +1,142 @@
+"""The FLOPs and the least memory of a pipeline's stages."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from ipubench.backends.ipu.check.graph import Graph, Weight
+from ipubench.backends.ipu.check.record import Ipu, MemoryUse, Stage
+from ipubench.backends.ipu.memory import IPU_BYTES, ParameterBytes
+from ipubench.backends.ipu.pipeline import path_of
+from ipubench.backends.ipu.rules import is_pipelined
+from ipubench.config import Config
+
+
+@dataclass(frozen=True)
+class Cut:
+    node: int
+    """The index of the first node after it."""
+    module: str
+    ipu: int
+
+
+class Costs:
+    """Tables whose entry [i, j] describes a stage from the ith of some nodes up to the jth."""
+
+    def __init__(self, graph: Graph, boundaries: Sequence[int], config: Config) -> None:
+        self.parameter_bytes = ParameterBytes.of(config)
+        self._trains = config.benchmark.trains
+        flops, values, parameters, trained = np.zeros((4, len(graph.nodes) + 1), np.int64)
+        flops[1:] = [node.flops for node in graph.nodes]
+        # A weight is counted once, in the stage that uses it first.
+        for weight, (first, *_) in weight_uses(graph).items():
+            values[first + 1] += weight.values
+            parameters[first + 1] += weight.values * weight.is_parameter
+            trained[first + 1] += weight.values * (weight in graph.trained)
+        sums = (np.cumsum(column)[list(boundaries)] for column in (flops, values, parameters, trained))
+        self.flops, self.values, self.parameters, self.trained = (one[None, :] - one[:, None] for one in sums)
+        self.inputs = _stashed_inputs(graph, boundaries)
+
+    def stash(self, later_stages: int) -> np.ndarray:
+        """A stage recomputes its forward pass from its inputs, and keeps those until their gradients come back.
+
+        That is one micro-batch for each later stage on the way there and on the way back, and its own. The
+        last stage starts its backward pass at once.
+        """
+        stash: np.ndarray = self.inputs * (2 * later_stages + 1 if later_stages and self._trains else 0)
+        return stash
+
+    def total_bytes(self, later_stages: int) -> np.ndarray:
+        each = self.parameter_bytes
+        state = (self.trained * each.optimizer_state).astype(np.int64)
+        total: np.ndarray = self.values * each.weight + self.trained * each.accumulator + state
+        total += self.stash(later_stages)
+        return total
+
+
+def weight_uses(graph: Graph) -> dict[Weight, list[int]]:
+    """The nodes that read each weight, in order."""
+    uses: dict[Weight, list[int]] = defaultdict(list)
+    for index, node in enumerate(graph.nodes):
+        for weight in node.weights:
+            uses[weight].append(index)
+    return uses
+
+
+def _stashed_inputs(graph: Graph, boundaries: Sequence[int]) -> np.ndarray:
+    """The bytes that enter each possible stage and lead, within it, to a product whose gradient needs them."""
+    end = len(graph.nodes)
+    first_need = [index if node.needs_activation else end for index, node in enumerate(graph.nodes)]
+    readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for index in reversed(range(end)):
+        for operand in graph.nodes[index].operands:
+            first_need[operand.producer] = min(first_need[operand.producer], first_need[index])
+            if operand.bytes and not graph.nodes[operand.producer].is_constant:
+                readers[operand.producer].append((index, operand.bytes))
+    starts = np.array(boundaries)
+    added = np.zeros((len(starts), len(starts) + 1), np.int64)
+    for producer, reads in readers.items():
+        for row in range(*np.searchsorted(starts, [producer, reads[0][0]], side="right")):
+            need, size = min((first_need[reader], size) for reader, size in reads if reader >= starts[row])
+            added[row, np.searchsorted(starts, need, side="right")] += size
+    return np.cumsum(added, axis=1)[:, :-1]
+
+
+def cuts_of(graph: Graph, starts: Mapping[str, int]) -> list[Cut]:
+    """Where the forward pass moves to another IPU, given the IPU of each module that starts a stage."""
+    cuts = [Cut(graph.inputs, "", 0)]
+    calls = [Cut(node, name, ipu) for name, ipu in starts.items() for node in graph.calls.get(name, ())]
+    for cut in sorted(calls, key=lambda cut: (cut.node, len(cut.module))):
+        if cut.ipu != cuts[-1].ipu:
+            cuts.append(cut)
+    return cuts
+
+
+def stages_of(graph: Graph, cuts: Sequence[Cut], config: Config) -> list[Stage]:
+    costs = Costs(graph, [*(cut.node for cut in cuts), len(graph.nodes)], config)
+    each, stages = costs.parameter_bytes, []
+    for at, cut in enumerate(cuts):
+        parameters, trained = int(costs.parameters[at, at + 1]), int(costs.trained[at, at + 1])
+        memory = MemoryUse(
+            weights=int(costs.values[at, at + 1]) * each.weight,
+            accumulators=trained * each.accumulator,
+            optimizer_state=int(trained * each.optimizer_state),
+            stash=int(costs.stash(len(cuts) - 1 - at)[at, at + 1]),
+        )
+        flops = int(costs.flops[at, at + 1])
+        stages.append(
+            Stage(start=path_of(cut.module), ipu=cut.ipu, flops=flops, parameters=parameters, memory=memory)
+        )
+    return stages
+
+
+def ipus_of(stages: Sequence[Stage]) -> list[Ipu]:
+    ipus = []
+    for index in sorted({stage.ipu for stage in stages}):
+        own = [stage for stage in stages if stage.ipu == index]
+        memory = MemoryUse(
+            **{part: sum(getattr(one.memory, part) for one in own) for part in MemoryUse.model_fields}
+        )
+        flops, total = sum(one.flops for one in own), memory.total
+        ipus.append(
+            Ipu(index=index, flops=flops, memory=memory, memory_bytes=total, cannot_fit=total > IPU_BYTES)
+        )
+    return ipus
+
+
+def balance(ipus: Sequence[Ipu]) -> float | None:
+    """The mean IPU's FLOPs divided by the busiest one's, which sets the pipeline's pace."""
+    flops = [ipu.flops for ipu in ipus]
+    return sum(flops) / len(flops) / max(flops) if any(flops) else None
+
+
+def fill_share(stages: int, config: Config) -> float:
+    """In training the pipeline is filled and drained for each weight update, and in inference for each step."""
+    options = config.ipu_options
+    if config.benchmark.trains:
+        return 2 * (stages - 1) / (options.gradient_accumulation + 2 * (stages - 1))
+    return (stages - 1) / ((options.device_iterations if is_pipelined(config) else 1) + stages - 1)

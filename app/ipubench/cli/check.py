@@ -1,0 +1,44 @@
+"""Say what would stop a model on IPUs and where to cut it, without the Poplar SDK."""
+
+from __future__ import annotations
+
+import argparse
+
+from ipubench.backends.ipu.rules import MAX_IPUS_PER_INSTANCE
+from ipubench.cli import arguments as shared
+from ipubench.cli import outputs
+from ipubench.config import config_files
+from ipubench.errors import Exit, InputError
+from ipubench.execution.preflight import under_launcher
+from ipubench.launch.rank import find_rank
+from ipubench.report.check import check_lines
+from ipubench.workloads import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    outputs.add_flag(parser)
+    parser.add_argument(
+        "--ipus",
+        type=shared.count,
+        metavar="N",
+        help="propose the best cuts for N IPUs in a replica, and check those in place of ipu_options.pipeline",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.ipus and arguments.ipus > MAX_IPUS_PER_INSTANCE:
+        raise InputError(
+            f"--ipus is {arguments.ipus}, but a replica has {MAX_IPUS_PER_INSTANCE} IPUs at most"
+        )
+    rank = find_rank()
+    config, _ = under_launcher(load_config(arguments.config, arguments.overrides), rank)
+    outputs.check(config_files(arguments.config), arguments.output)
+    from ipubench.analysis.check import check
+
+    found = check(config, rank, arguments.ipus)
+    if rank.index == 0:
+        outputs.publish(list(check_lines(found)), (arguments.output, found.to_json))
+    if found.problems:
+        return Exit.BAD_INPUT
+    return Exit.OK if found.traced else Exit.INCONCLUSIVE
