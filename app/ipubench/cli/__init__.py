@@ -11,7 +11,7 @@ import traceback
 from typing import Sequence
 
 from ipubench import __version__
-from ipubench.cli import compare, diagnose, gate, plan, report, train, tune
+from ipubench.cli import check, compare, diagnose, gate, plan, report, train, tune
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.outputs import Output
 from ipubench.cli.signals import defer_ignored_interrupts, signal_of
@@ -23,7 +23,7 @@ from ipubench.measure.files import descriptor_of
 from ipubench.trials.protocol import report_to_parent
 from ipubench.workloads.registry import config_schema
 
-_COMMANDS = (train, plan, gate, compare, report, diagnose, tune)
+_COMMANDS = (train, plan, check, gate, compare, report, diagnose, tune)
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
 )
