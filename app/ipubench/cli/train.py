@@ -45,10 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compile-only", action="store_true", help="compile for the IPU, and measure nothing"
     )
+    parser.add_argument(
+        "--skip-check", action="store_true", help="compile for the IPU without running `ipubench check` first"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
     flags = {"ipu_options.compile_only": True} if arguments.compile_only else {}
+    flags.update({"ipu_options.skip_check": True} if arguments.skip_check else {})
     config = load_config(arguments.config, {**arguments.overrides, **flags})
     trace = None
     if arguments.profile is not None:
