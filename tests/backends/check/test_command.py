@@ -92,6 +92,14 @@ def test_a_model_too_large_gets_the_fewest_ipus_and_yaml_that_passes(cli, tmp_pa
     assert cli("check", *stack(*flags, widths=WIDE)).code == 0
 
 
+def test_the_proposal_allows_for_the_accumulators_that_a_pipeline_brings(cli):
+    # Two of these layers fit in an IPU only without accumulators.
+    assert (
+        cli("check", *stack("--ipu_options.gradient_accumulation=1", widths=[6500] * 5)).json["fewest_ipus"]
+        == 4
+    )
+
+
 def test_a_weight_that_no_ipu_can_hold(cli):
     done = cli("check", *stack("--ipus=2", widths=[10**4, 10**4]))
     assert done.code == 2 and done.json["proposed_pipeline"] is None and "no cuts fit" in done.out

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import arange, nn
 
 from ipubench.backends.ipu.check import operators
 from ipubench.backends.ipu.check.meta_model import MetaModel, build_without_weights
@@ -106,8 +106,9 @@ def only_off_the_ipu(x):
         Case(nn.CrossEntropyLoss(label_smoothing=0.1), ROWS, classes(6, 4)),
         Case(lambda x: x * torch.equal(x, x), ROWS),
         Case(lambda x: (x.tril(), x @ x), ROWS),
+        Case(lambda x: nn.utils.rnn.pack_padded_sequence(x, [5, 3]), SEQUENCE),
     ],
-    ids=["device branch", "decomposed", "gru", "label smoothing", "equal", "broken"],
+    ids=["device branch", "decomposed", "gru", "label smoothing", "equal", "broken", "packed"],
 )
 def test_what_is_only_likely_is_never_certain(case):
     certain, unconfirmed = findings(case)
@@ -125,8 +126,11 @@ def test_what_is_only_likely_is_never_certain(case):
         lambda x: x[[0, 2]][:, : x.shape[1] // 2],
         lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
         lambda x: x.repeat_interleave(2, 0),
+        lambda x: x + torch.normal(0.0, 1.0, (4, 6)) + torch.zeros_like(ROWS) + torch.arange(ON_HOST * 2),
+        lambda x: x * arange(3).sum().item(),
+        lambda x: torch.normal(x, x) + x.clone().normal_(),
+        lambda x: F.interpolate(x[None, None], size=(2, 3), mode="area"),
     ],
-    ids=["unused", "constant", "linspace", "host value", "moved", "static slice", "attention", "repeat"],
 )
 def test_what_poptorch_never_has_to_compile(function):
     assert findings(Case(function, ROWS)) == [[], []]

@@ -24,6 +24,8 @@ _MOST_HEAD_STARTS = 4
 
 class Cutter:
     def __init__(self, graph: Graph, config: Config) -> None:
+        # A training pipeline always accumulates gradients, even if the config does not yet.
+        config = config.replace({"ipu_options.gradient_accumulation": 2})
         self._searches = [_Search(graph, places, config) for places in _places_by_depth(graph)]
 
     def propose(self, ipus: int, within_memory: bool = True) -> list[Cut] | None:

@@ -9,7 +9,9 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
+
+from torch import nn
 
 _OWN_PACKAGE = __name__.rpartition(".")[0]
 _LIBRARY_PATHS = (str(Path(__file__).parents[3]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
@@ -56,7 +58,19 @@ def here(module: str) -> Location:
     return locate(module, traceback.walk_stack(sys._getframe()))
 
 
-def asks_for_device(code: CodeType) -> bool:
+def own_placement(model: nn.Module) -> str | None:
+    """A model that uses PopTorch itself may place its layers on other IPUs than the config says."""
+    for module in model.modules():
+        hooks: Iterable[Any] = module._forward_pre_hooks.values()
+        code = getattr(module.forward, "__code__", None)
+        if any(str(getattr(one, "__module__", "")).startswith("poptorch") for one in hooks) or (
+            code and _asks_for_device(code)
+        ):
+            return f"{type(module).__name__} refers to the IPU or to PopTorch, and may place its own stages"
+    return None
+
+
+def _asks_for_device(code: CodeType) -> bool:
     """Whether a function seems to treat the IPU apart, or to use PopTorch itself."""
     return any(map(_ASKS_FOR_DEVICE.search, code.co_names)) or any(one == "ipu" for one in code.co_consts)
 
@@ -66,7 +80,7 @@ def _doubt(frames: Sequence[FrameType]) -> str | None:
         version = sys.modules["transformers"].__version__
         if tuple(map(int, version.split(".")[:2])) > _LAST_TRANSFORMERS:
             return f"This is transformers {version}; an IPU host has 4.46 at most, whose code may differ."
-    if any(asks_for_device(frame.f_code) for frame in frames):
+    if any(_asks_for_device(frame.f_code) for frame in frames):
         return "This code refers to the IPU or to PopTorch, so it may take another path there."
     return None
 

@@ -13,7 +13,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Every `registerHandler` call in poptorch/source/popart_canonicalization, but for handlers that only raise.
-_HANDLED = _names("""
+HANDLED = _names("""
     Int __and__ __or__ __xor__ _cdist_forward _convolution _embedding_bag _log_softmax _prelu_kernel
     _reshape_alias _softmax _unsafe_view _weight_norm abs acos acosh adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d add addcdiv addcmul addmm addmv all amax amin any arange argmax argmin argsort asin
@@ -45,13 +45,14 @@ _HANDLED = _names("""
 # torch builds these from handled operators, or PopTorch resolves them itself, or later releases of
 # torch call them in place of a handled operator.
 _DECOMPOSED = _names("""
+    _adaptive_avg_pool2d _adaptive_avg_pool3d
     _batch_norm_no_update _batch_norm_with_update _embedding_bag_forward_only _euclidean_dist
     _native_batch_norm_legit _native_batch_norm_legit_no_training _safe_softmax _to_copy _unsafe_index
     _weight_norm_interface alias empty empty_like empty_strided fill isinf lift_fresh
     lift_fresh_copy native_dropout new_empty new_empty_strided normal_functional pixel_unshuffle rand_like
     randint_like randn_like scalar_tensor unsafe_split unsafe_split_with_sizes zero
 """)
-COMPILES = _HANDLED | _DECOMPOSED
+COMPILES = HANDLED | _DECOMPOSED
 EXTENSIONS_THAT_COMPILE = (
     "poptorch::",
     *(f"torch_scatter::scatter_{name}" for name in ("max", "min", "mul")),
@@ -85,7 +86,10 @@ WHOLE_FUNCTIONS = _names("""
     max_pool3d one_hot poisson_nll_loss take_along_dim triplet_margin_loss
 """)
 # PopTorch gives these functions of `torch` the IPU as their default device.
-FACTORIES = _names("arange empty full linspace logspace ones rand randint randn randperm range tensor zeros")
+FACTORIES = _names("""
+    arange empty full full_like linspace logspace normal ones rand randint randn randperm range tensor zeros
+    zeros_like
+""")
 
 # Functions that lead to an operator of another name, in torch 2.0 as in later releases.
 _ROUTES = {

@@ -21,6 +21,64 @@ class Objection:
     """PopTorch fails on meeting the call. Otherwise it fails only if the result is used and not constant."""
 
 
+_BRANCH = Objection(
+    "The model branches on a tensor's value, but an IPU runs a static graph.",
+    "Compute both sides and choose with torch.where, or remove the test.",
+    while_tracing=True,
+)
+_NUMBER = Objection(
+    "The model turns a tensor into a Python number, which has no value while PopTorch traces.",
+    "Keep it a tensor, or take the number from a shape or a setting.",
+    while_tracing=True,
+)
+_SIZE = Objection(
+    "A size or the bound of a slice comes from a tensor's value, but an IPU needs static shapes.",
+    "Use a fixed size and a mask; poptorch.dynamic_slice takes a variable start.",
+    while_tracing=True,
+)
+TO_HOST = Objection(
+    "The model moves a tensor to the host in the middle of the graph.",
+    "Keep it on the device, and convert it after the model has returned it.",
+    while_tracing=True,
+)
+FROM_HOST = Objection(
+    "An operation gets a tensor that is on the host.",
+    "Register it as a buffer, or move it with .to(x.device).",
+    while_tracing=True,
+)
+AUTOCAST = Objection(
+    "torch 2.0.1 refuses autocast for the IPU's device type, even with enabled=False.",
+    "Remove the autocast block, and cast with .float() where needed.",
+    while_tracing=True,
+)
+EQUAL = Objection(
+    "torch.equal or allclose cannot compare values while PopTorch traces.",
+    is_certain=False,
+    while_tracing=True,
+)
+STRIDED_WRITE = Objection(
+    "PopTorch may refuse a change in place to a slice whose step is not 1.",
+    "Build the tensor with torch.stack and reshape.",
+    is_certain=False,
+)
+_READS = {
+    **dict.fromkeys(("__bool__", "is_nonzero", "__contains__"), _BRANCH),
+    **dict.fromkeys(("item", "__int__", "__float__"), _NUMBER),
+    **dict.fromkeys(("__index__", "arange", "zeros", "ones", "view", "reshape", "expand", "topk"), _SIZE),
+}
+
+
+def of_read(function: str, is_slice_bound: bool) -> Objection:
+    """The objection to a call of this torch function that reads a tensor's value."""
+    # A function that is not listed reads the value inside torch, whose releases differ in that.
+    what = f"{function or 'torch'} reads a tensor's value, which has none while PopTorch traces."
+    return (
+        _SIZE
+        if is_slice_bound
+        else _READS.get(function, Objection(what, is_certain=False, while_tracing=True))
+    )
+
+
 def of_operator(
     qualified: str, function: str, given: Mapping[str, Any], constants: Sequence[str]
 ) -> Iterator[Objection]:
@@ -77,8 +135,19 @@ def _unsupported_arguments(
         yield "PopTorch cannot compile cross_entropy or nll_loss with class weights.", fix
     if name == "native_layer_norm" and (given["weight"] is None) != (given["bias"] is None):
         yield "PopTorch's layer norm needs both a weight and a bias, or neither.", "Leave out bias=False."
+    if name.startswith("_adaptive_avg_pool"):
+        yield from _uneven_pooling(given["self"].shape, given["output_size"])
     if name == "upsample_bicubic2d" and given["align_corners"]:
         yield "PopTorch cannot compile bicubic upsampling with align_corners=True.", "Set it to False."
+
+
+def _uneven_pooling(shape: Sequence[int], output: Sequence[int]) -> Iterator[tuple[str, str]]:
+    before, after = list(shape[-len(output) :]), list(output)
+    if any(size % wanted for size, wanted in zip(before, after)):
+        what = (
+            f"Adaptive average pooling goes from {before} to {after}, but PopTorch needs sizes that divide."
+        )
+        yield what, "Change the input's size, or use a pooling with a fixed kernel."
 
 
 def of_function(
@@ -96,11 +165,8 @@ def of_function(
     elif name == "ctc_loss" and given(5, "reduction") == "none":
         yield Objection('PopTorch cannot compile ctc_loss with reduction="none".', 'Use "sum" or "mean".')
     elif name.startswith("adaptive_avg_pool"):
-        dimensions = int(name[-2])
-        before, after = given(0, "input").shape[-dimensions:], result.shape[-dimensions:]
-        if any(size % wanted for size, wanted in zip(before, after)):
-            what = f"{name} goes from {list(before)} to {list(after)}, but PopTorch needs sizes that divide."
-            yield Objection(what, "Change the input's size, or use a pooling with a fixed kernel.")
+        for what, fix in _uneven_pooling(given(0, "input").shape, result.shape[-int(name[-2]) :]):
+            yield Objection(what, fix)
     elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and len(args) == 9 and isinstance(args[3], bool):
         yield from _of_recurrent_layer(name, *args[3:8])
     elif name.startswith("max_pool") and name.endswith("with_indices"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Sequence, TypedDict
 
 import torch
 
@@ -11,7 +11,7 @@ from ipubench.backends.ipu.check import stages as staging
 from ipubench.backends.ipu.check.cuts import Cutter
 from ipubench.backends.ipu.check.graph import Finding, Graph
 from ipubench.backends.ipu.check.meta_model import MetaModel
-from ipubench.backends.ipu.check.record import Check, Ipu, Problem
+from ipubench.backends.ipu.check.record import Check, Ipu, Problem, Stage
 from ipubench.backends.ipu.check.stages import Cut
 from ipubench.backends.ipu.check.tracer import trace
 from ipubench.backends.ipu.memory import IPU_BYTES, ParameterBytes, memory_is_enforced, parameter_shortfall
@@ -25,6 +25,20 @@ from ipubench.measure.formatting import counted
 from ipubench.planning.model_info import ModelInfo
 
 _PIPELINE = "ipu_options.pipeline"
+
+
+class _Layout(TypedDict, total=False):
+    """The fields of a `Check` that describe the stages and the proposal."""
+
+    stages: list[Stage]
+    ipus: list[Ipu]
+    balance: float | None
+    configured_balance: float | None
+    fill_share: float
+    proposed_pipeline: list[tuple[str, int]] | None
+    proposed_options: dict[str, float]
+    fewest_ipus: int | None
+    notes: list[str]
 
 
 class Checker:
@@ -48,32 +62,12 @@ class Checker:
 
     def check(self, micro_batch: Any, ipus: int | None = None, more: Sequence[Finding] = ()) -> Check:
         """Check the config's cuts, or the best ones for `ipus` IPUs. `more` are the caller's findings."""
-        config, graph = self._config, self._trace(micro_batch)
-        findings = [*more, *graph.findings]
-        fields: dict[str, Any] = {}
-        if not graph.is_complete:
-            findings += [*self._of_config(config, with_paths=True), *self._of_parameter_count(ipus)]
+        graph = self._trace(micro_batch)
+        if graph.is_complete:
+            layout, of_cuts = self._of_best_cuts(graph, ipus) if ipus else self._of_own_cuts(graph)
         else:
-            cuts, cutter = staging.cuts_of(graph, self._starts), Cutter(graph, config)
-            if ipus:
-                if ipus == ipus_per_replica(config) and not self._bad_paths:
-                    fields["configured_balance"] = _figures(graph, cuts, config)["balance"]
-                cuts = _best_cuts(cutter, ipus)
-                fields.update(_proposal(cuts, config))
-                config = _with_cuts(cuts, config)
-                fields["notes"] = [f"In the config, {problem}." for problem in self._bad_paths]
-            else:
-                findings += self._of_uncalled_modules(graph)
-            findings += self._of_config(config, with_paths=not ipus)
-            # The stages of a pipeline that names a wrong module are not those that the user meant.
-            if ipus or not self._bad_paths:
-                fields.update(_figures(graph, cuts, config))
-                findings += _of_shared_weights(graph, cuts)
-                if full := [ipu for ipu in fields["ipus"] if ipu.cannot_fit]:
-                    fewest = _fewest(cutter, graph, config)
-                    findings += (_cannot_fit(ipu, graph, config, fewest) for ipu in full)
-                    fields.update(_proposal(fewest, self._config) if fewest else {"proposed_pipeline": None})
-                    fields["fewest_ipus"] = _count(fewest) if fewest else None
+            layout, of_cuts = _Layout(), [*self._of_config(self._config), *self._of_parameter_count(ipus)]
+        findings = [*more, *graph.findings, *of_cuts]
         return Check(
             model=self._label,
             problems=[one.problem for one in findings if one.is_certain],
@@ -81,8 +75,44 @@ class Checker:
             traced=graph.is_complete,
             ipu_bytes=IPU_BYTES,
             config=self._config.to_dict(),
-            **fields,
+            **layout,
         )
+
+    def _of_own_cuts(self, graph: Graph) -> tuple[_Layout, list[Finding]]:
+        findings = [*self._of_config(self._config), *self._of_uncalled_modules(graph)]
+        if self._bad_paths:
+            # Its stages would not be those that the user meant.
+            return _Layout(), findings
+        layout, of_memory = self._lay_out(graph, staging.cuts_of(graph, self._starts), self._config)
+        return layout, findings + of_memory
+
+    def _of_best_cuts(self, graph: Graph, ipus: int) -> tuple[_Layout, list[Finding]]:
+        cuts = _best_cuts(Cutter(graph, self._config), ipus)
+        config = _with_cuts(cuts, self._config)
+        layout, findings = self._lay_out(graph, cuts, config)
+        # Where these cuts cannot fit, the layout already has another proposal.
+        layout = {**_proposal(cuts, self._config), **layout}
+        layout["notes"] = [f"In the config, {problem}." for problem in self._bad_paths]
+        if ipus == ipus_per_replica(self._config) and not self._bad_paths:
+            own = staging.stages_of(graph, staging.cuts_of(graph, self._starts), self._config)
+            layout["configured_balance"] = staging.balance(staging.ipus_of(own))
+        return layout, [*self._of_config(config, with_paths=False), *findings]
+
+    def _lay_out(self, graph: Graph, cuts: Sequence[Cut], config: Config) -> tuple[_Layout, list[Finding]]:
+        stages = staging.stages_of(graph, cuts, config)
+        ipus, share = staging.ipus_of(stages), staging.fill_share(len(stages), config)
+        layout = _Layout(stages=stages, ipus=ipus, balance=staging.balance(ipus), fill_share=share)
+        findings = list(_of_shared_weights(graph, cuts))
+        if full := [ipu for ipu in ipus if ipu.cannot_fit]:
+            fewest = _fewest(graph, config)
+            findings += (_cannot_fit(ipu, graph, config, fewest) for ipu in full)
+            layout.update(
+                _proposal(fewest, self._config)
+                if fewest
+                else _Layout(proposed_pipeline=None, proposed_options={})
+            )
+            layout["fewest_ipus"] = _count(fewest) if fewest else None
+        return layout, findings
 
     def _trace(self, micro_batch: Any) -> Graph:
         if isinstance(self._model, MetaModel):
@@ -94,7 +124,7 @@ class Checker:
             [], 0, {}, findings=[Finding(Problem(what=what, where="the model"), False)], is_complete=False
         )
 
-    def _of_config(self, config: Config, with_paths: bool) -> Iterator[Finding]:
+    def _of_config(self, config: Config, with_paths: bool = True) -> Iterator[Finding]:
         for sentence in (*(self._bad_paths if with_paths else ()), *broken_rules(config, self._rank)):
             yield Finding(Problem(what=f"{sentence}.", where="the config"), True)
 
@@ -124,7 +154,7 @@ def _best_cuts(cutter: Cutter, ipus: int) -> list[Cut]:
     )
 
 
-def _fewest(cutter: Cutter, graph: Graph, config: Config) -> list[Cut] | None:
+def _fewest(graph: Graph, config: Config) -> list[Cut] | None:
     each = ParameterBytes.of(config)
     sizes = [
         each.total(one.values, one.values * (one in graph.trained)) for one in staging.weight_uses(graph)
@@ -132,14 +162,14 @@ def _fewest(cutter: Cutter, graph: Graph, config: Config) -> list[Cut] | None:
     if max(sizes, default=0) > IPU_BYTES:
         return None
     counts = range(max(1, -(-sum(sizes) // IPU_BYTES)), MAX_IPUS_PER_INSTANCE + 1)
-    return next(filter(None, map(cutter.propose, counts)), None)
+    return next(filter(None, map(Cutter(graph, config).propose, counts)), None)
 
 
 def _count(cuts: Sequence[Cut]) -> int:
     return 1 + max(cut.ipu for cut in cuts)
 
 
-def _proposal(cuts: Sequence[Cut], config: Config) -> dict[str, Any]:
+def _proposal(cuts: Sequence[Cut], config: Config) -> _Layout:
     options = config.ipu_options
     changed: dict[str, float] = {}
     if config.benchmark.trains and options.gradient_accumulation < 2 * len(cuts) - 1:
@@ -156,13 +186,6 @@ def _with_cuts(cuts: Sequence[Cut], config: Config) -> Config:
     proposal = _proposal(cuts, config)
     keys = {"pipeline": proposal["proposed_pipeline"], **proposal["proposed_options"]}
     return config.replace({f"ipu_options.{key}": value for key, value in keys.items()})
-
-
-def _figures(graph: Graph, cuts: Sequence[Cut], config: Config) -> dict[str, Any]:
-    stages = staging.stages_of(graph, cuts, config)
-    ipus = staging.ipus_of(stages)
-    share = staging.fill_share(len(stages), config)
-    return {"stages": stages, "ipus": ipus, "balance": staging.balance(ipus), "fill_share": share}
 
 
 def _of_shared_weights(graph: Graph, cuts: Sequence[Cut]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ import traceback
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 from unittest import mock
 
 import numpy as np
@@ -27,7 +27,7 @@ from ipubench.backends.batches import call_with, map_tensors, tensors_in, with_f
 from ipubench.backends.ipu.check import operators, rules
 from ipubench.backends.ipu.check.evaluator import Evaluator, is_random
 from ipubench.backends.ipu.check.graph import Finding, Graph, Node
-from ipubench.backends.ipu.check.location import Location, asks_for_device, here, locate
+from ipubench.backends.ipu.check.location import Location, here, locate, own_placement
 from ipubench.backends.ipu.check.meta_model import MetaModel
 from ipubench.backends.ipu.check.record import Problem
 from ipubench.backends.ipu.check.recorder import Recorder
@@ -36,52 +36,8 @@ from ipubench.errors import InputError
 from ipubench.loader.tree import leaves, map_leaves
 from ipubench.measure.formatting import counted
 
-_BRANCH = Objection(
-    "The model branches on a tensor's value, but an IPU runs a static graph.",
-    "Compute both sides and choose with torch.where, or remove the test.",
-    while_tracing=True,
-)
-_NUMBER = Objection(
-    "The model turns a tensor into a Python number, which has no value while PopTorch traces.",
-    "Keep it a tensor, or take the number from a shape or a setting.",
-    while_tracing=True,
-)
-_SIZE = Objection(
-    "A size or the bound of a slice comes from a tensor's value, but an IPU needs static shapes.",
-    "Use a fixed size and a mask; poptorch.dynamic_slice takes a variable start.",
-    while_tracing=True,
-)
-_TO_HOST = Objection(
-    "The model moves a tensor to the host in the middle of the graph.",
-    "Keep it on the device, and convert it after the model has returned it.",
-    while_tracing=True,
-)
-_FROM_HOST = Objection(
-    "An operation gets a tensor that is on the host.",
-    "Register it as a buffer, or move it with .to(x.device).",
-    while_tracing=True,
-)
-_AUTOCAST = Objection(
-    "torch 2.0.1 refuses autocast for the IPU's device type, even with enabled=False.",
-    "Remove the autocast block, and cast with .float() where needed.",
-    while_tracing=True,
-)
-_EQUAL = Objection(
-    "torch.equal or allclose cannot compare values while PopTorch traces.",
-    is_certain=False,
-    while_tracing=True,
-)
-_STRIDED_WRITE = Objection(
-    "PopTorch may refuse a change in place to a slice whose step is not 1.",
-    "Build the tensor with torch.stack and reshape.",
-    is_certain=False,
-)
-_READS = {
-    **dict.fromkeys(("__bool__", "is_nonzero", "__contains__"), _BRANCH),
-    **dict.fromkeys(("item", "__int__", "__float__"), _NUMBER),
-    **dict.fromkeys(("__index__", "arange", "zeros", "ones", "view", "reshape", "expand", "topk"), _SIZE),
-}
 _MOVES = ("cpu", "to", "type", "copy")
+_TAKE_HOST_TENSORS = ("__getitem__", "__setitem__", "full_like", "zeros_like")
 _CONVERSIONS = ("numpy", "tolist", "__array__")
 
 
@@ -114,7 +70,7 @@ def trace(model: MetaModel, micro_batch: Any, trains: bool) -> Graph:
         trained=tracer.recorder.trained(outputs),
         findings=list(tracer.findings(compiled, is_complete)),
         is_complete=is_complete,
-        doubt=tracer.doubt or _own_placement(model.module),
+        doubt=tracer.doubt or own_placement(model.module),
     )
 
 
@@ -202,9 +158,9 @@ class _Tracer:
         try:
             if name in _CONVERSIONS and args[0].is_meta:
                 with torch.utils._python_dispatch._disable_current_modes():
-                    return function(self._read(args[0], _TO_HOST), *args[1:], **kwargs)
-            if name in operators.FACTORIES and not tensors and _makes_on_device(function, kwargs):
-                if name == "tensor":
+                    return function(self._read(args[0], rules.TO_HOST), *args[1:], **kwargs)
+            if name in operators.FACTORIES and _makes_on_device(function, tensors, kwargs):
+                if name == "tensor" and not tensors:
                     return function(*args, **{**kwargs, "device": None}).to("meta")
                 kwargs = {**kwargs, "device": "meta"}
             result = (_one_hot if function is F.one_hot and tensors[0].is_meta else function)(*args, **kwargs)
@@ -224,14 +180,14 @@ class _Tracer:
         )
         sources = [one for one in inputs if one.is_meta]
         if name == "_local_scalar_dense" and sources:
-            return self._read(args[0], self._why_read()).item()
+            return self._read(args[0], rules.of_read(self._function, self._has_tensor_bound)).item()
         if name in ("equal", "allclose") and sources:
-            return op(*(self._read(one, _EQUAL) for one in args[:2]), *args[2:], **kwargs)
+            return op(*(self._read(one, rules.EQUAL) for one in args[:2]), *args[2:], **kwargs)
         if (target.type == "meta") if target else sources and all(one.is_meta for one in written):
             self._judge(schema.name, given, inputs, written)
             result = self._evaluator.run(op, args, kwargs, written)
         else:
-            moved = replace(_TO_HOST, is_certain=self._function in _MOVES)
+            moved = replace(rules.TO_HOST, is_certain=self._function in _MOVES)
             read = (
                 partial(self._read, objection=moved) if name in ("_to_copy", "copy") else self._evaluator.read
             )
@@ -246,26 +202,31 @@ class _Tracer:
     def _judge(
         self, operator: str, given: Mapping[str, Any], inputs: Sequence[Tensor], written: Sequence[Tensor]
     ) -> None:
-        is_transfer = operator in ("aten::_to_copy", "aten::copy_") or self._function.endswith("etitem__")
+        is_transfer = operator in ("aten::_to_copy", "aten::copy_") or self._function in _TAKE_HOST_TENSORS
         on_host = [one for one in inputs if not one.is_meta and id(one) in self._function_tensors]
         if self._function in operators.WHOLE_FUNCTIONS:
             return
-        if on_host and not is_transfer:
-            self.note(replace(_FROM_HOST, is_certain=any(one.dim() for one in on_host)))
+        # A tensor that the model has just moved to the host is the same problem again.
+        if (
+            on_host
+            and not is_transfer
+            and not any(one.what == rules.TO_HOST.what for one, _, _ in self._objections)
+        ):
+            # An operator that torch decomposes may use a host tensor on the host, and a number is no tensor.
+            is_handled = operators.plain_name(operator.partition("::")[2]) in operators.HANDLED
+            self.note(
+                replace(
+                    rules.FROM_HOST,
+                    is_certain=is_handled and any(one.dim() and one.numel() for one in on_host),
+                )
+            )
         if any(id(one) in self._strided for one in written):
-            self.note(_STRIDED_WRITE)
+            self.note(rules.STRIDED_WRITE)
         constants = [
             key for key, one in given.items() if torch.is_tensor(one) and self.recorder.is_constant(one)
         ]
         for objection in rules.of_operator(operator, self._function, given, constants):
             self.note(objection)
-
-    def _why_read(self) -> Objection:
-        if self._has_tensor_bound:
-            return _SIZE
-        # Any other function reads the value inside torch, whose releases differ in that.
-        what = f"{self._function or 'torch'} reads a tensor's value, which has none while PopTorch traces."
-        return _READS.get(self._function, Objection(what, is_certain=False, while_tracing=True))
 
     def _read(self, tensor: Tensor, objection: Objection) -> Tensor:
         if self._function in operators.WHOLE_FUNCTIONS:
@@ -313,12 +274,16 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor.unsqueeze(-1) == torch.arange(count, device="meta")).long()
 
 
-def _makes_on_device(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+def _makes_on_device(
+    factory: Callable[..., Any], tensors: Sequence[Tensor], kwargs: Mapping[str, Any]
+) -> bool:
     """PopTorch replaces the factories in `torch`, so one that was imported from there by name is left as it is."""
+    if factory is not getattr(torch, factory.__name__, None) or (factory is torch.normal and tensors):
+        return False
     if "device" in kwargs:
         return str(kwargs["device"]) == "meta"
     caller = sys._getframe(3)
-    return caller.f_globals.get(factory.__name__) is not factory
+    return caller.f_globals.get(factory.__name__) is not factory or "torch" in caller.f_code.co_names
 
 
 @contextlib.contextmanager
@@ -328,7 +293,7 @@ def _as_poptorch(tracer: _Tracer) -> Iterator[None]:
 
     def autocast(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         if device_type == "meta":
-            tracer.note(_AUTOCAST)
+            tracer.note(rules.AUTOCAST)
         start_autocast(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
@@ -344,15 +309,3 @@ def _as_poptorch(tracer: _Tracer) -> Iterator[None]:
 
 def _is_record(output: Any) -> bool:
     return not isinstance(output, (Tensor, Mapping, list, tuple))
-
-
-def _own_placement(model: nn.Module) -> str | None:
-    """A model that uses PopTorch itself may place its layers on other IPUs than the config says."""
-    for module in model.modules():
-        hooks: Iterable[Any] = module._forward_pre_hooks.values()
-        code = getattr(module.forward, "__code__", None)
-        if any(str(getattr(one, "__module__", "")).startswith("poptorch") for one in hooks) or (
-            code and asks_for_device(code)
-        ):
-            return f"{type(module).__name__} refers to the IPU or to PopTorch, and may place its own stages"
-    return None
