@@ -1,0 +1,1 @@
+"""Lasting changes in a history of stored results."""
