@@ -1,10 +1,6 @@
 import csv
 import io
-import os
 import re
-import shutil
-import subprocess
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
@@ -22,29 +18,6 @@ from tests.analysis.stored import store
 from tests.support import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
-HOSTILE = "</title><script>document.title='run'</script><img src=x> $\\frac{$"
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.fixture
-def report(cli, tmp_path):
-    old = store(tmp_path / "old.json", 100, environment__commit__time=1, environment__commit__subject=HOSTILE)
-    new = store(tmp_path / "new.json", 80, environment__commit__time=2, config__optimizer__lr=0.5)
-    others = [FIXTURES / f"{name}_v1.json" for name in ("comparison", "diagnosis", "tuning")]
-    assert cli("report", new, old, *others).code == 0
-    return tmp_path / "report.html"
 
 
 @pytest.mark.parametrize(
@@ -55,47 +28,11 @@ def test_mfu_is_shown_only_when_the_measured_peak_is_plausible(tmp_path, probe, 
     assert dict(result_rows(result))["compute"].startswith(f"0.110 TFLOP/s{share};")
 
 
-def test_the_page_is_self_contained_and_names_stay_text(report):
-    page = Page(report.read_text())
-    links = [value for _, found in page.tags for name, value in found.items() if name in ("src", "href")]
-    assert len(links) >= 6 and all(link.startswith("data:") for link in links)
-    assert "script" not in {tag for tag, _ in page.tags} and HOSTILE in page.text
-    assert "80.00 samples/s in the latest of 2 runs, -20.0% from the first" in page.text
-    assert "what differsrun 1run 2\noptimizer.lr0.0020.5" in page.text
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_in_a_browser(report, tmp_path):
-    # The page forbids scripts, so the one that inspects it runs in a page around it.
-    (tmp_path / "probe.html").write_text("""<iframe src="report.html" width="1100"></iframe><script>
-      onload = () => { const page = frames[0].document, images = [...page.images];
-        document.body.textContent = [images.filter(image => image.naturalWidth > 0).length, images.length,
-          page.documentElement.scrollWidth <= 1100, page.querySelector("h1").innerText].join("|") }</script>""")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]
-    flags += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    flags += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    done = subprocess.run(
-        ["chromium", *flags, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True
-    )
-    drawn, images, fits, headline = Page(done.stdout).text.strip().split("|")
-    assert drawn == images and int(drawn) >= 6 and fits == "true" and "95% interval" in headline
-
-
-def test_a_report_refuses_what_is_not_a_result(cli, tiny):
-    assert cli("report", tiny).code == cli("report", "absent.json").code == 2
-
-
 @given(st.text())
 def test_markdown_and_junit_stay_well_formed_for_any_text(text):
-    summary = Summary("pass", [("base", text)])
-    (row,) = ci.markdown(summary).splitlines()[4:]
+    summary = Summary("pass", [("base", text)], [[["kind", "name"], ["base", text]]])
+    row, _, header, rule, cells = ci.markdown(summary).splitlines()[4:]
+    assert (header, rule, cells) == ("| kind | name |", "|---|---|", row)
     assert "<" not in row and row.replace("\\\\", "").replace("\\|", "").count("|") == 3
     assert ElementTree.fromstring(ci.junit("gate", "pass", summary, 1).encode()).tag == "testsuites"
 

@@ -6,9 +6,11 @@ import argparse
 from pathlib import Path
 
 from ipubench.cli import outputs
-from ipubench.errors import Exit
+from ipubench.errors import Exit, InputError
 from ipubench.measure.records import Record, read_records
-from ipubench.report.terminal import note_lines
+from ipubench.measure.result import Result
+from ipubench.report import ci
+from ipubench.report.terminal import note_lines, summary_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "results",
         nargs="+",
         metavar="RESULT",
-        help="JSON from train, gate, compare, diagnose or tune; or a folder",
+        help="JSON from train, gate, compare, bisect, diagnose or tune; or a folder",
     )
     outputs.add_flag(parser, format=outputs.HTML, default="report.html")
+    outputs.add_flag(parser, "--markdown", outputs.MARKDOWN)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from ipubench.analysis.history.series import histories
+    from ipubench.report.history import summaries
     from ipubench.report.page import KINDS, page
 
     records: dict[Path, Record] = {}
@@ -30,7 +35,15 @@ def execute(arguments: argparse.Namespace) -> int:
         found, skipped = read_records(name, *KINDS)
         records.update(found)
         notes += skipped
-    outputs.check(records, arguments.output)
+    outputs.check(records, arguments.output, arguments.markdown)
     named = [(str(path), record) for path, record in records.items()]
-    outputs.publish(note_lines(notes), (arguments.output, lambda: page(named)))
+    all_series = histories((name, record) for name, record in named if isinstance(record, Result))
+    shown = summaries(all_series)
+    if arguments.markdown and not shown:
+        raise InputError("--markdown writes the history of `train` results, but none were given")
+    outputs.publish(
+        [*(line for summary in shown for line in summary_lines(summary)), *note_lines(notes)],
+        (arguments.output, lambda: page(named, all_series)),
+        (arguments.markdown, lambda: "\n".join(map(ci.markdown, shown))),
+    )
     return Exit.OK

@@ -9,66 +9,131 @@ from typing import Any, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
+from ipubench.analysis.history.changes import Change
+from ipubench.analysis.history.series import Quantity, Series
 from ipubench.analysis.records import Comparison, Tuning
 from ipubench.analysis.tune.search import BATCH
 from ipubench.measure.result import Result
+from ipubench.report.history import QUANTITY_NAMES, is_worse, point_name
 
-_BLUE, _ORANGE, _RED, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#64748b"
+_BLUE, _ORANGE, _RED, _GREEN, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#15803d", "#64748b"
 _MAX_POINTS = 400
-_MAX_TICKS = 12
+_MAX_LABELS = 4
+# In inches. The narrow chart fills a phone's width with its text at about 11 pixels.
+_NARROW, _WIDE, _HEIGHT = 4.2, 10.0, 2.7
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
     uri: str
+    wide_uri: str | None = None
+    """The same chart laid out across the page, for a screen that has the room."""
 
 
 def step_times(result: Result) -> Chart:
-    figure, axes = _figure("step", "milliseconds")
+    figure, axes = _figure("step", "ms")
     edges, total = _downsample(result.step_seconds)
-    loader_edges, loader = _downsample(result.loader_seconds)
-    axes.stairs(1000 * total, edges, fill=True, color=_BLUE, alpha=0.8, label="device")
-    axes.stairs(1000 * loader, loader_edges, fill=True, color=_ORANGE, label="waiting for the loader")
-    axes.set_xlim(edges[0], edges[-1])
-    return _chart("Step time", figure)
+    axes.stairs(1000 * total, edges, fill=True, color=_BLUE, alpha=0.8, label="whole step")
+    if result.loader_seconds:
+        edges, loader = _downsample(result.loader_seconds)
+        axes.stairs(1000 * loader, edges, fill=True, color=_ORANGE, label="loader wait")
+    axes.set_xlim(0.5, len(result.step_seconds) + 0.5)
+    return Chart("Step time", _uri(figure))
 
 
 def losses(result: Result) -> Chart:
     figure, axes = _figure("step", "loss")
     edges, values = _downsample(result.losses)
     axes.plot((edges[1:] + edges[:-1]) / 2, values, color=_BLUE, marker="." if len(values) < 60 else "")
-    return _chart("Loss", figure)
+    return Chart("Loss", _uri(figure))
 
 
-def trend(results: Sequence[Result], labels: Sequence[str]) -> Chart:
-    figure, axes = _figure("", "samples/s", wide=True)
-    rates = np.array([result.samples_per_sec for result in results])
-    spread = np.abs(np.array([result.interval for result in results]).T - rates)
-    axes.errorbar(range(len(rates)), rates, spread, color=_BLUE, marker="o", capsize=3)
-    every = -(-len(labels) // _MAX_TICKS)
-    axes.set_xticks(range(0, len(labels), every), labels[::every], parse_math=False)
-    axes.set_ylim(0, 1.15 * rates.max())
-    return _chart("Throughput by commit, with each run's interval", figure)
+def trend(series: Series, quantity: Quantity) -> Chart:
+    narrow, wide = (_uri(_trend_figure(series, quantity, width)) for width in (_NARROW, _WIDE))
+    return Chart(
+        f"{QUANTITY_NAMES[quantity].capitalize()} by {'commit' if series.is_by_commit else 'run'}",
+        narrow,
+        wide,
+    )
 
 
-def pairs(found: Comparison) -> Chart:
-    figure, axes = _figure("pair of processes", "change in rate, %", wide=True)
+def _trend_figure(series: Series, quantity: Quantity, width: float) -> Figure:
+    measured, count = series.quantities[quantity], len(series.points)
+    unit, scale = ("samples/s", 1) if quantity == "rate" else ("MiB", 2**20)
+    figure, axes = _figure("", unit, width)
+    spikes = set(measured.trend.spikes if measured.trend else ())
+    runs = [(at, value / scale) for at, values in enumerate(measured.runs) for value in values]
+    size = 6 if count < 30 else 3
+    axes.plot(
+        *zip(*(run for run in runs if run[0] not in spikes)),
+        "o",
+        color=_BLUE,
+        ms=size,
+        alpha=0.7,
+        label="run",
+    )
+    if spikes:
+        axes.plot(*zip(*(run for run in runs if run[0] in spikes)), "x", color=_GREY, ms=4, label="spike")
+    low, high = min(value for _, value in runs), max(value for _, value in runs)
+    # Without a trend the axis starts at zero, and with one it spans at least 10%, so that noise looks small.
+    margin = max(0.1 * (high - low), 0.05 * high)
+    axes.set_ylim(max(0, low - margin) if measured.trend else 0, high + 2 * margin)
+    if measured.trend:
+        fitted = np.array(measured.trend.fitted) / scale
+        axes.plot(fitted, color="#0f172a", linewidth=1.5, label="level")
+        changes = measured.trend.changes
+        labelled = sorted(changes, key=lambda change: -abs(change.percent))[
+            : _MAX_LABELS if width == _WIDE else 2
+        ]
+        for order, change in enumerate(sorted(labelled, key=lambda change: change.at)):
+            _label(axes, series, quantity, change, order % 2)
+        for change in changes:
+            colour = _RED if is_worse(quantity, change) else _GREEN
+            axes.axvspan(change.last_before, change.first_after, color=colour, alpha=0.1, linewidth=0)
+            if change.kind != "drift":
+                axes.axvline(change.at, color=colour, linewidth=1, linestyle="-" if change.is_clear else ":")
+    ticks = sorted({round(at) for at in np.linspace(0, count - 1, min(count, int(0.9 * width)))})
+    axes.set_xticks(ticks, [point_name(series, at) for at in ticks], parse_math=False)
+    axes.set_xlim(-0.5, count - 0.5)
+    return figure
+
+
+def _label(axes: Any, series: Series, quantity: Quantity, change: Change, row: int) -> None:
+    """Neighbouring labels take alternate rows, and each extends towards the middle of the chart."""
+    is_drift = change.kind == "drift"
+    at = (change.last_before + change.first_after) / 2 if is_drift else change.at
+    is_left = at < len(series.points) / 2
+    axes.annotate(
+        f"{change.percent:+.1f}% {'drift' if is_drift else point_name(series, change.at)}",
+        (at, 1),
+        (3 if is_left else -3, -1 - 12 * row),
+        xycoords=("data", "axes fraction"),
+        textcoords="offset points",
+        ha="center" if is_drift else "left" if is_left else "right",
+        va="top",
+        color=_RED if is_worse(quantity, change) else _GREEN,
+        parse_math=False,
+    )
+
+
+def pairs(found: Comparison, title: str) -> Chart:
+    figure, axes = _figure("pair of processes", "change in rate, %")
     if found.interval:
-        axes.axhspan(*found.interval, color=_BLUE, alpha=0.15, linewidth=0, label="95% interval of the mean")
+        axes.axhspan(*found.interval, color=_BLUE, alpha=0.15, linewidth=0, label="95% interval")
     axes.axhline(0, color=_GREY, linewidth=1)
     axes.axhline(-found.threshold_percent, color=_RED, linestyle="--", label="threshold")
     changes = found.pair_changes_percent
-    axes.plot(range(1, len(changes) + 1), changes, "o", color=_BLUE, label="pair")
+    axes.plot(range(1, len(changes) + 1), changes, "o", color=_BLUE)
     axes.set_xlim(0.5, len(changes) + 0.5)
-    return _chart("Candidate against base", figure)
+    return Chart(title, _uri(figure))
 
 
 def throughput_against_latency(found: Tuning) -> Chart:
     """Each point is a trial whose p99 is known, labelled if it changed only the batch size."""
-    figure, axes = _figure("p99 batch latency, ms", "samples/s", wide=True)
+    figure, axes = _figure("p99 batch latency, ms", "samples/s")
     points = [(1000 * row.p99, row.samples_per_sec, row.settings) for row in found.trials if row.p99]
     for latency, rate, settings in points:
         is_pick = settings == found.changes and found.outcome != "over_latency"
@@ -81,16 +146,21 @@ def throughput_against_latency(found: Tuning) -> Chart:
             label="pick" * is_pick,
         )
         if settings.keys() <= {BATCH}:
-            label = f"batch {settings[BATCH]}" if settings else "start"
+            label = str(settings[BATCH]) if settings else "start"
             axes.annotate(
-                label, (latency, rate), (4, -12), textcoords="offset points", fontsize=8, parse_math=False
+                label, (latency, rate), (0, -14), textcoords="offset points", ha="center", parse_math=False
             )
     if found.max_latency_seconds:
         axes.axvline(1000 * found.max_latency_seconds, color=_RED, linestyle="--", label="limit")
-    axes.xaxis.set_major_locator(MaxNLocator())
-    axes.set_xlim(left=0)
+    # Batch sizes double, so their latencies would crowd together at the left of a linear axis.
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.set_xlim(low / 1.2, high * 1.2)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    return _chart("Throughput against p99 latency", figure)
+    return Chart("Throughput against p99 latency, by batch size", _uri(figure))
 
 
 def _downsample(values: Sequence[float]) -> tuple[Any, Any]:
@@ -99,18 +169,19 @@ def _downsample(values: Sequence[float]) -> tuple[Any, Any]:
     return 0.5 + np.cumsum([0, *map(len, groups)]), np.array([group.mean() for group in groups])
 
 
-def _figure(xlabel: str, ylabel: str, wide: bool = False) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(10 if wide else 5, 2.7), layout="constrained")
+def _figure(xlabel: str, ylabel: str, width: float = _NARROW) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, _HEIGHT), layout="constrained")
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(axis="y", color="#e2e8f0")
     return figure, axes
 
 
-def _chart(title: str, figure: Figure) -> Chart:
+def _uri(figure: Figure) -> str:
     if figure.axes[0].get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
-    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -8,7 +8,7 @@ import io
 import platform
 import re
 from datetime import datetime, timedelta, timezone
-from typing import Any
+from typing import Any, Sequence
 from xml.etree import ElementTree
 
 from ipubench.analysis.records import Tuning, Verdict
@@ -23,9 +23,16 @@ _AUTOLINK = re.compile(r"@|:(?=//)|(?<=www)\.")
 
 
 def markdown(summary: Summary) -> str:
-    lines = [f"### ipubench: {_escape_markdown(summary.headline)}", "", "| | |", "|---|---|"]
-    lines += [f"| {_escape_markdown(label)} | {_escape_markdown(value)} |" for label, value in summary.rows]
+    lines = [f"### ipubench: {_escape_markdown(summary.headline)}"]
+    if summary.rows:
+        lines += ["", "| | |", "|---|---|", *map(_markdown_row, summary.rows)]
+    for header, *rows in summary.tables:
+        lines += ["", _markdown_row(header), "|" + "---|" * len(header), *map(_markdown_row, rows)]
     return "\n".join([*lines, *(f"\n{_escape_markdown(note)}" for note in summary.notes), ""])
+
+
+def _markdown_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(_escape_markdown, cells))} |"
 
 
 def junit(command: str, verdict: Verdict, summary: Summary, seconds: float) -> str:
