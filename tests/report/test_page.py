@@ -62,6 +62,7 @@ def test_regressions_come_first_and_their_explanation_is_drawn_once(report):
 def test_a_script_has_its_phases_and_latency_drawn(report):
     text = Page(report.read_text()).text
     assert "backward 45%45.00 ms" in text and "p90 1,500.00 ms" in text
+    assert "batch latencyp50 20 ms, p90 1,500 ms" in text
     assert "script.commandpython train.py --lr 0.1" in text
 
 

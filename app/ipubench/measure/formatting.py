@@ -17,6 +17,16 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{float(f'{seconds * 1000:.3g}'):g} ms"
 
 
+def in_ms(seconds: float) -> str:
+    """For step times and latencies, which stay in one unit so that they can be compared at a glance."""
+    return f"{1000 * seconds:,.0f} ms" if seconds >= 0.1 else duration(seconds)
+
+
+def mebibytes(count: float) -> str:
+    """A number of bytes in MiB, without the unit."""
+    return f"{count / 2**20:,.1f}"
+
+
 def counted(count: int, noun: str) -> str:
     """Such as "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

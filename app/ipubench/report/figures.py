@@ -7,8 +7,7 @@ from typing import Iterator, Mapping, Sequence
 
 from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
-from ipubench.host.memory import size
-from ipubench.measure.formatting import counted, duration, number, significant
+from ipubench.measure.formatting import counted, duration, in_ms, mebibytes, number, significant
 from ipubench.measure.result import OptimizerUse, ProfileRow, Result
 from ipubench.measure.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
@@ -49,7 +48,7 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     )
     yield (
         "step time",
-        ", ".join(f"{at} {duration(time)}" for at, time in result.step_time_percentiles.items()),
+        ", ".join(f"{at} {in_ms(time)}" for at, time in result.step_time_percentiles.items()),
     )
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
@@ -71,7 +70,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     on_device = result.peak_device_memory_bytes
     yield (
         "peak memory",
-        size(result.peak_memory_bytes) + (f", {size(on_device)} on the device" if on_device else ""),
+        f"{mebibytes(result.peak_memory_bytes)} MiB"
+        + (f", {mebibytes(on_device)} MiB on the device" if on_device else ""),
     )
     for workload in all_workloads():
         yield from workload.result_rows(result)
@@ -123,7 +123,7 @@ def _compute(result: Result) -> str:
 
 def _latency(percentiles: Mapping[str, float | None]) -> str:
     return ", ".join(
-        f"{name} {duration(seconds)}"
+        f"{name} {in_ms(seconds)}"
         if (seconds := percentiles.get(name)) is not None
         else f"{name} needs {batches_needed(at)} batches"
         for name, at in LATENCY_PERCENTILES.items()

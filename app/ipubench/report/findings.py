@@ -18,8 +18,7 @@ from ipubench.analysis.records import (
     Tuning,
 )
 from ipubench.config import as_text
-from ipubench.host.memory import size
-from ipubench.measure.formatting import counted, duration, number
+from ipubench.measure.formatting import counted, in_ms, mebibytes, number
 from ipubench.report.figures import cost_name, milliseconds, phase_times
 
 Table = Sequence[Sequence[str]]
@@ -95,7 +94,7 @@ def _memory_rows(found: Comparison) -> list[tuple[str, str]]:
     return [
         (
             f"peak {where} memory",
-            f"{one.change_percent:+.1f}%, from {size(one.base_bytes)} to {size(one.candidate_bytes)}",
+            f"{one.change_percent:+.1f}%, from {mebibytes(one.base_bytes)} to {mebibytes(one.candidate_bytes)} MiB",
         )
         for where, one in found.memory.items()
     ]
@@ -120,7 +119,7 @@ def _loss_rows(found: Comparison) -> list[tuple[str, str]]:
 
 def _explained_rows(found: Comparison) -> list[tuple[str, str]]:
     shares = ", ".join(f"the {kind}s {share:.0f}%" for kind, share in found.explained_percent.items())
-    return [("explained", f"of the slowdown, the rows below account for: {shares}")] if shares else []
+    return [("explained", f"of the slowdown, the listed rows account for: {shares}")] if shares else []
 
 
 def _explanation_tables(found: Comparison | None) -> list[Table]:
@@ -204,7 +203,7 @@ def of_diagnosis(found: Diagnosis) -> Summary:
 
 def of_tuning(found: Tuning) -> Summary:
     measured = change(found.confirmation) if found.confirmation else ""
-    limit = duration(found.max_latency_seconds or 0)
+    limit = in_ms(found.max_latency_seconds or 0)
     headline = {
         "within_latency": f"the pick's p99 latency is under {limit}, which the starting config's was not",
         "over_latency": f"no setting was shown to have a p99 latency under {limit}",
@@ -216,7 +215,7 @@ def of_tuning(found: Tuning) -> Summary:
     rows = [("settings", as_flags(found.changes))] if found.changes else []
     chosen = next((row for row in found.trials if row.settings == found.changes), None)
     if chosen and chosen.samples_per_sec and chosen.p99 and found.outcome != "over_latency":
-        rows.append(("runs at", f"{number(chosen.samples_per_sec)} samples/s, p99 {duration(chosen.p99)}"))
+        rows.append(("runs at", f"{number(chosen.samples_per_sec)} samples/s, p99 {in_ms(chosen.p99)}"))
     if found.confirmation:
         rows.append(("pick against start", f"{measured}, over {found.confirmation.base.runs} pairs"))
     tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, found.trials)]]
@@ -231,9 +230,9 @@ def of_tuning(found: Tuning) -> Summary:
 
 def _latency(row: TrialRow) -> str:
     if row.p99:
-        return f" (p99 {duration(row.p99)})"
+        return f" (p99 {in_ms(row.p99)})"
     median = (row.latency_percentiles or {}).get("p50")
-    return f" (p50 {duration(median)}, p99 not measured)" if median else ""
+    return f" (p50 {in_ms(median)}, p99 not measured)" if median else ""
 
 
 def trial_cells(row: TrialRow) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, LASTING_POINTS, Change
 from ipubench.analysis.history.series import MOST_POINTS, Measurements, Quantity, Series
-from ipubench.measure.formatting import counted, number
+from ipubench.measure.formatting import counted, mebibytes, number
 from ipubench.measure.result import Commit
 from ipubench.report.figures import what_ran
 from ipubench.report.findings import Summary, Table
@@ -110,7 +110,7 @@ def run_table(series: Series) -> Table:
         [
             point_name(series, at),
             number(run.result.samples_per_sec),
-            _mebibytes(run.result.peak_memory_bytes),
+            mebibytes(run.result.peak_memory_bytes),
             f"{run.commit.subject}: {run.name}" if run.commit else run.name,
         ]
         for at, point in enumerate(series.points)
@@ -207,12 +207,8 @@ def _points(series: Series) -> str:
     return counted(len(commits), "commit") if series.is_by_commit else counted(len(series.points), "run")
 
 
-def _mebibytes(count: float) -> str:
-    return f"{count / 2**20:,.1f}"
-
-
 def _amounts(quantity: Quantity, *values: float) -> str:
-    text, unit = (number, "samples/s") if quantity == "rate" else (_mebibytes, "MiB")
+    text, unit = (number, "samples/s") if quantity == "rate" else (mebibytes, "MiB")
     return f"{' to '.join(map(text, values))} {unit}"
 
 
