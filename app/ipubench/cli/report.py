@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "results",
         nargs="+",
         metavar="RESULT",
-        help="JSON from train, gate, compare, bisect, diagnose or tune; or a folder",
+        help="JSON from train, check, gate, compare, bisect, diagnose or tune; or a folder",
     )
     outputs.add_flag(parser, format=outputs.HTML, default="report.html")
     outputs.add_flag(parser, "--markdown", outputs.MARKDOWN)

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from ipubench.analysis.history.series import Series
 from ipubench.analysis.records import Bisection, Comparison, Diagnosis, SelfTest, Tuning
+from ipubench.backends.ipu.check.record import Check
 from ipubench.config import as_text, flatten
 from ipubench.measure.formatting import counted, number
 from ipubench.measure.records import Record
@@ -14,6 +15,7 @@ from ipubench.measure.result import Result
 from ipubench.report import bars, charts, findings, history
 from ipubench.report.bars import Bars
 from ipubench.report.charts import Chart
+from ipubench.report.check import check_bars, of_check
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
 from ipubench.workloads.registry import relevant_settings
@@ -102,6 +104,11 @@ def _of_tuning(name: str, found: Tuning) -> Card:
     return Card(name, findings.of_tuning(found), "pass" if found.outcome == "faster" else "", charts=plots)
 
 
+def _of_check(name: str, found: Check) -> Card:
+    css_class = "regression" if found.problems else "" if found.traced else "inconclusive"
+    return Card(name, of_check(found), css_class, bars=check_bars(found))
+
+
 def _explained(card: Card, found: Comparison | None) -> Card:
     """Draw the explanation, in place of its table."""
     drawn = findings.of_comparison(found).tables if found else ()
@@ -124,4 +131,5 @@ CARDS: dict[type[Record], Callable[[str, Any], Card]] = {
     SelfTest: _of_self_test,
     Diagnosis: _of_diagnosis,
     Tuning: _of_tuning,
+    Check: _of_check,
 }

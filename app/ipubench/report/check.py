@@ -10,6 +10,7 @@ import yaml
 from ipubench.backends.ipu.check.record import Check, Ipu, Stage
 from ipubench.host.memory import size
 from ipubench.measure.formatting import counted, significant
+from ipubench.report.bars import Bar, Bars
 from ipubench.report.figures import printable
 from ipubench.report.findings import Summary, Table
 from ipubench.report.terminal import columns, note_lines
@@ -26,8 +27,36 @@ def of_check(found: Check) -> Summary:
     problems += [["unconfirmed", one.what, one.where, one.fix] for one in found.unconfirmed]
     tables = [[["problem", "what", "where", "fix"], *problems]] if problems else []
     if found.proposed_pipeline:
-        tables.append([["proposed cut", "IPU"], *([path, str(ipu)] for path, ipu in found.proposed_pipeline)])
+        title = f"cuts for {found.fewest_ipus} IPUs, the fewest" if found.fewest_ipus else "proposed cuts"
+        tables.append([[title, "IPU"], *([path, str(ipu)] for path, ipu in found.proposed_pipeline)])
     return replace(summary, tables=[*tables, *summary.tables])
+
+
+def check_bars(found: Check) -> list[Bars]:
+    """Each stage's FLOPs, with those of the slowest IPU marked; and each IPU's memory against its size."""
+    slowest = max(found.ipus, key=lambda ipu: ipu.flops).index if found.ipus[1:] else None
+    work = [
+        Bar(
+            f"stage {at}, on IPU {stage.ipu}",
+            stage.flops,
+            f"{significant(stage.flops / 1e9)} GFLOP",
+            "slowest" * (stage.ipu == slowest),
+            f"from {stage.start or 'the input'}" + ", slowest IPU" * (stage.ipu == slowest),
+        )
+        for at, stage in enumerate(found.stages)
+    ]
+    memory = [
+        Bar(
+            f"IPU {ipu.index}",
+            ipu.memory_bytes,
+            size(ipu.memory_bytes),
+            "worse" * ipu.cannot_fit,
+            _verdict(ipu),
+        )
+        for ipu in found.ipus
+    ]
+    scale = [Bar("an IPU holds", found.ipu_bytes, size(found.ipu_bytes), "scale")] if memory else []
+    return [Bars("Work on a micro-batch", work), Bars("Least memory needed", memory + scale)]
 
 
 def check_lines(found: Check) -> Iterator[str]:
@@ -83,7 +112,8 @@ def _headline(found: Check) -> str:
         return f"{found.model} cannot run on IPUs as it is: {problems}{doubts}"
     if not found.traced:
         return f"{found.model} could not be traced, so it is not known whether it can run on IPUs"
-    return f"{found.model} is not ruled out on {counted(len(found.ipus), 'IPU')}: no certain problem{doubts}"
+    verdict = "probably cannot fit" if any(ipu.cannot_fit for ipu in found.ipus) else "is not ruled out"
+    return f"{found.model} {verdict} on {counted(len(found.ipus), 'IPU')}: no certain problem{doubts}"
 
 
 def _stage_table(found: Check) -> Table:
@@ -104,12 +134,15 @@ def _stage_table(found: Check) -> Table:
     return [header, *(row(at, stage) for at, stage in enumerate(found.stages))]
 
 
+def _verdict(ipu: Ipu) -> str:
+    return "cannot fit" if ipu.cannot_fit else "not ruled out"
+
+
 def _ipu_table(found: Check) -> Table:
     def row(ipu: Ipu) -> list[str]:
         parts = (ipu.memory.weights, ipu.memory.accumulators, ipu.memory.optimizer_state, ipu.memory.stash)
         total = f"{size(ipu.memory_bytes)} ({ipu.memory_bytes / found.ipu_bytes:.0%})"
-        verdict = "cannot fit" if ipu.cannot_fit else "not ruled out"
-        return [str(ipu.index), *(size(part) if part else "-" for part in parts), total, verdict]
+        return [str(ipu.index), *(size(part) if part else "-" for part in parts), total, _verdict(ipu)]
 
     header = [
         "IPU",

@@ -108,6 +108,7 @@ def test_a_weight_that_no_ipu_can_hold(cli):
 def test_memory_stops_nothing_where_the_sdk_does_not_enforce_it(cli):
     done = cli("check", *stack("--ipu_options.enable_profiling=true", widths=WIDE))
     assert done.code == 0 and "cannot fit" in done.json["unconfirmed"][0]["what"]
+    assert "probably cannot fit on 1 IPU" in done.out
 
 
 @given(st.lists(st.integers(1, 40), min_size=4, max_size=7), st.integers(1, 4))
@@ -155,6 +156,15 @@ def test_exit_codes(cli, flags, code, kind, words):
 def test_too_many_ipus(cli, count, cause):
     done = cli("check", *stack(f"--ipus={count}"))
     assert done.code == 2 and cause in done.err and done.json is None
+
+
+def test_the_report_draws_each_stage_and_each_ipu(cli, tmp_path):
+    cli("check", *stack("--ipus=2", "--output=check.json", widths=WIDE, fault="certain"))
+    assert cli("report", "check.json").code == 0
+    page = (tmp_path / "report.html").read_text()
+    assert all(words in page for words in ("cannot compile tril", "stage 1", "cannot fit", "layers__3"))
+    # Two stages, two IPUs, and the size of an IPU for scale.
+    assert page.count('class="bar ') == 5
 
 
 def test_an_absurd_depth_is_refused(cli, monkeypatch):
