@@ -1,0 +1,260 @@
+"""Record the batches that a script draws from torch's, ipubench's or PopTorch's loader.
+
+torch has no hooks on its loader, so this wraps methods that have not changed between torch 2.0 and 2.13.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import resource
+import threading
+import time
+from collections import deque
+from typing import Any, Callable, Iterator
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data._utils import fetch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from .model_hooks import tensors_in
+from .settings import Settings
+from .timeline import Timeline
+
+_EPOCH = "_ipubench_epoch"
+_REPLAYED_BATCHES = 8
+"""More than one, so that batches of varying length are represented."""
+_TIMED_FETCHES = 3
+
+
+class _Epoch:
+    """One iteration over a loader."""
+
+    def __init__(self, number: int, dataset: Any, batch_size: int | None, has_default_collate: bool) -> None:
+        self.number, self.dataset = number, id(dataset)
+        self.drawn = 0
+        self.index_counts: deque[int | None] | None = None
+        """How many indices the sampler gave for each batch that is still to come, if that is being followed."""
+        self._batch_size = batch_size
+        self._axis = 0 if has_default_collate else None
+
+    def samples_in(self, batch: Any) -> int | None:
+        if self.index_counts:
+            return self.index_counts.popleft()
+        tensor = next((tensor for tensor in tensors_in(batch) if tensor.dim()), None)
+        shape = tuple(tensor.shape[:2]) if tensor is not None and not tensor.is_nested else ()
+        if self._axis is None and self._batch_size and self._batch_size in shape:
+            self._axis = shape.index(self._batch_size)
+        if self._axis is not None and self._axis < len(shape):
+            return shape[self._axis]
+        is_list_of_samples = isinstance(batch, list) and len(batch) == self._batch_size
+        return self._batch_size if is_list_of_samples else None
+
+
+class LoaderHooks:
+    def __init__(self, timeline: Timeline, settings: Settings) -> None:
+        self.has_drawn = False
+        """Since the caller last cleared it."""
+        self.draws_in_background = False
+        self.loaders: dict[int, dict[str, Any]] = {}
+        """The description of each dataset's latest loader, which may itself be gone."""
+        self._timeline, self._settings = timeline, settings
+        self._numbers = itertools.count(1)
+        self._first_counts: deque[int | None] | None = None
+        self._replays: dict[int, _Replay] = {}
+
+    def watch_torch(self) -> None:
+        hooks, base = self, _BaseDataLoaderIter
+        start, draw, next_index = DataLoader.__iter__, base.__next__, base._next_index
+
+        @functools.wraps(start)
+        def __iter__(loader: Any) -> Any:
+            if not hooks._is_recording():
+                return start(loader)
+            if hooks._settings.in_process:
+                loader.num_workers = loader.timeout = 0
+            # Workers are handed their first indices before the iterator is returned.
+            counts: deque[int | None] = deque()
+            hooks._first_counts = counts
+            try:
+                with hooks._starting(loader) as epoch:
+                    iterator = start(loader)
+            finally:
+                hooks._first_counts = None
+            epoch.index_counts = counts
+            setattr(iterator, _EPOCH, epoch)
+            return iterator
+
+        @functools.wraps(draw)
+        def __next__(iterator: Any) -> Any:
+            if not hooks._is_recording():
+                return draw(iterator)
+            if not hasattr(iterator, _EPOCH):  # a subclass of the loader made it, as torchdata's does
+                sampler, collate = iterator._index_sampler, iterator._collate_fn
+                epoch = hooks._epoch(
+                    iterator._dataset, getattr(sampler, "batch_size", None), collate, sampler
+                )
+                setattr(iterator, _EPOCH, epoch)
+            return hooks._draw(getattr(iterator, _EPOCH), functools.partial(draw, iterator))
+
+        @functools.wraps(next_index)
+        def _next_index(iterator: Any) -> Any:
+            index = next_index(iterator)  # type: ignore[no-untyped-call]
+            if not isinstance(iterator._dataset, IterableDataset):
+                counts = hooks._first_counts
+                if counts is None and hasattr(iterator, _EPOCH):
+                    counts = getattr(iterator, _EPOCH).index_counts
+                if counts is not None:
+                    counts.append(_length(index))
+            return index
+
+        for owner, method in ((DataLoader, __iter__), (base, __next__), (base, _next_index)):
+            setattr(owner, method.__name__, method)
+
+    def watch_subclass(self, kind: Any) -> None:
+        """For a loader that has iterators of its own."""
+        start = kind.__iter__
+
+        # ipubench's loader looks through callers of this name for the framework that is iterating.
+        @functools.wraps(start)
+        def __iter__(loader: Any) -> Any:
+            if not self._is_recording():
+                return start(loader)
+            with self._starting(loader) as epoch:
+                iterator = start(loader)
+            return _Watched(iterator, functools.partial(self._draw, epoch, iterator.__next__))
+
+        kind.__iter__ = __iter__
+
+    def replay(self, dataset: int) -> None:
+        """From now on, that dataset's loader yields its next few batches over and over."""
+        self._replays[dataset] = _Replay(self.loaders.get(dataset, {}).get("batches"))
+
+    def _is_recording(self) -> bool:
+        timeline = self._timeline
+        if timeline.is_recording():
+            return True
+        if threading.current_thread() is not threading.main_thread() and get_worker_info() is None:
+            self.draws_in_background = True
+        return False
+
+    def _epoch(self, dataset: Any, batch_size: int | None, collate: Any, batches: Any) -> _Epoch:
+        is_default = (batch_size or batches) is not None and collate in (default_collate, None)
+        return _Epoch(next(self._numbers), dataset, batch_size, is_default)
+
+    @contextlib.contextmanager
+    def _starting(self, loader: Any) -> Iterator[_Epoch]:
+        size = getattr(loader, "combinedBatchSize", None) or loader.batch_size
+        epoch = self._epoch(loader.dataset, size, loader.collate_fn, loader.batch_sampler)
+        self._describe(loader, epoch.dataset)
+        span = self._timeline.open("iter")
+        span.dataset, span.epoch, self.has_drawn = epoch.dataset, epoch.number, True
+        try:
+            yield epoch
+        finally:
+            self._timeline.close(span)
+
+    def _describe(self, loader: Any, dataset: int) -> None:
+        batches = self.loaders.get(dataset, {}).get("batches")
+        # A user's `__len__` may draw random numbers, so `watch` never calls it.
+        if self._settings.is_paired and dataset not in self.loaders:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                batches = len(loader)
+        packages = {kind.__module__.partition(".")[0] for kind in type(loader).__mro__}
+        self.loaders[dataset] = {
+            "kind": "poptorch" if "poptorch" in packages else "native" if "ipubench" in packages else "torch",
+            "workers": loader.num_workers,
+            "prefetched": loader.num_workers * (loader.prefetch_factor or 0),
+            "persistent_workers": loader.persistent_workers,
+            "batches": batches,
+        }
+
+    def _draw(self, epoch: _Epoch, draw: Callable[[], Any]) -> Any:
+        if not self._is_recording():
+            return draw()
+        span = self._timeline.open("exhausted")
+        span.dataset, span.epoch, self.has_drawn = epoch.dataset, epoch.number, True
+        try:
+            replay = self._replays.get(epoch.dataset)
+            if replay and replay.is_full():
+                batch, span.samples = replay.next(epoch)
+            else:
+                batch = draw()
+                span.samples = epoch.samples_in(batch)
+                if replay:
+                    replay.keep(batch, span.samples)
+            span.kind = "batch"
+            epoch.drawn += 1
+            return batch
+        finally:
+            self._timeline.close(span)
+
+
+class _Watched:
+    def __init__(self, iterator: Any, draw: Callable[[], Any]) -> None:
+        self._iterator, self._draw = iterator, draw
+
+    def __iter__(self) -> _Watched:
+        return self
+
+    def __next__(self) -> Any:
+        return self._draw()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
+class _Replay:
+    """Batches are copied each time, because a training loop may change them in place."""
+
+    def __init__(self, epoch_length: int | None) -> None:
+        self._length = epoch_length
+        self._kept: list[tuple[Any, int | None]] = []
+        self._turns: Iterator[int] = itertools.count()
+
+    def is_full(self) -> bool:
+        return len(self._kept) >= min(_REPLAYED_BATCHES, self._length or _REPLAYED_BATCHES)
+
+    def keep(self, batch: Any, samples: int | None) -> None:
+        self._kept.append((copy.deepcopy(batch), samples))
+
+    def next(self, epoch: _Epoch) -> tuple[Any, int | None]:
+        if self._length is not None and epoch.drawn >= self._length:
+            raise StopIteration
+        return copy.deepcopy(self._kept[next(self._turns) % len(self._kept)])
+
+
+def _length(index: Any) -> int | None:
+    """A sampler without batching gives one index, whose item may be a sample or a whole batch."""
+    is_batch = isinstance(index, (list, tuple, range)) or getattr(index, "ndim", 0) == 1
+    return len(index) if is_batch else None
+
+
+def time_fetches(path: str) -> None:
+    """Have torch's workers log the seconds that their first batches take, and how long they block at a time."""
+
+    def timed(original: Any) -> Any:
+        counter = itertools.count()
+
+        @functools.wraps(original)
+        def timed_fetch(fetcher: Any, index: Any) -> Any:
+            if get_worker_info() is None or next(counter) >= _TIMED_FETCHES:
+                return original(fetcher, index)
+            start, used, blocks = time.perf_counter(), time.process_time(), _blocks()
+            batch = original(fetcher, index)
+            seconds, blocks = time.perf_counter() - start, _blocks() - blocks
+            blocked = (seconds - (time.process_time() - used)) / blocks if blocks else 0.0
+            with contextlib.suppress(OSError), open(path, "a") as file:
+                file.write(f"{seconds} {blocked}\n")
+            return batch
+
+        return timed_fetch
+
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        fetcher.fetch = timed(fetcher.fetch)  # type: ignore[method-assign]
+
+
+def _blocks() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw

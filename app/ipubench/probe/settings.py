@@ -1,0 +1,30 @@
+"""What ipubench tells the probe when it starts a script. This does not import torch."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: str
+    is_paired: bool
+    """Whether the script will take turns with another, for which more must be known of its loader."""
+    in_process: bool
+    """Whether torch's loaders should get no workers, so that a profiler sees what they do."""
+
+    @property
+    def socket(self) -> str:
+        """The Unix socket on which ipubench listens."""
+        return os.path.join(self.folder, "socket")
+
+    @property
+    def error_file(self) -> str:
+        """Made when torch is imported. It gets the traceback of the first uncaught exception in any rank."""
+        return os.path.join(self.folder, "traceback")
+
+    @property
+    def fetch_log(self) -> str:
+        """Where a paired script's loader workers log how long they take."""
+        return os.path.join(self.folder, "fetches")

@@ -1,0 +1,100 @@
+"""The clock, and the spans that have been recorded by it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any, Callable
+
+import torch
+
+from .spans import Span
+
+_MOST_SPANS = 2_000_000
+"""A process that never updates weights, such as a loader's, must not collect spans without end."""
+
+
+class Timeline:
+    """On a GPU, a mark is an event in the device's queue, so no step has to wait for the device."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.before_span: Callable[[], None] = lambda: None
+        """Called before any span but a forward pass's is opened."""
+        self.at_next_span: Callable[[], None] | None = None
+        self.is_on = True
+        self._open: list[Span] = []
+        self._stream: Any = None
+        self._origin: tuple[Any, float] | None = None
+
+    @property
+    def innermost(self) -> str | None:
+        return self._open[-1].kind if self._open else None
+
+    def is_recording(self) -> bool:
+        """Whether this call belongs to the training loop, and not to a loader or to a backward pass."""
+        return (
+            self.is_on
+            and self.innermost in (None, "optimizer", "forward")
+            and threading.current_thread() is threading.main_thread()
+        )
+
+    def open(self, kind: str) -> Span:
+        if self.at_next_span:
+            call, self.at_next_span = self.at_next_span, None
+            call()
+        if kind != "forward":
+            self.before_span()
+        if len(self.spans) > _MOST_SPANS:
+            self.spans.clear()
+        span = Span(kind, self.mark())
+        self.spans.append(span)
+        self._open.append(span)
+        return span
+
+    def close(self, span: Span) -> None:
+        """Also closes the spans inside it that an exception left open."""
+        end = self.mark()
+        while span.end is None:
+            self._open.pop().end = end
+
+    def take(self) -> list[Span]:
+        spans, self.spans = self.spans, []
+        return spans
+
+    def use_gpu(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+
+    def mark(self) -> Any:
+        if self._origin is None or torch.cuda.is_current_stream_capturing():
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def restart(self) -> float:
+        """Begin a window on an idle device, and return its start. Earlier marks can no longer be read."""
+        if self._stream is None:
+            return time.perf_counter()
+        self.synchronize()
+        event = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        event.synchronize()
+        self._origin = event, time.perf_counter()
+        return self._origin[1]
+
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            torch.cuda.synchronize(self._stream.device)
+
+    def seconds(self, mark: Any) -> float:
+        """Call `synchronize` first."""
+        if isinstance(mark, float):
+            return mark
+        assert self._origin
+        event, start = self._origin
+        return start + float(event.elapsed_time(mark)) / 1000
+
+    def resolve(self, spans: list[Span]) -> None:
+        """Replace what is still on the device by numbers. Call `synchronize` first."""
+        for span in spans:
+            span.start, span.end = self.seconds(span.start), self.seconds(span.end)
+            span.skipped = bool(span.skipped)
+            span.loss = None if span.loss is None else float(span.loss)
