@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any, Sequence
 
 from ipubench.analysis.comparison import comparison, differences, side
+from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison
 from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error, t_quantile
-from ipubench.trials.trial import Turn
+from ipubench.trials.trial import KEPT_LOSSES, Observed, Turn
 from ipubench.workloads.registry import all_workloads
 
 _WORKLOAD_KEYS = (
@@ -35,6 +36,7 @@ def compare(
     current: Sequence[Result],
     threshold: float,
     noise: float,
+    limits: Limits | None = None,
 ) -> Comparison:
     """`noise` is the deviation between runs, in per cent, to assume at the least where too few show it."""
     baseline, current = _distinct(baseline), _distinct(current)
@@ -52,7 +54,25 @@ def compare(
             "The interval spans the threshold; store more runs on each side, or use `ipubench gate`."
         )
     changed = differences(_settings(first), _settings(current[0]))
-    return comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **rest)
+    found = comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **rest)
+    runs = [*baseline, *current]
+    seeds = {
+        str([value for key, value in flatten(run.config).items() if key.endswith("random_seed")])
+        for run in runs
+    }
+    first_step = max(map(_steps_before, runs)) if len(seeds) == 1 else None
+    before, after = ([_observed(run, first_step) for run in group] for group in (baseline, current))
+    return with_memory_and_loss(found, before, after, limits or Limits())
+
+
+def _steps_before(run: Result) -> int:
+    return run.plan.warmup_steps if run.steps_before is None else run.steps_before
+
+
+def _observed(run: Result, first_step: int | None) -> Observed:
+    """With its losses from that step on, so that runs with different warm-ups line up."""
+    losses = [] if first_step is None else run.losses[first_step - _steps_before(run) :][:KEPT_LOSSES]
+    return Observed(run.peak_memory_bytes, run.peak_device_memory_bytes, losses)
 
 
 def _estimate(

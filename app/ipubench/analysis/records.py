@@ -7,8 +7,8 @@ from typing import Any, Dict, List, Literal, Optional, Tuple
 from pydantic import Field
 
 from ipubench.measure.records import Part, Record
-from ipubench.measure.result import CostKind
 from ipubench.measure.statistics import Percentiles
+from ipubench.probe.costs import CostKind
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
 BisectOutcome = Literal["found", "spread", "ambiguous", "no_slowdown", "unconfirmed"]

@@ -11,7 +11,7 @@ import traceback
 from typing import Sequence
 
 from ipubench import __version__
-from ipubench.cli import check, compare, diagnose, gate, plan, report, train, tune
+from ipubench.cli import bisect, check, compare, diagnose, gate, plan, report, train, tune, watch
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.outputs import Output
 from ipubench.cli.signals import defer_ignored_interrupts, signal_of
@@ -23,7 +23,8 @@ from ipubench.measure.files import descriptor_of
 from ipubench.trials.protocol import report_to_parent
 from ipubench.workloads.registry import config_schema
 
-_COMMANDS = (train, plan, check, gate, compare, report, diagnose, tune)
+_COMMANDS = (train, watch, plan, check, gate, bisect, compare, report, diagnose, tune)
+_SCRIPT_COMMANDS = ("watch", "gate", "bisect", "diagnose")
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
 )
@@ -68,11 +69,20 @@ def _execute(arguments: argparse.Namespace, stdout: GuardedStream) -> int:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = _parser()
-    rest, overrides = split_overrides(words)
-    known = argparse.Namespace(overrides=overrides, words=words, started=time.monotonic())
+    # For the other commands, `--` only marks the end of the flags.
+    takes_script = bool(words) and words[0] in _SCRIPT_COMMANDS
+    end = words.index("--") if takes_script and "--" in words else len(words)
+    rest, overrides = split_overrides(words[:end])
+    known = argparse.Namespace(
+        overrides=overrides, words=words, script=words[end + 1 :], started=time.monotonic()
+    )
     arguments, unknown = parser.parse_known_args(rest, known)
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{_key_hint(unknown[0])}")
+        is_command = takes_script and not unknown[0].startswith("-")
+        hint = "; put -- before a script's command" if is_command else _key_hint(unknown[0])
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if words[end:] == ["--"]:
+        parser.error("a script's command should follow --")
     if overrides and "config" not in arguments:
         parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
     return arguments

@@ -9,6 +9,8 @@ from typing import Callable, Sequence
 from ipubench.config.dotted import normal_key
 from ipubench.errors import InputError
 
+DEFAULT_CONFIG = "train"
+
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Separate config overrides (`--a.b value`, `--a.b=value`) from flags, which never contain a dot."""
@@ -33,7 +35,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "--config",
         "--config_file",
         "--config-file",
-        default="train",
+        default=DEFAULT_CONFIG,
         metavar="FILE",
         help="a YAML file, or the name of a bundled one (default: train). "
         "Override any of its keys with --section.key VALUE",
@@ -54,10 +56,16 @@ def add_threshold(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 1024:
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number from 1 to 1024")
-    return int(text)
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} should be a whole number from {low} to {high}")
+        return int(text)
+
+    return number
+
+
+count = whole_number(1, 1024)
 
 
 def number_between(low: float, high: float) -> Callable[[str], float]:

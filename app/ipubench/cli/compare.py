@@ -30,6 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
     labels = arguments.baseline, arguments.current
     (baseline, baseline_notes), (current, current_notes) = (read_records(label, Result) for label in labels)
     verdicts.check_outputs(arguments, [*baseline, *current])
-    found = compare(labels, [*baseline.values()], [*current.values()], arguments.threshold, arguments.noise)
+    runs = [*baseline.values()], [*current.values()]
+    found = compare(labels, *runs, arguments.threshold, arguments.noise, verdicts.limits(arguments))
     notes = [*found.notes, *dict.fromkeys([*baseline_notes, *current_notes])]
     return verdicts.deliver(arguments, found.model_copy(update={"notes": notes}))

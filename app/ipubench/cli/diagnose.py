@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ipubench.cli import outputs, trials
-from ipubench.config import config_files
+from ipubench.cli import outputs, scripts, trials
 from ipubench.errors import Exit
 from ipubench.report.findings import of_diagnosis
 from ipubench.report.terminal import summary_lines
@@ -16,15 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trials.add_arguments(parser, 80)
     parser.add_argument("--race", action="store_true", help="also time the other loaders on this dataset")
     outputs.add_flag(parser)
+    scripts.add_arguments(parser, "the weight updates to measure (default: an epoch, if time allows)")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
-    config = load_config(spec.config, spec.overrides)
-    outputs.check(config_files(spec.config), arguments.output)
+    config = load_config(spec.config, spec.overrides) if spec.config else None
+    outputs.check(trials.input_files(spec), arguments.output)
     with trials.budget(arguments) as (deadline, log):
         from ipubench.analysis.diagnose.run import diagnose
+        from ipubench.analysis.diagnose.script import diagnose_script
 
-        found = diagnose(spec, config, arguments.race, deadline, log)
+        found = (
+            diagnose(spec, config, arguments.race, deadline, log)
+            if config
+            else diagnose_script(spec, deadline, log)
+        )
     outputs.publish(summary_lines(of_diagnosis(found)), (arguments.output, found.to_json))
     return Exit.OK

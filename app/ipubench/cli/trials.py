@@ -7,12 +7,14 @@ import contextlib
 import math
 import shlex
 import time
-from typing import Callable, Iterator
+from pathlib import Path
+from typing import Callable, Iterator, Sequence
 
 from ipubench.cli import arguments as shared
+from ipubench.cli import scripts
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import termination_as_interrupt
-from ipubench.config import find_config
+from ipubench.config import config_files, find_config
 from ipubench.errors import InputError
 from ipubench.launch.rank import find_rank
 from ipubench.trials.trial import TrialSpec
@@ -38,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
 
 
 def spec_from(arguments: argparse.Namespace) -> TrialSpec:
+    if arguments.script:
+        return scripts.spec_from(arguments)
+    scripts.refuse_script_flags(arguments)
     if launcher := find_rank().launcher:
         raise InputError(
             f"{arguments.command} starts its own runs, so it cannot run under {launcher}; "
@@ -47,6 +52,10 @@ def spec_from(arguments: argparse.Namespace) -> TrialSpec:
     return TrialSpec(
         "run", config, arguments.overrides, instances=arguments.instances, launcher=arguments.launcher
     )
+
+
+def input_files(spec: TrialSpec) -> Sequence[Path]:
+    return config_files(spec.config) if spec.config else ()
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     spec = trials.spec_from(arguments)
-    config = load_config(spec.config, spec.overrides)
+    config = load_config(spec.config_file, spec.overrides)
     if arguments.max_latency_ms and (config.benchmark.trains or config.benchmark.mode == "loader"):
         raise InputError(
             "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference"
@@ -73,8 +73,10 @@ def execute(arguments: argparse.Namespace) -> int:
     vary = dict(_choices(spec, text) for text in arguments.vary)
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
-    tuned, state = _config_and_state(arguments, spec.config.stem)
-    outputs.check(config_files(spec.config), tuned, state, arguments.output, arguments.csv, arguments.html)
+    tuned, state = _config_and_state(arguments, spec.config_file.stem)
+    outputs.check(
+        config_files(spec.config_file), tuned, state, arguments.output, arguments.csv, arguments.html
+    )
     with trials.budget(arguments) as (deadline, log):
         request = Request(
             spec=spec,
@@ -112,7 +114,7 @@ def _choices(spec: TrialSpec, text: str) -> tuple[str, list[Any]]:
         except argparse.ArgumentTypeError as error:
             raise InputError(f"--vary {INSTANCES}: {error}") from None
     configs = [
-        flatten(load_config(spec.config, {**spec.overrides, key: value}).to_dict()) for value in values
+        flatten(load_config(spec.config_file, {**spec.overrides, key: value}).to_dict()) for value in values
     ]
     if key not in configs[0]:
         raise InputError(f"--vary: {key} is a section; name one of its keys")
@@ -140,7 +142,7 @@ def _tuned_config(name: str, spec: TrialSpec, found: Tuning, path: Path) -> str:
     """It holds the command line's overrides too, since the search ran with them."""
     changes = {key: value for key, value in found.changes.items() if key != INSTANCES}
     settings = {**spec.overrides, **changes}
-    resolved = flatten(load_config(spec.config, settings).to_dict())
+    resolved = flatten(load_config(spec.config_file, settings).to_dict())
     own = {
         key: value
         for key, value in resolved.items()
@@ -148,7 +150,9 @@ def _tuned_config(name: str, spec: TrialSpec, found: Tuning, path: Path) -> str:
     }
     is_bundled = not os.path.exists(os.path.expanduser(name))
     extends = (
-        spec.config.stem if is_bundled else os.path.relpath(spec.config.resolve(), path.resolve().parent)
+        spec.config_file.stem
+        if is_bundled
+        else os.path.relpath(spec.config_file.resolve(), path.resolve().parent)
     )
     advice = f"# Run it with --instances {found.changes[INSTANCES]}.\n" if INSTANCES in found.changes else ""
     return (

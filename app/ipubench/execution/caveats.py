@@ -28,7 +28,7 @@ def caveats(result: Result, job: Job, core_wait_seconds: float) -> Iterator[str]
     elif result.interval[1] > result.samples_per_sec * (1 + _WIDE_INTERVAL):
         yield "Step times varied widely; raise benchmark.steps, or stop other work on this machine."
     ahead = job.batches_ahead
-    load_seconds = result.first_batch_seconds / max(job.config.train_iterator.num_workers, 1)
+    load_seconds = job.first_batch_seconds / max(job.config.train_iterator.num_workers, 1)
     loader_may_limit = result.loader_wait_fraction > TOLERANCE or load_seconds > result.seconds / steps
     if loader_may_limit and ahead * 10 > steps:
         yield (

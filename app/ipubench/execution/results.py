@@ -78,6 +78,7 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
         flops_per_sample=sample_flops,
         tflops=timed.samples_per_sec * sample_flops / 1e12 if sample_flops else None,
         matmul_tflops=matmul_flops * job.plan.instances / 1e12 if matmul_flops else None,
+        steps_before=sum(len(run.steps) for run in measurement.discarded),
         notes=[*job.notes, *(facts.notes if facts else ()), *job.feed.notes()],
         no_effect=job.no_effect,
         environment=_environment(job),

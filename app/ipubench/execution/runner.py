@@ -11,9 +11,10 @@ from ipubench.execution.assembly import assemble, keeps_freed_memory
 from ipubench.execution.job import Job
 from ipubench.execution.measurement import take_measurement
 from ipubench.execution.observer import Observer
-from ipubench.execution.profiling import PROFILED_STEPS, write_trace
+from ipubench.execution.profiling import PROFILED_STEPS, profile_fields, profile_run, profile_steps
 from ipubench.execution.results import make_compilation, make_result
 from ipubench.measure.result import Compilation, Result
+from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
 from ipubench.workloads import load_config
 
 # For the estimate of a run's length before its first step: the MFU that the tuned step reaches on a CPU, and
@@ -49,10 +50,22 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         result = make_result(job, started, take_measurement(job, observer))
         if trace is None or (job.backend and not job.backend.runs_eagerly):
             return result
-        write_trace(job, trace)
-        return result.with_notes(
-            f"A trace of {PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."
+        costs = profile_run(job, trace)
+    notes = [f"A trace of {PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."]
+    if job.batches_ahead and job.plan.instances == 1:
+        with assemble(
+            config.replace({**LOADER_ALONE_IN_PROCESS, "benchmark.steps": 1}), Observer()
+        ) as loading:
+            seen = {cost.key for cost in costs}
+            costs += [
+                cost
+                for cost in profile_steps(loading, PROFILED_STEPS, "functions")[1]
+                if cost.key not in seen
+            ]
+        notes.append(
+            "The loader's functions were timed in this process; the job runs them in the background."
         )
+    return result.model_copy(update=profile_fields(costs)).with_notes(*notes)
 
 
 def _estimate_length(job: Job, observer: Observer) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import platform
 import re
 import resource
-import sys
 from pathlib import Path
 
 import psutil
@@ -27,15 +26,21 @@ def has_bfloat16() -> bool:
     return bool(re.search(r"\b(avx512_|amx_)?bf16\b", read_setting(Path("/proc/cpuinfo"))))
 
 
-def peak_memory_bytes() -> int:
-    """This process's peak RSS, plus the private memory (USS) that its workers hold now.
+def peak_memory_bytes(pid: int | None = None) -> int:
+    """A process's peak RSS, by default this one's, plus the private memory (USS) that its workers hold now.
 
     Adding up the workers' RSS instead would count each shared page once for every worker.
     """
-    total = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    for worker in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            total += worker.memory_full_info().uss
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if peak := re.search(r"VmHWM:\s*(\d+) kB", read_setting(Path(f"/proc/{process.pid}/status"))):
+            total = int(peak[1]) * 1024
+        else:  # macOS, which counts in bytes, and gives no peak for another process
+            total = process.memory_info().rss if pid else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for worker in process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += worker.memory_full_info().uss
     return total
 
 

@@ -61,13 +61,13 @@ class RankInfo:
 
 
 def find_rank() -> RankInfo:
-    return _rank_from({**os.environ, **popdist_variables()})
+    return rank_from({**os.environ, **popdist_variables()})
 
 
 def error_prefix() -> str:
     """Any instance may be the only one to meet an error, so each reports its own and says which it is."""
     try:
-        rank = _rank_from(os.environ)
+        rank = rank_from(os.environ)
     except InputError:
         return ""
     return f"[instance {rank.index}] " if rank.world_size > 1 else ""
@@ -79,7 +79,7 @@ def output_is_forwarded() -> bool:
     return under_srun or "OMPI_COMM_WORLD_SIZE" in os.environ or "MPI_LOCALNRANKS" in os.environ
 
 
-def _rank_from(variables: Mapping[str, str]) -> RankInfo:
+def rank_from(variables: Mapping[str, str]) -> RankInfo:
     poprun, mpirun = _poprun(variables), _read("mpirun", variables)
     if "TORCHELASTIC_RUN_ID" in variables and not poprun and (torchrun := _read("torchrun", variables)):
         return torchrun

@@ -16,7 +16,8 @@ class Step:
     loss: Optional[float]  # pydantic evaluates this annotation, also on Python 3.8
     applied: int
     skipped: int
-    peer_seconds: float
+    peer_seconds: Optional[float]
+    """None where the wait for other instances cannot be told from the backward pass."""
     latencies: Tuple[float, ...] = ()
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, List, Literal, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ipubench.measure.records import Part, Record
 from ipubench.planning.plan import Plan
-
-CostKind = Literal["phase", "module", "operator", "function"]
+from ipubench.probe.costs import CostKind
 
 
 class Commit(Part):
@@ -39,7 +38,7 @@ class Instance(Part):
     seconds: float
     samples_per_sec: float
     loader_wait_seconds: float
-    peer_wait_seconds: float
+    peer_wait_seconds: Optional[float]
 
 
 class Speech(Part):
@@ -98,8 +97,9 @@ class Result(Timing, Record, extra="allow"):
     micro_batches_per_pass: Optional[int]
     optimizer: Optional[OptimizerUse] = None
     plan: Plan
-    compile_seconds: float
-    first_batch_seconds: float
+    compile_seconds: Optional[float]
+    first_batch_seconds: Optional[float]
+    """For a script, both are part of the warm-up."""
     warmup_seconds: float
     peak_memory_bytes: int
     peak_device_memory_bytes: Optional[int]

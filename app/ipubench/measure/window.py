@@ -76,6 +76,7 @@ def check_updates(steps: Sequence[Step]) -> None:
 def _instance(index: int, window: Window) -> Instance:
     samples = sum(step.samples for step in window.steps)
     seconds = math.fsum(step.seconds for step in window.steps)
+    waits = [step.peer_seconds for step in window.steps]
     return Instance(
         index=index,
         host=window.host,
@@ -83,7 +84,7 @@ def _instance(index: int, window: Window) -> Instance:
         seconds=seconds,
         samples_per_sec=samples / seconds,
         loader_wait_seconds=math.fsum(step.loader_seconds for step in window.steps),
-        peer_wait_seconds=math.fsum(step.peer_seconds for step in window.steps),
+        peer_wait_seconds=None if None in waits else math.fsum(filter(None, waits)),
     )
 
 
@@ -95,4 +96,4 @@ def _straggler(instances: Sequence[Instance]) -> int | None:
 
 
 def _own_seconds(instance: Instance) -> float:
-    return instance.seconds - instance.peer_wait_seconds
+    return instance.seconds - (instance.peer_wait_seconds or 0.0)

@@ -10,6 +10,13 @@ from ipubench.config.data_keys import TrainIterator
 # torch's default `prefetch_factor`, which PopTorch's loader keeps.
 _TORCH_PREFETCH_FACTOR = 2
 
+LOADER_ALONE_IN_PROCESS = {
+    "benchmark.mode": "loader",
+    "train_iterator.num_workers": 0,
+    "train_iterator.async_mode": False,
+}
+"""The settings under which a profiler in the main thread sees all that the loader does."""
+
 
 @dataclass(frozen=True)
 class Prefetch:

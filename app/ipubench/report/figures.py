@@ -52,7 +52,7 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     )
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
-    yield "loader wait", f"{result.loader_wait_fraction:.1%}"
+    yield "loader wait", "unknown" if result.loader == "unknown" else f"{result.loader_wait_fraction:.1%}"
     if result.phases:
         yield "phases", phase_times(result.phases)
     if result.validation_seconds:
@@ -62,7 +62,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         "first batch": result.first_batch_seconds,
         "warm-up": result.warmup_seconds,
     }
-    yield "not measured", ", ".join(f"{name} {duration(round(time, 4))}" for name, time in before.items())
+    known = (f"{name} {duration(round(time, 4))}" for name, time in before.items() if time is not None)
+    yield "not measured", ", ".join(known)
     if result.optimizer:
         yield "optimizer", _optimizer(result, result.optimizer)
     if result.losses:
@@ -78,7 +79,7 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result.padded_tokens_per_sec:
         real = "unknown" if result.tokens_per_sec is None else number(result.tokens_per_sec)
         yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
-    if result.backend:
+    if result.backend and result.data != "script":
         yield "compute", f"{_compute(result)}; {model_size(result.parameters, result.flops_per_sample)}"
 
 
@@ -148,7 +149,7 @@ def instance_table(result: Result) -> list[list[str]]:
                 one.host,
                 number(one.samples_per_sec),
                 duration(one.loader_wait_seconds),
-                duration(one.peer_wait_seconds),
+                "unknown" if one.peer_wait_seconds is None else duration(one.peer_wait_seconds),
             ]
             for one in result.instances
         ),

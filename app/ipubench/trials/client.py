@@ -10,21 +10,26 @@ import time
 from dataclasses import fields
 from typing import Any
 
-import psutil
-
+from ipubench.host.machine import peak_memory_bytes
+from ipubench.probe.costs import Cost
 from ipubench.trials.forking import ForkServer
 from ipubench.trials.process import ProcessGroup
 from ipubench.trials.protocol import PROTOCOL, send
-from ipubench.trials.trial import OutOfTime, TrialInfo, TrialSpec, Turn, error_from
+from ipubench.trials.trial import (
+    KEPT_LOSSES,
+    Exclusive,
+    Observed,
+    OutOfTime,
+    TrialInfo,
+    TrialSpec,
+    Turn,
+    error_from,
+)
 
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5
 _WAKE_SECONDS = 0.005
 """More than it usually takes to wake a process and to read its answer."""
-
-
-class Exclusive(Exception):
-    """No second process could hold this job's device."""
 
 
 class LiveTrial:
@@ -34,6 +39,8 @@ class LiveTrial:
         self.name, self.info = spec.name, TrialInfo()
         self.stride, self.step_seconds = 1, 0.0
         self.longest_answer = 0.0
+        self._device_memory: int | None = None
+        self._losses: list[float] = []
         self._group = ProcessGroup(spec)
         self._connection, self._far_end = multiprocessing.Pipe()
 
@@ -41,7 +48,7 @@ class LiveTrial:
         with self._far_end:
             descriptor = self._far_end.fileno()
             if not (fork_server and fork_server.fork(self._group, descriptor, deadline)):
-                self._group.start(["-m", "ipubench.trial", str(descriptor)], [descriptor])
+                self._group.start_python(["-m", "ipubench.trial", str(descriptor)], [descriptor])
 
     def warm_up(self, deadline: float) -> None:
         spec = self._group.spec
@@ -53,9 +60,9 @@ class LiveTrial:
         self.stride, self.step_seconds = ready["stride"], ready["step_seconds"]
         self.info = TrialInfo(**{field.name: ready.get(field.name) for field in fields(TrialInfo)})
 
-    def turn(self, steps: int, deadline: float) -> Turn:
+    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         start = time.monotonic()
-        answer = self._ask(deadline, steps=steps)
+        answer = self._ask(deadline, steps=steps, **({"profile": profile} if profile else {}))
         self.step_seconds = answer["seconds"] / steps
         untimed = answer.get("untimed_seconds")
         if untimed is None:
@@ -69,14 +76,15 @@ class LiveTrial:
             steps,
             untimed,
             latencies=answer.get("latencies", ()),
+            costs=[Cost(*cost) for cost in answer.get("costs", ())],
         )
 
+    def observed(self) -> Observed:
+        assert self._group.leader
+        return Observed(peak_memory_bytes(self._group.leader.pid), self._device_memory, self._losses)
+
     def processor_seconds(self) -> float:
-        seconds = 0.0
-        for member in self._group.members():
-            with contextlib.suppress(psutil.Error):
-                seconds += sum(member.cpu_times()[:4])
-        return seconds
+        return self._group.processor_seconds()
 
     def close(self) -> None:
         self._group.close()
@@ -106,4 +114,6 @@ class LiveTrial:
         answer = json.loads(message)
         if "error" in answer:
             raise error_from(self.name, answer)
+        self._device_memory = answer.get("device_memory_bytes")
+        self._losses = [*self._losses, *answer.get("losses", ())][:KEPT_LOSSES]
         return answer

@@ -10,6 +10,8 @@ from ipubench.trials.trial import TrialInfo, Turn
 
 _EXTRA_SHARE = 0.6
 """The part of the affordable steps to spend on anything but the whole configured run."""
+_SCRIPT_STEPS = 600
+"""For a script, whose length is unknown: enough to meet a cost that comes once in some hundred steps."""
 
 
 def steps_to_cover(info: TrialInfo, affordable: float) -> int:
@@ -19,7 +21,9 @@ def steps_to_cover(info: TrialInfo, affordable: float) -> int:
     Any window of whole epochs holds the same number of epoch starts, wherever the warm-up ended.
     """
     run, epoch, cheap = info.run_steps, info.steps_per_epoch, max(int(affordable * _EXTRA_SHARE), 1)
-    if run and run <= affordable:
+    if not run:
+        cheap = min(cheap, _SCRIPT_STEPS)
+    elif run <= affordable:
         return epoch if epoch and run < epoch <= cheap else run
     if epoch and epoch <= affordable:
         return epoch * max(cheap // epoch, 1)

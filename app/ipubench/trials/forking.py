@@ -35,7 +35,7 @@ class ForkServer:
         self._connection, far_end = multiprocessing.Pipe()
         self._awaits_answer = False
         with far_end:
-            self._group.start([str(_SCRIPT), str(far_end.fileno()), *modules], [far_end.fileno()])
+            self._group.start_python([str(_SCRIPT), str(far_end.fileno()), *modules], [far_end.fileno()])
 
     def fork(self, group: ProcessGroup, descriptor: int, deadline: float) -> bool:
         """Start a trial server as the group's leader. Returns False if the fork server is not running."""

@@ -15,7 +15,7 @@ from typing import Callable, Protocol, Sequence
 
 from ipubench.trials.coverage import steps_to_cover
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, Trial, TrialInfo, TrialSpec
+from ipubench.trials.trial import JobEnded, OutOfTime, Trial, TrialInfo, TrialSpec
 from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
 
 _SHORT_SECONDS = (1.0, 6.0)
@@ -54,6 +54,8 @@ class FreshPairs:
         self._step_seconds = 0.0
         """The wall time in which both sides take one step."""
         self._affordable_steps = 0.0
+        self._script_steps: int | None = None
+        """The steps that a script was found to take before it ends."""
         self._counts: Counter[bool] = Counter()
         self._spent = {False: 0.0, True: 0.0}
         self._latest = {False: 0.0, True: 0.0}
@@ -88,7 +90,8 @@ class FreshPairs:
                     self._short_seconds = min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
                 taken, long = self._take_rounds(base, other, base_first, long)
             self._check()
-        return replace(Pair.of(taken), is_long=long, infos=self._infos(base, other))
+            observed = base.observed(), other.observed()
+        return replace(Pair.of(taken), is_long=long, infos=self._infos(base, other), observed=observed)
 
     def _take_rounds(
         self, base: Trial, other: Trial, base_first: bool, long: bool
@@ -97,15 +100,22 @@ class FreshPairs:
         # A run that is hardly longer than a short pair is always run in full.
         if totals and not long and max(totals) * self._step_seconds > 2 * self._short_seconds:
             totals = None
-        seconds = self._budget * _OVERRUN_SHARE if totals else self._short_seconds
+        long = totals is not None
+        seconds = self._budget * _OVERRUN_SHARE if long else self._short_seconds
         end, taken = time.monotonic() + seconds, []
-        for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
-            taken.append(turns)
-            if len(taken) % 2 == 0 and time.monotonic() > end:
-                break
+        try:
+            for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
+                taken.append(turns)
+                if len(taken) % 2 == 0 and time.monotonic() > end:
+                    break
+        except JobEnded as ended:
+            if not taken:
+                raise ended.error from None
+            self._script_steps = min(sum(turn.steps for turn in turns) for turns in zip(*taken))
+            long = True
         if not self._turn_steps:
             self._choose_turn_steps(taken, max(base.stride, other.stride))
-        return taken, totals is not None
+        return taken, long
 
     def _choose_turn_steps(self, taken: Sequence[Round], stride: int) -> None:
         """Chosen once, so that a stall falls in the same round of each pair, while the order alternates."""
@@ -127,8 +137,14 @@ class FreshPairs:
         return first * repeats, second * repeats
 
     def _infos(self, base: Trial, other: Trial) -> tuple[TrialInfo, TrialInfo]:
-        first, second = (
-            trial.info if trial.info.run_steps else replace(known, config=trial.info.config)
-            for trial, known in zip((base, other), self.known)
-        )
+        if self.specs[0].script:
+            first, second = (
+                replace(trial.info, run_steps=self._script_steps or trial.info.run_steps)
+                for trial in (base, other)
+            )
+        else:
+            first, second = (
+                trial.info if trial.info.run_steps else replace(known, config=trial.info.config)
+                for trial, known in zip((base, other), self.known)
+            )
         return first, second

@@ -20,7 +20,7 @@ from ipubench.launch.children import child_variables
 from ipubench.trials.protocol import ERROR_FILE
 from ipubench.trials.trial import TrialError, TrialInputError, TrialRunError, TrialSpec, error_from
 
-_LOG_LINES = 12
+_LOG_LINES, _LOG_BYTES = 40, 6000
 _POLL_SECONDS = 0.002
 _LAUNCHER_EXIT_SECONDS = 3
 
@@ -54,10 +54,11 @@ class ProcessGroup:
             ERROR_FILE: str(self._error_file),
         }
 
-    def start(self, arguments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
-        """Run Python with these arguments."""
+    def start_python(self, arguments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
+        self.start([*self.spec.launcher, self.spec.python, *arguments], descriptors)
+
+    def start(self, command: Sequence[str], descriptors: Sequence[int] = ()) -> None:
         spec, earlier = self.spec, psutil.Process().children()
-        command = [*spec.launcher, spec.python, *arguments]
 
         def prepare() -> None:
             os.setpgrp()
@@ -104,19 +105,32 @@ class ProcessGroup:
                 return [leader, *leader.children(recursive=True)]
         return []
 
+    def processor_seconds(self) -> float:
+        seconds = 0.0
+        for member in self.members():
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(member.cpu_times()[:4])
+        return seconds
+
+    def log_tail(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            lines = log.read().decode(errors="replace").rstrip().split("\n")
+        # A progress bar rewrites its line, and only its last state is worth showing.
+        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines[-_LOG_LINES:])
+
     def failure(self) -> TrialError:
         """Why the process ended."""
         code = self.wait() or 0
         with contextlib.suppress(OSError, ValueError):
             return error_from(self.spec.name, json.loads(self._error_file.read_bytes()))
         # A crash leaves no error file, and neither does an older revision.
-        tail = "\n".join(self.log.read_text(errors="replace").rstrip().splitlines()[-_LOG_LINES:])
         kind = TrialInputError if code == Exit.BAD_INPUT else TrialRunError
-        return kind(self.spec.name, f"the process {how_it_ended(code)}\n{tail}".rstrip())
+        return kind(self.spec.name, f"the process {how_it_ended(code)}\n{self.log_tail()}".rstrip())
 
-    def close(self) -> None:
+    def close(self, earlier_members: Sequence[psutil.Process] = ()) -> None:
         # Launchers put their ranks in process groups of their own.
-        members = self.members()
+        members = [*self.members(), *earlier_members]
         if members and self.spec.launcher:
             # Some ranks, such as srun's, are no descendants of ours; only their launcher can end them.
             self.signal(signal.SIGTERM)

@@ -6,9 +6,10 @@ import contextlib
 import sys
 from typing import Iterator, Sequence
 
-from ipubench.trials.client import Exclusive, LiveTrial
+from ipubench.trials.client import LiveTrial
 from ipubench.trials.forking import ForkServer
-from ipubench.trials.trial import OutOfTime, Trial, TrialRunError, TrialSpec
+from ipubench.trials.script.trial import ScriptRuns, ScriptTrial
+from ipubench.trials.trial import Exclusive, OutOfTime, Trial, TrialError, TrialRunError, TrialSpec
 from ipubench.trials.whole_runs import WholeRuns
 
 _HANG_FACTOR = 3
@@ -24,7 +25,10 @@ class TrialRunner:
         self._longest_answer = 0.0
         # A server for each of two environments would give each side an offset that all of its trials share.
         can_fork = sys.platform == "linux" and len({spec.python for spec in specs}) == 1
-        self._fork_server = ForkServer(specs) if can_fork and not self.whole_runs else None
+        self._is_script, self._scripts_coexist = specs[0].script is not None, False
+        self._fork_server = (
+            ForkServer(specs) if can_fork and not (self.whole_runs or self._is_script) else None
+        )
 
     @contextlib.contextmanager
     def open(self, specs: Sequence[TrialSpec], deadline: float) -> Iterator[Sequence[Trial]]:
@@ -33,12 +37,14 @@ class TrialRunner:
             trials: Sequence[Trial] = []
             try:
                 if not self.whole_runs:
-                    trials = self._start_live(specs, deadline, stack)
+                    trials = (self._start_scripts if self._is_script else self._start_live)(
+                        specs, deadline, stack
+                    )
             except Exclusive:
                 stack.close()
                 self.whole_runs, self._longest_answer = True, 0.0
             if self.whole_runs:
-                trials = runs = [WholeRuns(spec) for spec in specs]
+                trials = runs = [ScriptRuns(spec) if spec.script else WholeRuns(spec) for spec in specs]
                 for run in runs:
                     stack.callback(self._close, run)
             yield trials
@@ -70,6 +76,32 @@ class TrialRunner:
             trial.warm_up(deadline)
         return trials
 
-    def _close(self, trial: LiveTrial | WholeRuns) -> None:
+    def _start_scripts(
+        self, specs: Sequence[TrialSpec], deadline: float, stack: contextlib.ExitStack
+    ) -> list[ScriptTrial]:
+        """The first time they start one by one, to learn whether they can be alive together."""
+        trials = [ScriptTrial(spec) for spec in specs]
+        for trial in trials:
+            stack.callback(self._close, trial)
+            if self._scripts_coexist:
+                trial.start()
+        if self._scripts_coexist:
+            for trial in trials:  # so that neither is still starting while the other warms up
+                trial.await_first_step(deadline)
+        for trial in trials:
+            try:
+                if not self._scripts_coexist:
+                    trial.start()
+                    trial.await_first_step(deadline)
+                trial.warm_up(deadline)
+            except TrialError:
+                if self._scripts_coexist or trial is trials[0]:
+                    raise
+                # The other may hold a port, a lock or the GPU's memory. If it fails alone too, that is reported.
+                raise Exclusive from None
+        self._scripts_coexist = True
+        return trials
+
+    def _close(self, trial: LiveTrial | WholeRuns | ScriptTrial | ScriptRuns) -> None:
         self._longest_answer = max(self._longest_answer, trial.longest_answer)
         trial.close()

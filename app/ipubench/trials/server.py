@@ -17,16 +17,18 @@ from ipubench.errors import InputError, RunError
 from ipubench.execution.assembly import assemble
 from ipubench.execution.job import Job
 from ipubench.execution.observer import Observer
+from ipubench.execution.profiling import profile_steps
 from ipubench.launch.children import follow_parent
 from ipubench.measure.loop import Step
 from ipubench.measure.window import check_updates
 from ipubench.trials.protocol import PROTOCOL, error_message, send
+from ipubench.trials.trial import KEPT_LOSSES, LOADER_MATTERS
 from ipubench.workloads import load_config
 
 _CHECKED_STEPS, _FEWEST_CHECKED = 100, 4
 _SHORT_EPOCH_BURSTS = 8
-_LOADER_MATTERS = 0.5
-"""From this ratio of loading time to step time, batches prefetched between turns could change the rate."""
+_LOSS_SECONDS = 0.2
+"""Where batches will be discarded, the warm-up is lengthened by up to this for losses that can be compared."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class _Timing:
     """Batches that are loaded side by side, and so arrive in a burst."""
     load_seconds: float
     """The loader's time for a batch, on its own."""
+    step: Step
+    """The one that was timed."""
     step_seconds: float
     loader_matters: bool
 
@@ -59,6 +63,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
     """Returns only if the job leaves no room on its device for a second process."""
     # Each turn is as long as the caller asks, so a run that is too short for its warm-up is no error.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
+        first = _first_steps(job)
         timing = _warm_up(job)
         if job.backend and not job.backend.leaves_room_for_another():
             return
@@ -72,12 +77,17 @@ def _take_turns(connection: Connection, config: Config) -> None:
             run_steps=config.benchmark.steps or (epoch and epoch * config.trainer.num_epochs),
             steps_per_epoch=epoch,
             micro_batches_per_pass=job.executor.facts().micro_batches_per_pass if job.executor else None,
+            workers=timing.parallel,
+            losses=_losses(first if timing.parallel else [*first, timing.step]),
         )
         latest: list[Step] = []
         while True:
-            count = json.loads(connection.recv_bytes())["steps"]
+            request = json.loads(connection.recv_bytes())
             untimed = _discard_prefetched(job, timing) if timing.loader_matters else 0.0
-            steps = list(islice(job.steps(), count))
+            if request.get("profile"):
+                steps, costs = profile_steps(job, request["steps"], request["profile"])
+            else:
+                steps, costs = list(islice(job.steps(), request["steps"])), []
             # A turn may be a single step, and one skipped update does not make a run invalid.
             latest = [*latest, *steps][-_CHECKED_STEPS:]
             if len(latest) >= _FEWEST_CHECKED:
@@ -89,21 +99,36 @@ def _take_turns(connection: Connection, config: Config) -> None:
                 loader_seconds=sum(step.loader_seconds for step in steps),
                 untimed_seconds=untimed,
                 latencies=[latency for step in steps for latency in step.latencies],
+                losses=[] if timing.parallel else _losses(steps),
+                device_memory_bytes=job.executor.facts().peak_memory_bytes if job.executor else None,
+                costs=costs,
             )
 
 
+def _first_steps(job: Job) -> list[Step]:
+    """Taken before any batch is discarded, so that their losses do not depend on the loader's settings."""
+    steps = list(islice(job.steps(), max(job.plan.warmup_steps - 1, 1)))
+    end = time.perf_counter() + _LOSS_SECONDS * bool(job.batches_ahead and _losses(steps))
+    while len(steps) < KEPT_LOSSES and time.perf_counter() + steps[-1].seconds < end:
+        steps.append(next(job.steps()))
+    return steps
+
+
+def _losses(steps: list[Step]) -> list[float]:
+    return [step.loss for step in steps[:KEPT_LOSSES] if step.loss is not None]
+
+
 def _warm_up(job: Job) -> _Timing:
-    next(job.steps())
     parallel = min(job.batches_ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
     _discard(job, job.batches_ahead)
     load_seconds = _discard(job, parallel) / max(parallel, 1)
-    *_, step = islice(job.steps(), max(job.plan.warmup_steps - 1, 1))
+    step = next(job.steps())
     if not parallel:
-        return _Timing(parallel, load_seconds, step.seconds, loader_matters=False)
+        return _Timing(parallel, load_seconds, step, step.seconds, loader_matters=False)
     device_seconds = step.seconds - step.loader_seconds
-    matters = job.backend is None or load_seconds > _LOADER_MATTERS * device_seconds
-    return _Timing(parallel, load_seconds, device_seconds, matters)
+    matters = job.backend is None or load_seconds > LOADER_MATTERS * device_seconds
+    return _Timing(parallel, load_seconds, step, device_seconds, matters)
 
 
 def _stride(timing: _Timing, epoch: int | None) -> int:

@@ -5,10 +5,29 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping, Protocol, Sequence
+from typing import Any, Callable, Mapping, Protocol, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.measure.statistics import Percentiles
+from ipubench.probe.costs import Cost
+
+KEPT_LOSSES = 20
+"""A trial reports the losses of its first steps only, since rounding errors grow as training goes on."""
+LOADER_MATTERS = 0.5
+"""From this ratio of loading time to step time, batches prefetched between turns could change the rate."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """A user's training command, and how to measure it."""
+
+    command: Sequence[str]
+    steps: int | None = None
+    warmup_steps: int | None = None
+    samples_per_step: int | None = None
+    replays_batches: bool = False
+    loads_in_process: bool = False
+    before_start: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -16,7 +35,8 @@ class TrialSpec:
     """A job to measure, and how to start it."""
 
     name: str
-    config: Path
+    config: Path | None
+    """None for a script."""
     overrides: Mapping[str, Any]
     folder: Path = field(default_factory=Path.cwd)
     imports: Sequence[Path] = ()
@@ -29,6 +49,12 @@ class TrialSpec:
     python: str = sys.executable
     whole_run_steps: int | None = None
     """If the trial turns out to need whole runs, their length in place of the config's."""
+    script: Script | None = None
+
+    @property
+    def config_file(self) -> Path:
+        assert self.config, "a script has no config"
+        return self.config
 
 
 @dataclass(frozen=True)
@@ -42,6 +68,19 @@ class TrialInfo:
     """The length of the configured run."""
     steps_per_epoch: int | None = None
     micro_batches_per_pass: int | None = None
+    workers: int | None = None
+    """The processes or threads that load in the background."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a trial's job has shown besides its speed."""
+
+    peak_memory_bytes: int | None = None
+    peak_device_memory_bytes: int | None = None
+    losses: Sequence[float] = ()
+    """Of its first steps."""
+    validates: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +99,8 @@ class Turn:
     """In inference, of each batch."""
     latency_percentiles: Percentiles | None = None
     """In their place, for a whole run."""
+    costs: Sequence[Cost] = ()
+    """What the profiler found, if one was asked for."""
 
     @property
     def rate(self) -> float:
@@ -87,8 +128,13 @@ class Trial(Protocol):
     step_seconds: float
     """The latest estimate; infinite if every turn is a whole run, whatever steps are asked for."""
 
-    def turn(self, steps: int, deadline: float) -> Turn:
-        """Raises OutOfTime at the deadline, which is a `time.monotonic()`, and TrialError if the job fails."""
+    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
+        """Raises OutOfTime at the deadline, which is a `time.monotonic()`, and TrialError if the job fails.
+
+        `profile` is `phases`, `functions` or `operators`. A trial that cannot profile returns no costs.
+        """
+
+    def observed(self) -> Observed: ...
 
     def processor_seconds(self) -> float: ...
 
@@ -102,12 +148,23 @@ class OutOfTime(Exception):
         self.name, self.waited = name, waited
 
 
+class Exclusive(Exception):
+    """No second process could hold this job's device."""
+
+
+class JobEnded(Exception):
+    """A script reached its end during a turn. `error` is for where it took too few steps to measure."""
+
+    def __init__(self, error: TrialError) -> None:
+        self.error = error
+
+
 class TrialError(Exception):
     """A trial failed. The message is the trial's name and then `reason`."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name}: {reason}")
-        self.reason = reason
+        self.name, self.reason = name, reason
 
 
 class TrialInputError(TrialError, InputError):

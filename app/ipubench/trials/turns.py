@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipubench.trials.coverage import with_untimed_stalls
-from ipubench.trials.trial import Trial, TrialInfo, Turn, total
+from ipubench.trials.trial import Observed, Trial, TrialInfo, Turn, total
 
 Round = Tuple[Turn, Turn]
 
@@ -50,6 +50,7 @@ def rounds(
     deadline: float,
     steps: int | None = None,
     totals: tuple[int, int] | None = None,
+    profile: str | None = None,
 ) -> Iterator[Round]:
     """Rounds in the order AB, BA, AB, ..., in which a steady drift cancels.
 
@@ -67,7 +68,7 @@ def rounds(
             if not min(counts):
                 return
         turns = {
-            side: (base, other)[side].turn(counts[side], deadline)
+            side: (base, other)[side].turn(counts[side], deadline, profile)
             for side in (0, 1)[:: 1 if forwards else -1]
         }
         done = [so_far + count for so_far, count in zip(done, counts)]
@@ -91,6 +92,7 @@ class Pair:
     is_long: bool = False
     """Whether it ran as much of the configured run as the budget allows."""
     infos: tuple[TrialInfo, TrialInfo] = (TrialInfo(), TrialInfo())
+    observed: tuple[Observed, Observed] = (Observed(), Observed())
 
     @property
     def overall(self) -> float:

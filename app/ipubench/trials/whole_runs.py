@@ -10,7 +10,7 @@ from ipubench.measure.records import read_record
 from ipubench.measure.result import Result
 from ipubench.measure.statistics import relative_error
 from ipubench.trials.process import ProcessGroup
-from ipubench.trials.trial import OutOfTime, TrialInfo, TrialSpec, Turn
+from ipubench.trials.trial import KEPT_LOSSES, Observed, OutOfTime, TrialInfo, TrialSpec, Turn
 
 _POLL_SECONDS = 0.05
 
@@ -20,16 +20,16 @@ class WholeRuns:
         self.name, self.info = spec.name, TrialInfo()
         self.stride, self.step_seconds = 1, float("inf")
         self.longest_answer = 0.0
-        self._spec = spec
+        self._spec, self._observed = spec, Observed()
 
-    def turn(self, steps: int, deadline: float) -> Turn:
+    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         spec, start = self._spec, time.monotonic()
         length = {"benchmark.steps": spec.whole_run_steps} if spec.whole_run_steps else {}
         overrides = [f"--{key}={as_text(value)}" for key, value in {**spec.overrides, **length}.items()]
         with contextlib.closing(ProcessGroup(spec)) as group:
             output = group.folder / "result.json"
             flags = [f"--config={spec.config}", f"--output={output}", f"--instances={spec.instances}"]
-            group.start(["-m", "ipubench", "train", *flags, *overrides])
+            group.start_python(["-m", "ipubench", "train", *flags, *overrides])
             code = group.wait(deadline, _POLL_SECONDS)
             if code is None:
                 raise OutOfTime(spec.name, time.monotonic() - start)
@@ -41,6 +41,9 @@ class WholeRuns:
         self.info = TrialInfo(
             result.backend, result.config, plan.steps, plan.steps_per_epoch, result.micro_batches_per_pass
         )
+        # A run that was measured a second time has the losses of later steps.
+        losses = result.losses[:KEPT_LOSSES] if result.steps_before in (None, plan.warmup_steps) else []
+        self._observed = Observed(result.peak_memory_bytes, result.peak_device_memory_bytes, losses)
         waited = result.seconds * result.loader_wait_fraction
         return Turn(
             result.samples,
@@ -50,6 +53,9 @@ class WholeRuns:
             error=relative_error(result.step_seconds),
             latency_percentiles=result.latency_percentiles,
         )
+
+    def observed(self) -> Observed:
+        return self._observed
 
     def processor_seconds(self) -> float:
         return 0.0  # between turns there is no process

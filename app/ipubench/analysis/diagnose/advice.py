@@ -15,7 +15,7 @@ from ipubench.workloads.registry import select
 
 Advice = Tuple[str, Dict[str, Any]]
 
-_CLEARLY = 1.15
+CLEARLY = 1.15
 """One rate is clearly above another from this ratio."""
 
 
@@ -42,11 +42,11 @@ class Measurements:
     @property
     def loses_together(self) -> bool:
         """Whether the job is clearly slower than either part alone."""
-        return self.rates["train"] * _CLEARLY < min(self.rates["loader"], self.rates["device"])
+        return self.rates["train"] * CLEARLY < min(self.rates["loader"], self.rates["device"])
 
     @property
     def loader_is_slower(self) -> bool:
-        return self.rates["loader"] * _CLEARLY < self.rates["device"]
+        return self.rates["loader"] * CLEARLY < self.rates["device"]
 
     @property
     def loader_waits(self) -> bool:
@@ -100,9 +100,9 @@ def _bottleneck(found: Measurements) -> Literal["loader", "device", "balanced"]:
     loader, device, train = (found.rates[name] for name in ("loader", "device", "train"))
     if found.loader_is_slower:
         return "loader"
-    if train * _CLEARLY < device:
+    if train * CLEARLY < device:
         return "loader" if found.loses_together and not found.fight_over_cores else "balanced"
-    return "device" if device * _CLEARLY < loader else "balanced"
+    return "device" if device * CLEARLY < loader else "balanced"
 
 
 def _next(found: Measurements, bottleneck: str) -> Advice:
@@ -123,10 +123,10 @@ def _next(found: Measurements, bottleneck: str) -> Advice:
 
 def _for_loader(found: Measurements) -> Advice:
     fastest = max(found.loaders, key=found.loaders.__getitem__)
-    if found.loaders[fastest] > _CLEARLY * found.rates["loader"]:
+    if found.loaders[fastest] > CLEARLY * found.rates["loader"]:
         return f"The {fastest} loader was faster on this dataset.", {"benchmark.loader": fastest}
     parallel = max(found.workers, 1)
-    wanted = max(parallel + 1, math.ceil(_CLEARLY * parallel * found.rates["device"] / found.rates["loader"]))
+    wanted = max(parallel + 1, math.ceil(CLEARLY * parallel * found.rates["device"] / found.rates["loader"]))
     if found.loader_waits and found.workers < MOST_WORKERS:
         return "The loader mostly waits, so more workers help, even past the cores.", {
             WORKERS: min(wanted, MOST_WORKERS)

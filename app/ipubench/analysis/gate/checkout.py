@@ -7,7 +7,7 @@ import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Sequence
 
 from ipubench.errors import InputError
 from ipubench.host.git import GitError, git
@@ -21,6 +21,9 @@ class Checkout:
     root: Path
     original: Path
     """The user's working tree."""
+    commit: str | None = None
+    shared: Sequence[Path] | None = None
+    """If given, only these paths link to the working tree, so that a script cannot write to the others."""
     files: set[Path] = field(default_factory=set)
     """The revision's own files, relative to the root. Ignored files are only links to the working tree's."""
     absent_submodules: dict[Path, str] = field(default_factory=dict)
@@ -46,17 +49,73 @@ class Checkout:
         return folder
 
 
-def check_out(original: Path, commit: str | None, root: Path) -> Checkout:
+def check_out(
+    original: Path, commit: str | None, root: Path, shared: Sequence[Path] | None = None
+) -> Checkout:
     """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records."""
     root.mkdir()
-    checkout = Checkout(root.resolve(), original)
+    checkout = Checkout(root.resolve(), original, commit, shared)
     if commit is None:
         _copy_working_tree(checkout, Path())
     else:
         _write_commit(checkout, Path(), _git_folder(original), commit)
     for name in checkout.files:
         _retarget_link(checkout, name)
+    for name in shared or ():
+        _link_missing(original / name, checkout.root / name)
     return checkout
+
+
+def unshared_paths(checkout: Checkout) -> list[Path]:
+    """The ignored and untracked files and folders of the working tree that this checkout lacks."""
+    names = map(
+        Path, git("ls-files", "-z", "--others", "--directory", folder=checkout.original).split("\0")[:-1]
+    )
+    return [
+        name
+        for name in names
+        if not (name in checkout.files or _is_shared(checkout, name) or name.name == "__pycache__")
+    ]
+
+
+class Restorer:
+    """Undoes what a script wrote to a checkout, so that its next run does not resume from a checkpoint."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout = checkout
+        checkout.working_folder()
+        self._state = _state(checkout.root)
+
+    def __call__(self) -> None:
+        checkout = self._checkout
+        if _state(checkout.root) != self._state:
+            shutil.rmtree(checkout.root)
+            check_out(checkout.original, checkout.commit, checkout.root, checkout.shared).working_folder()
+            self._state = _state(checkout.root)
+
+
+def _state(root: Path) -> dict[str, tuple[int, int] | None]:
+    found: dict[str, tuple[int, int] | None] = {}
+    for folder, folders, files in os.walk(root):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        found[folder] = None
+        for path in (os.path.join(folder, name) for name in files):
+            status = os.lstat(path)
+            found[path] = status.st_size, status.st_mtime_ns
+    return found
+
+
+def _is_shared(checkout: Checkout, name: Path) -> bool:
+    return any(path in (name, *name.parents) for path in checkout.shared or ())
+
+
+def _link_missing(source: Path, target: Path) -> None:
+    """A shared folder may hold some of the revision's own files, which stay."""
+    if source.is_dir() and target.is_dir() and not target.is_symlink():
+        for child in source.iterdir():
+            _link_missing(child, target / child.name)
+    else:
+        _place(source, target, copy=False)
 
 
 def changed_files(base: Checkout, candidate: Checkout) -> set[Path]:
@@ -78,6 +137,7 @@ def changed_files(base: Checkout, candidate: Checkout) -> set[Path]:
 def _copy_working_tree(checkout: Checkout, inside: Path) -> None:
     folder = checkout.original / inside
     submodules = dict(_submodules(git("ls-files", "-z", "--stage", folder=folder)))
+    tracked = set(_list_files(folder, "--cached"))
     for name in _list_files(folder, "--cached", "--others"):
         source = folder / name
         if not source.is_symlink() and (source / ".git").exists():
@@ -86,7 +146,10 @@ def _copy_working_tree(checkout: Checkout, inside: Path) -> None:
             checkout.absent_submodules[inside / name] = submodules[name]
         elif os.path.lexists(source):
             is_small = source.is_symlink() or (source.is_file() and source.stat().st_size <= _LARGEST_COPY)
-            _place(source, checkout.root / inside / name, copy=is_small)
+            is_linked = checkout.shared is None and not is_small
+            if not (is_linked or name in tracked) and (not is_small or _is_shared(checkout, inside / name)):
+                continue
+            _place(source, checkout.root / inside / name, copy=not is_linked)
             checkout.files.add(inside / name)
     _link_ignored(checkout, inside)
 
@@ -142,7 +205,9 @@ def _git_folder(folder: Path) -> Path:
 
 
 def _link_ignored(checkout: Checkout, inside: Path) -> None:
-    """Ignored files, such as a corpus, belong to no revision, so both sides share them."""
+    """Ignored files, such as a corpus, belong to no revision, so both sides of a config share them."""
+    if checkout.shared is not None:
+        return
     folder = checkout.original / inside
     for name in _list_files(folder, "--others", "--ignored", "--directory"):
         source = folder / name

@@ -35,10 +35,10 @@ def resolve(root: Path, base: str | None, candidate: str | None) -> Revisions:
             f"--base {base} already names the candidate; write --base {left}... or drop --candidate"
         )
     candidate = right or candidate
-    new = _commit(root, candidate) if candidate else None
+    new = commit(root, candidate) if candidate else None
     if not base:
         return Revisions(new, new)
-    old = _commit(root, left or "HEAD")
+    old = commit(root, left or "HEAD")
     try:
         fork_point = git("merge-base", old, new or "HEAD", folder=root).strip()
     except GitError:
@@ -63,7 +63,7 @@ def label(root: Path, commit: str | None) -> str:
     return git("log", "-1", "--no-show-signature", "--format=%h %s", commit, "--", folder=root).strip()
 
 
-def _commit(root: Path, revision: str) -> str:
+def commit(root: Path, revision: str) -> str:
     try:
         return git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", folder=root).strip()
     except GitError:

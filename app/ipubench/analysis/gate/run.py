@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Sequence
 
 from ipubench.analysis.comparison import of_evidence, pair_line
 from ipubench.analysis.evidence import until_clear
 from ipubench.analysis.gate import revisions
 from ipubench.analysis.gate.checkout import changed_files, check_out
 from ipubench.analysis.gate.environment import inspect_environment, package_differences
+from ipubench.analysis.gate.explain import Explanation, explain
 from ipubench.analysis.gate.origins import OriginCheck
 from ipubench.analysis.gate.pass_size import pin_pass_size
+from ipubench.analysis.gate.script_side import shared_paths, sharing_hint
 from ipubench.analysis.gate.sides import prepare_side
+from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.errors import InputError, RunError
 from ipubench.measure import planted
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, TrialSpec
+from ipubench.trials.trial import OutOfTime, TrialError, TrialSpec
 
 _FEW_PAIRS = 4
 
@@ -32,6 +35,10 @@ class GateOptions:
     threshold: float
     deadline: float
     log: Callable[[str], None]
+    explain: bool = False
+    limits: Limits = field(default_factory=Limits)
+    share: Sequence[str] = ()
+    """For a script, the paths to link into both sides' checkouts."""
 
 
 def gate_revisions(
@@ -44,9 +51,13 @@ def gate_revisions(
     environments = {
         python: inspect_environment(python, original) for python in {spec.python for spec in specs}
     }
+    script = specs[0].script
+    shared = shared_paths(options.share, original) if script else None
     with tempfile.TemporaryDirectory(prefix="ipubench-gate-") as folder:
         # The names have one length, since even the size of a process's environment can shift its speed.
-        checkouts = [check_out(original, commit, Path(folder, name)) for commit, name in zip(commits, "ab")]
+        checkouts = [
+            check_out(original, commit, Path(folder, name), shared) for commit, name in zip(commits, "ab")
+        ]
         sides = [prepare_side(spec, one, environments[spec.python]) for spec, one in zip(specs, checkouts)]
         origins = OriginCheck(sides, changed_files(*checkouts))
 
@@ -58,6 +69,14 @@ def gate_revisions(
         labels = revisions.label(original, chosen.base), revisions.label(original, chosen.candidate)
         try:
             found = gate((sides[0].spec, sides[1].spec), labels, options, origins.check, in_repository)
+        except TrialError as error:
+            failed = checkouts[error.name == specs[1].name]
+            hint = (
+                sharing_hint(error.reason, script.command, failed)
+                if script and isinstance(error, RunError)
+                else ""
+            )
+            raise type(error)(error.name, in_repository(error.reason) + hint) from error
         except (InputError, RunError) as error:
             kind = InputError if isinstance(error, InputError) else RunError
             raise kind(in_repository(str(error))) from error
@@ -82,7 +101,7 @@ def gate(
         first = source.measure(long=False)
         earlier = [first] if first else []
         sizes: list[int | None] = []
-        if first:
+        if first and specs[0].config:
             with contextlib.suppress(OutOfTime):
                 agreed = pin_pass_size(specs, first.infos, options.deadline)
                 source.specs, source.known, sizes = agreed.specs, agreed.infos, agreed.sizes
@@ -91,18 +110,32 @@ def gate(
         found = until_clear(
             source, options.threshold, lambda so_far: options.log(pair_line(so_far)), earlier=earlier
         )
-    notes = []
+        why = Explanation()
+        if options.explain and found.verdict == "regression":
+            options.log("profiling both sides")
+            why = explain(runner, source.specs, found, options.deadline)
+    notes = [*why.notes]
+    if any(side.validates for pair in found.pairs for side in pair.observed):
+        notes.append("The script's validation passes are left out of both rates.")
     if found.verdict == "inconclusive" and len(found.pairs) < _FEW_PAIRS:
-        shorter = "lower benchmark.steps" if runner.whole_runs else "use a config with shorter steps"
+        length = "--steps" if specs[0].script else "benchmark.steps"
+        shorter = f"lower {length}" if runner.whole_runs else "make the job's steps shorter"
         notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
     elif found.verdict == "inconclusive":
         notes.append(
             "The pairs scatter too much for a verdict; raise --max-seconds, or use a quieter machine."
         )
     shared_size = sizes[0] if len(set(sizes)) == 1 else None
-    return of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
-        update={"micro_batches_per_pass": shared_size}
+    rows = [row.model_copy(update={"name": shorten(row.name)}) for row in why.rows]
+    compared = of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
+        update={
+            "micro_batches_per_pass": shared_size,
+            "explanation": rows,
+            "explained_percent": why.percent_by_kind,
+        }
     )
+    base, candidate = ([pair.observed[side] for pair in found.pairs] for side in (0, 1))
+    return with_memory_and_loss(compared, base, candidate, options.limits)
 
 
 def self_test(spec: TrialSpec, options: GateOptions) -> SelfTest:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Sequence
 
 import ipubench
-from ipubench.analysis.gate.checkout import Checkout
+from ipubench.analysis.gate.checkout import Checkout, Restorer
 from ipubench.analysis.gate.environment import PythonEnvironment, source_of
+from ipubench.analysis.gate.script_side import command_in
 from ipubench.config import config_files
 from ipubench.trials.standalone import import_hook
 from ipubench.trials.trial import TrialSpec
@@ -28,7 +29,7 @@ class GateSide:
 
 def prepare_side(spec: TrialSpec, checkout: Checkout, environment: PythonEnvironment) -> GateSide:
     # A config that the revision lacks must still extend the revision's own files.
-    for file in config_files(spec.config):
+    for file in config_files(spec.config) if spec.config else ():
         checkout.copy_if_missing(file)
     startup = Path(f"{checkout.root}.startup")
     startup.mkdir()
@@ -36,7 +37,7 @@ def prepare_side(spec: TrialSpec, checkout: Checkout, environment: PythonEnviron
     imports = [startup]
     if (checkout.root / "app/ipubench/__init__.py").exists():
         imports.append(checkout.root / "app")
-    elif spec.python != sys.executable:
+    elif spec.config and spec.python != sys.executable:
         # A link to the package alone, so that the rest of this environment stays off the other's path.
         (startup / "ipubench").symlink_to(Path(ipubench.__file__).resolve().parent)
     sources = {str(copy.path): source_of(copy, checkout) for copy in environment.copies}
@@ -50,7 +51,11 @@ def prepare_side(spec: TrialSpec, checkout: Checkout, environment: PythonEnviron
     }
     inside = replace(
         spec,
-        config=checkout.counterpart(spec.config),
+        config=spec.config and checkout.counterpart(spec.config),
+        script=spec.script
+        and replace(
+            spec.script, command=command_in(checkout, spec.script.command), before_start=Restorer(checkout)
+        ),
         folder=checkout.working_folder(),
         imports=imports,
         variables={**spec.variables, import_hook.VARIABLE: json.dumps(settings)},

@@ -88,8 +88,8 @@ def _report_missing_module(kind: type[BaseException], error: BaseException, at: 
 
 
 def _run_shadowed_sitecustomize() -> None:
-    others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    spec = PathFinder.find_spec(__name__, others)
+    # Only later ones: the probe's comes earlier, and has just run this one.
+    spec = PathFinder.find_spec(__name__, sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :])
     if spec and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))
 
@@ -97,4 +97,5 @@ def _run_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     _run_shadowed_sitecustomize()
     if VARIABLE in os.environ:
-        install()
+        # A script's own file is run, not imported.
+        install().log(os.path.abspath(path) for path in sys.argv[:1] if os.path.isfile(path))

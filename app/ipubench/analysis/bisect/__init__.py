@@ -1,0 +1,1 @@
+"""Find the commit that slowed a job down."""

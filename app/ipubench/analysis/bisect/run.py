@@ -1,0 +1,127 @@
+"""Run a bisection's gates, and keep their verdicts so that it can resume."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ipubench.analysis.bisect.commits import CommitRange
+from ipubench.analysis.bisect.search import Finding, Search, TimeIsUp, until_conclusive
+from ipubench.analysis.gate import revisions
+from ipubench.analysis.gate.run import GateOptions, gate_revisions
+from ipubench.analysis.records import Bisection, BisectState, BisectStep, Comparison
+from ipubench.config import config_files
+from ipubench.errors import InputError, RunError
+from ipubench.host.machine import cpu_name
+from ipubench.measure.files import write_whole
+from ipubench.measure.formatting import counted
+from ipubench.measure.records import read_record
+from ipubench.trials.trial import TrialError, TrialSpec
+
+_GATES_IN_BUDGET = 10
+"""One gate gets at most this part of the time. That is enough for 250 commits, even if each gate uses it all."""
+_MOST_LABELS = 100
+
+
+def bisect(specs: tuple[TrialSpec, TrialSpec], good: str, bad: str, options: GateOptions) -> Bisection:
+    repository = revisions.repository()
+    good, bad = revisions.commit(repository, good), revisions.commit(repository, bad)
+    commits = CommitRange(repository, good, bad)
+    gates = _SavedGates(repository, specs, options, _state_file(specs[0], good, bad, options))
+    try:
+        gates.must_run = True
+        overall = until_conclusive(gates, good, bad, options.threshold)[-1]
+    except TimeIsUp:
+        raise RunError("time ran out before --good and --bad were compared; raise --max-seconds") from None
+    gates.must_run = False
+    if overall.verdict == "regression":
+        finding = Search(commits, good, bad, overall, gates).run()
+    elif overall.verdict == "pass":
+        note = f"--bad is not {options.threshold:g}% slower than --good. For a smaller slowdown, lower --threshold."
+        finding = Finding("no_slowdown", [], notes=[note])
+    else:
+        finding = Finding("no_slowdown", [], notes=overall.notes)
+    if not gates.is_out_of_time:
+        gates.forget()
+    return Bisection(
+        outcome=finding.outcome,
+        commit=finding.candidates[0] if finding.outcome == "found" else None,
+        candidates=finding.candidates,
+        labels={commit: revisions.label(repository, commit) for commit in finding.candidates[:_MOST_LABELS]},
+        overall=overall,
+        confirmation=finding.confirmation,
+        steps=gates.steps,
+        notes=[*finding.notes, *gates.notes(), *(finding.confirmation.notes if finding.confirmation else ())],
+    )
+
+
+class _SavedGates:
+    """The search is a function of the verdicts, so it resumes by being given the saved ones again."""
+
+    def __init__(
+        self, repository: Path, specs: tuple[TrialSpec, TrialSpec], options: GateOptions, path: Path
+    ) -> None:
+        self.steps: list[BisectStep] = []
+        self.must_run = self.is_out_of_time = False
+        self._repository, self._specs, self._options, self._path = repository, specs, options, path
+        self._gate_seconds = (options.deadline - time.monotonic()) / _GATES_IN_BUDGET
+        self._saved: list[BisectStep] = []
+        with contextlib.suppress(InputError):  # there is none, or it is damaged and the search starts over
+            self._saved = list(read_record(path, BisectState).steps)
+        self._resumed = len(self._saved)
+
+    def run(self, base: str, commit: str, threshold: float, explain: bool = False) -> Comparison | None:
+        if self._saved and (self._saved[0].base, self._saved[0].commit) == (base, commit):
+            step = self._saved.pop(0)
+        else:
+            step, self._saved = self._measure(base, commit, threshold, explain), []
+        self.steps.append(step)
+        found = step.comparison
+        what = f"{found.verdict} {found.change_percent or 0:+.1f}%" if found else "does not run"
+        if not self._saved:
+            write_whole(self._path, BisectState(steps=self.steps).to_json())
+        self._options.log(f"{what} against {base[:7]}: {step.label}")
+        return found
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def notes(self) -> list[str]:
+        notes = [f"{step.label} was passed over: {step.error}" for step in self.steps if step.error]
+        if self._resumed:
+            notes.append(
+                f"The verdicts of {counted(self._resumed, 'gate')} came from an earlier, unfinished search."
+            )
+        return notes
+
+    def _measure(self, base: str, commit: str, threshold: float, explain: bool) -> BisectStep:
+        deadline = time.monotonic() + self._gate_seconds
+        if deadline > self._options.deadline:
+            self.is_out_of_time = True
+            raise TimeIsUp
+        options = replace(
+            self._options, threshold=threshold, deadline=deadline, explain=explain, log=lambda _: None
+        )
+        step = BisectStep(base=base, commit=commit, label=revisions.label(self._repository, commit))
+        try:
+            return step.model_copy(update={"comparison": gate_revisions(self._specs, base, commit, options)})
+        except TrialError as error:
+            if self.must_run:
+                raise
+            # A traceback names its cause last, and ipubench's own messages name it first.
+            lines = error.reason.splitlines()
+            cause = next((line for line in reversed(lines) if "Error" in line), lines[0]).strip()
+            return step.model_copy(update={"error": f"{error.name}: {cause}"})
+
+
+def _state_file(spec: TrialSpec, good: str, bad: str, options: GateOptions) -> Path:
+    """In the user's cache folder, because the working tree is never written to."""
+
+    files = [file.read_bytes() for file in config_files(spec.config)] if spec.config else []
+    search = good, bad, options.threshold, options.share, spec, files, cpu_name()
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "ipubench", f"bisect-{hashlib.sha256(ascii(search).encode()).hexdigest()[:16]}.json")

@@ -1,0 +1,112 @@
+"""The search itself: which gates to run, and what their verdicts show."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Protocol
+
+from ipubench.analysis.bisect.commits import CommitRange
+from ipubench.analysis.records import BisectOutcome, Comparison
+from ipubench.analysis.verdict import percent
+
+_TRIES = 2
+_NONE, _ALL = 0.25, 0.75
+"""A commit with less than the first share of the slowdown has none of it, and with more than the second all."""
+
+
+class Gates(Protocol):
+    def run(self, base: str, commit: str, threshold: float, explain: bool = False) -> Comparison | None:
+        """None if the commit does not run. Raises TimeIsUp."""
+
+
+class TimeIsUp(Exception):
+    pass
+
+
+@dataclass
+class Finding:
+    outcome: BisectOutcome
+    candidates: list[str]
+    confirmation: Comparison | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def until_conclusive(
+    gates: Gates, base: str, commit: str, threshold: float, explain: bool = False
+) -> list[Comparison]:
+    """An inconclusive gate is run again. The list is empty if the commit does not run."""
+    found: list[Comparison] = []
+    while len(found) < _TRIES and (not found or found[-1].verdict == "inconclusive"):
+        if not (one := gates.run(base, commit, threshold, explain)):
+            break
+        found.append(one)
+    return found
+
+
+class Search:
+    """Every commit is gated against the good revision, at half of the whole slowdown."""
+
+    def __init__(self, commits: CommitRange, good: str, bad: str, overall: Comparison, gates: Gates) -> None:
+        self._commits, self._start, self._gates = commits, good, gates
+        self._whole = _change(overall)
+        self._threshold = -percent(self._whole / 2)
+        self._good, self._bad = [good], bad
+        self._skipped: list[str] = []
+        self._shares = {bad: 1.0}
+        """How much of the slowdown each measured commit has."""
+
+    def run(self) -> Finding:
+        try:
+            while commit := self._commits.middle(self._good, self._bad, self._skipped):
+                self._judge(commit)
+            return self._confirm(self._commits.between(self._good, self._bad))
+        except TimeIsUp:
+            note = "Time ran out. Run the same command again to go on from here."
+            return Finding("unconfirmed", self._commits.between(self._good, self._bad), notes=[note])
+
+    def _judge(self, commit: str) -> None:
+        found = until_conclusive(self._gates, self._start, commit, self._threshold)
+        changes = [_change(one) for one in found if one.change_percent is not None]
+        if not changes:
+            self._skipped.append(commit)
+            return
+        self._shares[commit] = share = fmean(changes) / self._whole
+        # Where it stays inconclusive, the estimate decides. The last gate would expose a wrong turn.
+        if found[-1].verdict == "regression" or (found[-1].verdict == "inconclusive" and share > 0.5):
+            self._bad = commit
+        else:
+            self._good.append(commit)
+
+    def _confirm(self, suspects: list[str]) -> Finding:
+        parent, *other_parents = self._commits.parents[suspects[0]]
+        found = until_conclusive(self._gates, parent, self._bad, self._threshold, explain=True)
+        last = found[-1] if found else None
+        is_slower = last is not None and last.verdict == "regression"
+        if last and is_slower and len(suspects) > 1:
+            return Finding("ambiguous", suspects, last)
+        # Two measurements must agree that a part of the slowdown lies elsewhere.
+        has_partial = any(_NONE < share < _ALL for share in self._shares.values())
+        if last and is_slower and not (has_partial and _change(last) / self._whole < _ALL):
+            # A merge is also slower than its first parent if the other one was slow all along.
+            others = [
+                until_conclusive(self._gates, other, self._bad, self._threshold) for other in other_parents
+            ]
+            if not any(gates and gates[-1].verdict != "regression" for gates in others):
+                notes = ["It is a merge, and slower than each of its parents."] * bool(other_parents)
+                return Finding("found", suspects, last, notes)
+        if has_partial:
+            return Finding("spread", self._affected(), last)
+        note = "The last suspect was not shown to be slower than its parent. The machine may have been too noisy."
+        return Finding("unconfirmed", self._affected(), last, [note])
+
+    def _affected(self) -> list[str]:
+        """From the last commits with nearly none of the slowdown to the first with nearly all."""
+        clean = [commit for commit, share in self._shares.items() if share < _NONE / 2]
+        slow = (commit for commit, share in self._shares.items() if share > (1 + _ALL) / 2)
+        return min(filter(None, (self._commits.between(clean, commit) for commit in slow)), key=len)
+
+
+def _change(found: Comparison) -> float:
+    return math.log1p(max(found.change_percent or 0.0, -99.999) / 100)

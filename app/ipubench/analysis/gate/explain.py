@@ -1,0 +1,163 @@
+"""After a regression, profile both sides and find what changed most.
+
+Each profiler gets a fresh pair of processes that take turns, so that none of them distorts another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from ipubench.analysis.evidence import Evidence
+from ipubench.analysis.records import ExplanationRow
+from ipubench.measure.formatting import counted
+from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
+from ipubench.probe.costs import Cost, largest
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.trial import JobEnded, OutOfTime, TrialError, TrialSpec, total
+from ipubench.trials.turns import Round, rounds
+
+_SECONDS = {"phases": 1.0, "functions": 0.6, "operators": 0.3}
+"""Of steps on each side. torch's profiler takes several times as long again to sort its events."""
+_BLOCKS, _FEWEST_ROUNDS = 6, 4
+_BEYOND_NOISE_T = 2.6
+"""Student's 95% quantile for six blocks."""
+_SHARE_OF_ITSELF = 0.04
+"""Two processes of the same code differ by up to this in everything that they do."""
+_SHARE_OF_SLOWDOWN = 0.05
+_GROSS_RATIO = 1.5
+"""A rare stall falls in too few blocks for the t-test, so it must make its row this many times as long."""
+_STALLS_MATTER = 0.3
+
+
+@dataclass(frozen=True)
+class Explanation:
+    rows: Sequence[ExplanationRow] = ()
+    percent_by_kind: dict[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+
+def explain(runner: TrialRunner, specs: Sequence[TrialSpec], found: Evidence, deadline: float) -> Explanation:
+    assert found.estimate
+    long = [pair for pair in found.pairs if pair.is_long]
+    base = total([pair.base for pair in long or found.pairs])
+    step_seconds, samples = base.seconds / base.steps, base.samples / base.steps
+    slowdown = step_seconds * math.expm1(-found.estimate.mean)
+    # A stall must be met as often as the gate met it.
+    has_stalls = bool(long) and fmean(pair.stalls for pair in long) < _STALLS_MATTER * found.estimate.mean
+    covered = max(pair.other.steps for pair in long) if has_stalls else 0
+    workers = max(info.workers or 0 for info in found.pairs[-1].infos)
+    changes: dict[Any, tuple[Cost, Cost]] = {}
+    notes = []
+
+    def profile(name: str, sides: Sequence[TrialSpec]) -> None:
+        steps = max(
+            math.ceil(_SECONDS[name] / (step_seconds + slowdown)), _BLOCKS, covered * (name != "operators")
+        )
+        for before, after in _changes(_take(runner, sides, name, steps, deadline), samples, slowdown):
+            changes[after.key] = before, after
+
+    if runner.whole_runs:
+        return Explanation(
+            notes=["A job that is measured in whole runs is not profiled; `train --profile` does that."]
+        )
+    try:
+        profile("phases", specs)
+        waits_longer = any(after.name in ("loader_wait", "epoch_start") for _, after in changes.values())
+        profile("functions", specs)
+        profile("operators", specs)
+        if workers and (waits_longer or not any(key[0] != "phase" for key in changes)):
+            known = set(changes)
+            profile("functions", [_loading_in_process(spec) for spec in specs])
+            if set(changes) - known:
+                notes.append(
+                    f"The loader's functions were timed in one process. The job runs them in the background, in "
+                    f"{counted(workers, 'worker')}, so a step waits for only part of that time."
+                )
+    except OutOfTime:
+        notes.append(
+            "Time ran out before both sides were fully profiled; raise --max-seconds for an explanation."
+        )
+    except _TooOld:
+        notes.append("A side's ipubench is too old to be profiled, so there is no explanation.")
+    except TrialError as error:
+        notes.append(f"Profiling failed, so the explanation may be incomplete: {str(error).splitlines()[0]}")
+    if not changes and not notes:
+        notes.append("Both sides were profiled, but no single part changed by more than the noise.")
+    rows = [
+        ExplanationRow(
+            name=after.label,
+            kind=after.kind,
+            base_ms=1000 * before.seconds,
+            candidate_ms=1000 * after.seconds,
+        )
+        for before, after in largest(changes.values(), lambda both: both[1].kind, _size_of_change)
+    ]
+    kinds = dict.fromkeys(row.kind for row in rows)
+    sums = {kind: sum(row.change_ms for row in rows if row.kind == kind) / 1000 for kind in kinds}
+    # Profilers slow down what they watch, so a share can come out above the whole.
+    return Explanation(rows, {kind: min(max(100 * sums[kind] / slowdown, 0), 100) for kind in kinds}, notes)
+
+
+class _TooOld(Exception):
+    pass
+
+
+def _size_of_change(both: tuple[Cost, Cost]) -> float:
+    return abs(both[1].seconds - both[0].seconds)
+
+
+def _loading_in_process(spec: TrialSpec) -> TrialSpec:
+    if spec.script:
+        return replace(spec, script=replace(spec.script, loads_in_process=True))
+    return replace(spec, overrides={**spec.overrides, **LOADER_ALONE_IN_PROCESS})
+
+
+def _take(
+    runner: TrialRunner, specs: Sequence[TrialSpec], name: str, steps: int, deadline: float
+) -> list[Round]:
+    if time.monotonic() > deadline:
+        raise OutOfTime(specs[0].name, 0.0)
+    taken = []
+    with runner.open(specs, deadline) as (base, candidate), contextlib.suppress(JobEnded):
+        stride = max(base.stride, candidate.stride) if name == "phases" else 1
+        turn = stride * math.ceil(steps / (stride * _BLOCKS * (1 if name == "operators" else 4)))
+        steps = max(steps, _FEWEST_ROUNDS * turn)
+        for both in rounds(base, candidate, True, deadline, turn, (steps, steps), name):
+            if not all(one.costs for one in both):
+                raise _TooOld
+            taken.append(both)
+    return taken
+
+
+def _changes(taken: Sequence[Round], samples: float, slowdown: float) -> Iterator[tuple[Cost, Cost]]:
+    """The costs that differ beyond noise, in seconds for the `samples` of one of the base's steps."""
+    blocks = min(_BLOCKS, len(taken))
+    seconds: dict[Any, Any] = defaultdict(lambda: np.zeros((2, blocks)))
+    counts = np.zeros((2, blocks))
+    latest: dict[Any, Cost] = {}
+    for at, both in enumerate(taken):
+        for side, turn in enumerate(both):
+            counts[side, at * blocks // len(taken)] += turn.samples
+            for cost in turn.costs:
+                seconds[cost.key][side, at * blocks // len(taken)] += cost.seconds
+                if side or cost.key not in latest:  # the candidate's line is the one to look at
+                    latest[cost.key] = cost
+    for key, times in seconds.items():
+        before, after = samples * times.sum(axis=1) / counts.sum(axis=1)
+        by_block = samples * (times[1] / counts[1] - times[0] / counts[0])
+        error = by_block.std(ddof=1) / math.sqrt(blocks) if blocks > 1 else math.inf
+        change, smaller = abs(after - before), min(before, after)
+        is_gross = change > (_GROSS_RATIO - 1) * smaller and change > _STALLS_MATTER * slowdown
+        is_steady = change > max(
+            _BEYOND_NOISE_T * error, _SHARE_OF_ITSELF * smaller, _SHARE_OF_SLOWDOWN * slowdown
+        )
+        if is_gross or is_steady:
+            yield latest[key]._replace(seconds=float(before)), latest[key]._replace(seconds=float(after))

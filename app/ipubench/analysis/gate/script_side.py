@@ -1,0 +1,106 @@
+"""Point a script's command at one revision's checkout, and away from the user's own files."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Sequence
+
+from ipubench.analysis.gate.checkout import Checkout, unshared_paths
+from ipubench.errors import InputError
+from ipubench.trials.trial import TrialSpec
+
+_PYTHON = re.compile(r"python[\d.]*")
+_MOST_NAMED = 5
+
+
+def script_python(command: Sequence[str]) -> str:
+    """The interpreter that the command will most likely use."""
+    program = Path(os.path.abspath(shutil.which(command[0]) or command[0]))
+    if _PYTHON.fullmatch(program.name):
+        return str(program)
+    beside = [program.parent / "python"] if program.parent not in (Path("/bin"), Path("/usr/bin")) else []
+    return next(
+        filter(None, (shutil.which(str(name)) for name in (*beside, "python", "python3"))), sys.executable
+    )
+
+
+def with_python(spec: TrialSpec, python: str) -> TrialSpec:
+    """Run the script in that interpreter's environment, as if it had been activated."""
+    assert spec.script
+    program, *rest = spec.script.command
+    name, folder = os.path.basename(program), os.path.dirname(python)
+    program = python if _PYTHON.fullmatch(name) else shutil.which(name, path=folder) or program
+    return replace(
+        spec,
+        python=python,
+        script=replace(spec.script, command=[program, *rest]),
+        variables={**spec.variables, "PATH": os.pathsep.join([folder, os.environ.get("PATH", "")])},
+    )
+
+
+def shared_paths(names: Sequence[str], repository: Path) -> list[Path]:
+    """The arguments of --share, relative to the repository."""
+    paths = []
+    for name in names:
+        path = Path(os.path.abspath(os.path.expanduser(name)))
+        path = path.parent.resolve() / path.name  # the last part may be a link to data elsewhere
+        if not path.exists():
+            raise InputError(f"--share {name}: no such file or folder")
+        if repository not in path.parents:
+            raise InputError(
+                f"--share {name} is not inside the repository; a script reaches other files by their absolute paths"
+            )
+        paths.append(path.relative_to(repository))
+    return paths
+
+
+def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
+    """Absolute paths into the repository become the checkout's. Relative paths out of it keep their meaning."""
+    # Through a link, the shell may know the repository by another name.
+    inside = Path.cwd().resolve().relative_to(checkout.original)
+    by_shell = Path(os.environ.get("PWD", ".")).joinpath(*[".."] * len(inside.parts))
+    names = {str(checkout.original), *[os.path.abspath(by_shell)] * (by_shell.resolve() == checkout.original)}
+    repository = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, names))})(?![\w.-])")
+
+    def moved(word: str) -> str:
+        flag, equals, value = word.partition("=") if "=" in word else ("", "", word)
+        path = Path(os.path.abspath(value))
+        if "/" in value and os.path.exists(value) and any(map(_is_environment, path.parents)):
+            return f"{flag}{equals}{path}"
+        if (
+            value.startswith("..")
+            and checkout.original not in (path, *path.parents)
+            and os.path.exists(path.parent)
+        ):
+            return f"{flag}{equals}{path}"
+        return repository.sub(lambda _: str(checkout.root), word)
+
+    program = command[0] if "/" in command[0] else shutil.which(command[0]) or command[0]
+    return [moved(program), *map(moved, command[1:])]
+
+
+def sharing_hint(error: str, command: Sequence[str], checkout: Checkout) -> str:
+    """What to add to the message of a script that failed in a checkout."""
+    absent = [os.path.relpath(checkout.original / path) for path in unshared_paths(checkout)]
+    text = " ".join([error, *command])
+    named = [
+        path
+        for path in absent
+        if re.search(rf"\b{re.escape(Path(path).name.partition('.')[0] or path)}\b", text)
+    ]
+    if not absent:
+        return ""
+    shown = (named or absent)[:_MOST_NAMED]
+    return (
+        f"\nEach side runs in a temporary copy of its revision, which lacks {', '.join(shown)}. If the script "
+        f"reads such a path, add --share {shown[0]}; it can then write there too."
+    )
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir()

@@ -1,0 +1,40 @@
+"""Find the commit that slowed a job down, and say why."""
+
+from __future__ import annotations
+
+import argparse
+
+from ipubench.analysis.bisect.run import bisect
+from ipubench.analysis.gate.run import GateOptions
+from ipubench.cli import arguments as shared
+from ipubench.cli import outputs, sides, trials
+from ipubench.errors import Exit
+from ipubench.report import ci
+from ipubench.report.findings import of_bisection
+from ipubench.report.terminal import summary_lines
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--good", required=True, metavar="REV", help="a revision that is still fast")
+    parser.add_argument(
+        "--bad", default="HEAD", metavar="REV", help="a later one that is slow (default: HEAD)"
+    )
+    sides.add_arguments(parser, 1800)
+    shared.add_threshold(parser)
+    outputs.add_flag(parser)
+    outputs.add_flag(parser, "--markdown", outputs.MARKDOWN)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    specs = sides.specs_from(arguments)
+    outputs.check(trials.input_files(specs[0]), arguments.output, arguments.markdown)
+    with trials.budget(arguments) as (deadline, log):
+        options = GateOptions(arguments.threshold, deadline, log, share=arguments.share or ())
+        found = bisect(specs, arguments.good, arguments.bad, options)
+    summary = of_bisection(found)
+    outputs.publish(
+        summary_lines(summary),
+        (arguments.output, found.to_json),
+        (arguments.markdown, lambda: ci.markdown(summary)),
+    )
+    return Exit.OK if found.commit else Exit.INCONCLUSIVE

@@ -1,0 +1,42 @@
+"""Measure an unchanged training script: ipubench watch -- python train.py"""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+from ipubench.analysis.watch import DEFAULT_STEPS, watch
+from ipubench.cli import arguments as shared
+from ipubench.cli import outputs, scripts
+from ipubench.cli.progress import is_terminal, progress
+from ipubench.cli.signals import termination_as_interrupt
+from ipubench.errors import Exit, InputError
+from ipubench.report.terminal import note_lines, result_lines
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    scripts.add_arguments(parser, f"the weight updates to measure (default: {DEFAULT_STEPS})")
+    parser.add_argument(
+        "--timeout",
+        type=shared.number_between(0, math.inf),
+        default=900,
+        metavar="S",
+        help="give up if the script takes no step for this long (default: %(default)s)",
+    )
+    outputs.add_flag(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not arguments.script:
+        raise InputError("watch needs a command after --, as in `ipubench watch -- python train.py`")
+    spec = scripts.spec_from(arguments)
+    outputs.check((), arguments.output)
+    with termination_as_interrupt(), progress() as advance:
+
+        def progressed(steps: int, wanted: int) -> None:
+            if is_terminal():
+                advance(steps / wanted, f"step {steps}/{wanted}")
+
+        result = watch(spec, arguments.timeout, progressed)
+    outputs.publish([*result_lines(result), *note_lines(result.notes)], (arguments.output, result.to_json))
+    return Exit.OK
