@@ -12,7 +12,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,7 +24,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # as in the gate's trials; read
 import torch
 
 from benchmarks import gate_job
-from benchmarks.commands import ipubench
+from benchmarks.commands import git, ipubench
 from benchmarks.turns import Targets
 
 KINDS = {
@@ -106,18 +105,6 @@ def true_slowdown(constant: str, count: int, runs: int) -> float:
     gate_job.extra_work = work
     setattr(gate_job, constant, 0)
     return 100 * sum(added) / seconds
-
-
-def git(folder: Path, *words: str) -> None:
-    identity = (
-        "-c",
-        "user.name=benchmark",
-        "-c",
-        "user.email=benchmark@example.com",
-        "-c",
-        "commit.gpgsign=false",
-    )
-    subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True)
 
 
 def commit(folder: Path, branch: str, constant: str = "", count: int = 0) -> None:

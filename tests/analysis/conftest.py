@@ -8,6 +8,7 @@ from tests.analysis.repositories import CONFIG, new_repository, work
 def repo(cli, tmp_path, monkeypatch):
     folder = new_repository(tmp_path / "repo", {"bench.yaml": CONFIG, "work.py": work()})
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.5, 0.5))
     return folder
 

@@ -32,7 +32,7 @@ train_iterator: {batch_size: 1, num_workers: 1}
 train_dataset: {dtype: FLOAT32}
 benchmark: {backend: cpu, steps: 5}
 """
-GATE = "gate", "--base", "HEAD", "--config", "bench.yaml", "--threshold", "20"
+GATE = "gate", "--base", "HEAD", "--config", "bench.yaml", "--threshold", "20", "--no-explain"
 FAST, SLOW = 0.03, 0.15
 
 

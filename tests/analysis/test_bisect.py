@@ -1,0 +1,143 @@
+"""Bisection on real git histories. Most gates are simulated from a file that holds each commit's step time."""
+
+import json
+import math
+import random
+
+import pytest
+
+from ipubench.analysis.comparison import comparison, side
+from ipubench.analysis.verdict import Estimate
+from ipubench.trials.trial import TrialRunError
+from tests.analysis.repositories import SLOW, commit, git, snapshot, work, write
+
+BISECT = "bisect", "--good=good", "--config=bench.yaml"
+
+
+def grow(repo, changes):
+    """A commit for each change: a slowdown in per cent, `broken` or `mended`. Returns their hashes."""
+    hashes = []
+    for change in changes:
+        name = "-".join(git(repo, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split())
+        write(repo, {f"costs/{name}_{change}": ""})
+        commit(repo, f"change {change}")
+        hashes.append(git(repo, "rev-parse", "HEAD").strip())
+    return hashes
+
+
+@pytest.fixture
+def gates(repo, monkeypatch):
+    """The simulated gates that were run. Set `noise` for their standard error."""
+
+    class Gates(list):
+        noise, most, generator = 0.002, math.inf, random.Random(0)
+
+    def cost(revision, name):
+        changes = [
+            path.rpartition("_")[2] for path in git(repo, "ls-tree", "-r", "--name-only", revision).split()
+        ]
+        if changes.count("broken") > changes.count("mended"):
+            raise TrialRunError(name, "it failed\nSyntaxError: invalid syntax")
+        return sum(math.log1p(-int(change) / 100) for change in changes if change.isdigit())
+
+    def gate(specs, base, candidate, options):
+        if len(run) >= run.most:
+            raise KeyboardInterrupt
+        run.append(candidate)
+        mean = cost(candidate, "candidate") - cost(base, "base") + run.generator.gauss(0, run.noise)
+        estimate = Estimate(mean, 2 * run.noise, 3 * run.noise)
+        verdict = estimate.verdict(options.threshold, last=True)
+        rest = {"method": "turns", "pair_changes_percent": [], "differences": [], "notes": []}
+        return comparison(side(base, []), side(candidate, []), verdict, estimate, options.threshold, **rest)
+
+    run = Gates()
+    git(repo, "tag", "good")
+    monkeypatch.setattr("ipubench.analysis.bisect.run.gate_revisions", gate)
+    return run
+
+
+def test_the_culprit_is_found_past_a_broken_commit(cli, repo, gates):
+    hashes = grow(repo, [0] * 7 + ["broken", "mended", 0, 0, 10, 0, 0, 0, 0])
+    done = cli(*BISECT)
+    assert (done.code, done.json["commit"], done.json["candidates"]) == (0, hashes[11], [hashes[11]])
+    assert hashes[7] in gates and "SyntaxError" in done.out and len(gates) <= 8
+
+
+def test_noise_never_makes_it_name_a_wrong_commit(cli, repo, gates):
+    hashes = grow(repo, [0] * 5 + [10] + [0] * 6)
+    gates.noise = 0.02
+    named = [cli(*BISECT).json["commit"] for _ in range(20)]
+    assert set(named) <= {hashes[5], None} and named.count(hashes[5]) >= 12
+    assert len(gates) > 20 * 5.5  # inconclusive gates were run again
+
+
+def test_a_culprit_that_follows_a_broken_commit_cannot_be_told_from_it(cli, repo, gates):
+    hashes = grow(repo, [0, "broken", 10, "mended", 0])
+    done = cli(*BISECT)
+    assert (done.code, done.json["outcome"], done.json["commit"]) == (3, "ambiguous", None)
+    assert done.json["candidates"] == hashes[1:4]
+
+
+@pytest.mark.parametrize("slowdowns", [(4, 4, 4), (6, 0, 5), (2,) * 8])
+def test_a_spread_slowdown_names_no_commit(cli, repo, gates, slowdowns):
+    hashes = grow(repo, [0, 0, *slowdowns, 0, 0])
+    done = cli(*BISECT)
+    assert (done.code, done.json["outcome"], done.json["commit"]) == (3, "spread", None)
+    assert {one for one, size in zip(hashes[2:], slowdowns) if size} <= set(done.json["candidates"])
+    assert "spread over" in done.out
+
+
+@pytest.mark.parametrize("where", ["main", "branch", "merge"])
+def test_merges_are_followed(cli, repo, gates, where):
+    git(repo, "checkout", "-qb", "branch")
+    culprits = {"branch": grow(repo, [0, 10 * (where == "branch"), 0])[1]}
+    git(repo, "checkout", "-q", "main")
+    culprits["main"] = grow(repo, [0, 10 * (where == "main"), 0])[1]
+    git(repo, "merge", "-q", "--no-commit", "branch")
+    culprits["merge"] = grow(repo, [10 * (where == "merge"), 0])[0]
+    assert cli(*BISECT).json["commit"] == culprits[where]
+
+
+def test_it_first_confirms_the_slowdown(cli, repo, gates):
+    grow(repo, [0, 1, 0])
+    done = cli(*BISECT)
+    assert (done.code, done.json["outcome"], done.json["commit"], len(gates)) == (3, "no_slowdown", None, 1)
+
+
+def test_an_interrupted_search_resumes(cli, repo, gates, tmp_path):
+    hashes = grow(repo, [0] * 5 + [10, 0, 0])
+    gates.most = 3
+    assert cli(*BISECT).code == 130
+    gates.most = math.inf
+    done = cli(*BISECT)
+    assert done.json["commit"] == hashes[5] and len(gates) == len(done.json["steps"]) == 5
+    assert not list((tmp_path / "cache").rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--good=HEAD", "--bad=good"], "ancestor"),
+        (["--bad=good"], "same commit"),
+        (["--bad=no"], "not a revision"),
+    ],
+)
+def test_a_wrong_range_is_refused(cli, repo, gates, flags, message):
+    grow(repo, [0])
+    done = cli(*BISECT, *flags)
+    assert done.code == 2 and message in done.err and not gates
+
+
+@pytest.mark.slow
+def test_a_real_search_explains_the_culprit_and_leaves_the_tree_alone(cli, repo, tmp_path):
+    git(repo, "tag", "good")
+    for name, text in (("broken", "def ("), ("mended", work()), ("slow", work(compute=SLOW))):
+        write(repo, {"work.py": text})
+        commit(repo, name)
+    write(repo, {"work.py": "not committed"})
+    before = snapshot(repo)
+    done = cli(*BISECT, "--threshold=20", "--train_iterator.num_workers=0")
+    assert done.json["commit"] == git(repo, "rev-parse", "HEAD").strip()
+    assert "forward (work.py:" in done.out and snapshot(repo) == before
+    (tmp_path / "bisect.json").write_text(json.dumps(done.json))
+    assert cli("report", tmp_path / "bisect.json", "--output", tmp_path / "page.html").code == 0
