@@ -25,7 +25,7 @@ KINDS = {
     "with_ddp": (TORCHRUN, 5, 38, 5),
     "with_poptorch": ([], 8, 96, 8),
 }
-STEP_SECONDS, STEPS, ROUNDS = 0.02, 150, 4
+STEP_SECONDS, STEPS, ROUNDS = 0.02, 100, 7
 # Arithmetic fills each step up to 20 ms, and clears the caches as real work does. Only the time outside it is
 # compared, so the machine's drift hardly matters.
 COSTED = f"""\

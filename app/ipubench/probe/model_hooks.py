@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import warnings
+from itertools import islice
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
@@ -17,6 +18,8 @@ from .timeline import Timeline
 
 _MOST_OUTPUTS = 4
 """A loss nearly always depends on one of a model's first outputs; the rest are caches and hidden states."""
+_MOST_WAITING = 16
+"""A waiting output keeps its graph in memory."""
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
@@ -38,7 +41,12 @@ class ModelHooks:
         """Under autocast; None without."""
         self._timeline, self._updated = timeline, updated
         self._undo = contextlib.ExitStack()
-        self._any_module: Any = None
+        # The hook comes and goes in every step, where making a new handle each time would double the probe's cost.
+        handle = self._undo.enter_context(register_module_forward_pre_hook(self._before_forward))
+        self._hooks_on_all: Any = handle.hooks_dict_ref()
+        self._key = handle.id
+        self._outputs: list[tuple[Span, int, list[Any]]] = []
+        """The forward passes since the last other span that could be trained, with their autograd nodes."""
         self._forward: tuple[Span, Any] | None = None
         self._in_compiled_function = False
         self._trained_modules: set[int] = set()
@@ -48,8 +56,7 @@ class ModelHooks:
         self._unscaled_loss: Any = None
 
     def install(self) -> None:
-        self._timeline.before_span = self._end_forward
-        self._watch_modules()
+        self._timeline.before_span = self._before_span
         # The methods are looked up at each call, because `_hide_from_compiler` replaces them.
         self._undo.enter_context(register_optimizer_step_pre_hook(lambda one, *_: self._before_step(one)))
         self._undo.enter_context(register_optimizer_step_post_hook(lambda one, *_: self._end_update(one)))
@@ -68,27 +75,32 @@ class ModelHooks:
 
     def close(self) -> None:
         self._end_forward()
-        self._any_module.remove()
         self._undo.close()
 
-    def _watch_modules(self) -> None:
-        if self._any_module is None and not self._in_compiled_function:
-            self._any_module = register_module_forward_pre_hook(self._before_forward)
-
     def _begin_forward(self) -> Span:
-        if self._any_module:
-            self._any_module.remove()
-        self._any_module = None
+        self._hooks_on_all.pop(self._key, None)
+        if len(self._outputs) > _MOST_WAITING:
+            self._follow_outputs()
         return self._timeline.open("forward")
 
     def _end_forward(self) -> None:
-        """Also called where a `forward` method raised, or holds a training loop of its own."""
         if self._forward:
-            (span, handle), self._forward = self._forward, None
-            if handle:
-                handle.remove()
+            (span, module), self._forward = self._forward, None
+            if module is not None:
+                del module._forward_hooks[self._key]
             self._timeline.close(span)
-        self._watch_modules()
+        if not self._in_compiled_function:
+            self._hooks_on_all[self._key] = self._before_forward
+
+    def _before_span(self, kind: str) -> None:
+        if self._forward:  # a `forward` method raised, or holds a training loop of its own
+            self._end_forward()
+        if kind == "backward":
+            for span, module, _ in self._outputs:
+                self._was_trained(span, module)
+            self._outputs = []
+        elif self._outputs:
+            self._follow_outputs()
 
     def _before_forward(self, module: torch.nn.Module, _inputs: Any) -> None:
         if is_compiling() or not self._timeline.is_recording():
@@ -97,24 +109,29 @@ class ModelHooks:
         span.evaluating = not module.training and id(module) in self._trained_modules
         if module.training and not self._trained_modules:
             self.compute_dtype = self.compute_dtype or _autocast_dtype()
-        # Through the class, because scripted modules hide the method.
-        handle = torch.nn.Module.register_forward_hook(module, self._after_forward)
-        self._forward = span, handle
+        module._forward_hooks[self._key] = self._after_forward
+        self._forward = span, module
 
     def _after_forward(self, module: Any, _inputs: Any, output: Any) -> None:
         if self._forward:
-            span, key = self._forward[0], id(module)
-            is_training = getattr(module, "training", False)
-
-            def reached(_gradients: Any) -> None:
-                span.trained = True
-                if is_training:
-                    self._trained_modules.add(key)
-
-            for _, tensor in zip(range(_MOST_OUTPUTS), tensors_in(output)):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(reached)
+            tensors = [output] if type(output) is torch.Tensor else islice(tensors_in(output), _MOST_OUTPUTS)
+            if nodes := [tensor.grad_fn for tensor in tensors if tensor.requires_grad]:
+                self._outputs.append(
+                    (self._forward[0], id(module) if module is not None and module.training else 0, nodes)
+                )
         self._end_forward()
+
+    def _follow_outputs(self) -> None:
+        """No backward pass came right after these forward passes, so see whether a later one reaches them."""
+        outputs, self._outputs = self._outputs, []
+        for span, module, nodes in outputs:
+            for node in filter(None, nodes):
+                node.register_prehook(functools.partial(self._was_trained, span, module))
+
+    def _was_trained(self, span: Span, module: int, _gradients: Any = None) -> None:
+        span.trained = True
+        if module:
+            self._trained_modules.add(module)
 
     def _timed_backward(self, original: Any) -> Any:
         @functools.wraps(original)

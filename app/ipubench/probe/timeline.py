@@ -19,10 +19,11 @@ class Timeline:
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.before_span: Callable[[], None] = lambda: None
+        self.before_span: Callable[[str], None] = lambda kind: None
         """Called before any span but a forward pass's is opened."""
         self.at_next_span: Callable[[], None] | None = None
         self.is_on = True
+        self._thread = threading.main_thread().ident
         self._open: list[Span] = []
         self._stream: Any = None
         self._origin: tuple[Any, float] | None = None
@@ -33,18 +34,15 @@ class Timeline:
 
     def is_recording(self) -> bool:
         """Whether this call belongs to the training loop, and not to a loader or to a backward pass."""
-        return (
-            self.is_on
-            and self.innermost in (None, "optimizer", "forward")
-            and threading.current_thread() is threading.main_thread()
-        )
+        is_in_loop = not self._open or self._open[-1].kind in ("optimizer", "forward")
+        return self.is_on and is_in_loop and threading.get_ident() == self._thread
 
     def open(self, kind: str) -> Span:
         if self.at_next_span:
             call, self.at_next_span = self.at_next_span, None
             call()
         if kind != "forward":
-            self.before_span()
+            self.before_span(kind)
         if len(self.spans) > _MOST_SPANS:
             self.spans.clear()
         span = Span(kind, self.mark())
