@@ -1,11 +1,13 @@
 """Real commits in a user's repository: gating a script, explaining a slowdown, and bisecting.
 
-The repository holds `regressions_job.py`. A slowdown's size is set from the step time of a plain loop.
+The repository holds `regressions_job.py`. A slowdown's size is set from the unchanged job's step time.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 import random
 import subprocess
 import sys
@@ -47,8 +49,14 @@ def commit(folder: Path, source: str, message: str, config: str = CONFIG) -> str
     return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, text=True).strip()
 
 
-def slowed(cause: str, percent: float) -> str:
-    seconds = min(regressions_job.train(2) for _ in range(3)) * percent / (100 - percent)
+@functools.lru_cache(maxsize=None)
+def step_seconds(folder: Path, job: tuple[str, ...]) -> float:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # as in a gate
+    return ipubench("watch" if "--" in job else "train", *job, folder=folder)["step_time_percentiles"]["p50"]
+
+
+def slowed(folder: Path, cause: str, percent: float, *job: str) -> str:
+    seconds = step_seconds(folder, job) * percent / (100 - percent)
     return SOURCE.replace(f"{cause} = 0", f"{cause} = {seconds}")
 
 
@@ -58,7 +66,7 @@ def gate(folder: Path, cause: str, percent: float, *job: str) -> tuple[bool, boo
     if cause == "OPTIMIZER":
         commit(folder, SOURCE, cause, CONFIG.replace("momentum: 0", "momentum: 0.9, weight_decay: 0.01"))
     else:
-        commit(folder, slowed(cause, percent), cause)
+        commit(folder, slowed(folder, cause, percent, *job), cause)
     start = time.monotonic()
     found = ipubench("gate", "--base=base", *job, folder=folder)
     names = [row["name"] for row in found["explanation"]]
@@ -79,14 +87,14 @@ def script(folder: Path, tries: int, targets: Targets) -> None:
 
 
 def explain(folder: Path, _tries: int, targets: Targets) -> None:
-    found = [gate(folder, cause, 15, "--config=bench.yaml") for cause in CAUSES]
+    found = [gate(folder, cause, 10, "--config=bench.yaml") for cause in CAUSES]
     targets.at_least(f"causes among the first three rows, of {len(found)}", sum(one[1] for one in found), 5)
 
 
 def bisect_once(folder: Path, seed: int) -> tuple[str, dict[str, Any], float]:
     """The broken commit is the middle one, which a search meets first."""
     git(folder, "checkout", "-q", "--detach", "base")
-    broken, slow = COMMITS // 2 - 1, slowed("LAYER", 10)
+    broken, slow = COMMITS // 2 - 1, slowed(folder, "LAYER", 10, "--config=bench.yaml")
     culprit = random.Random(seed).choice([at for at in range(COMMITS) if at not in (broken, broken + 1)])
     hashes = [
         commit(folder, (slow if at >= culprit else SOURCE) + "def (\n" * (at == broken), f"commit {at}")

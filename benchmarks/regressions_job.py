@@ -83,16 +83,13 @@ class Classifier(nn.Module):
 
 
 def train(epochs):
-    """Returns the seconds of a step in the last epoch."""
     signals, model = Signals(), Classifier()
     optimizer = getattr(torch.optim, OPTIMIZER)(model.parameters(), 1e-3)
     for _ in range(epochs):
-        start = time.perf_counter()
         for batch in torch.utils.data.DataLoader(signals, BATCH, collate_fn=signals.collate_fn):
             optimizer.zero_grad()
             model(*batch).backward()
             optimizer.step()
-    return (time.perf_counter() - start) / STEPS_IN_EPOCH
 
 
 if __name__ == "__main__":

@@ -61,8 +61,18 @@ def explain(runner: TrialRunner, specs: Sequence[TrialSpec], found: Evidence, de
         steps = max(
             math.ceil(_SECONDS[name] / (step_seconds + slowdown)), _BLOCKS, covered * (name != "operators")
         )
-        for before, after in _changes(_take(runner, sides, name, steps, deadline), samples, slowdown):
-            changes[after.key] = before, after
+        # The speed of a large operator differs between processes, so a second pair must show the same change.
+        pairs = [_take(runner, sides, name, steps, deadline) for _ in range(2 if name == "operators" else 1)]
+        signs = [
+            {
+                (after.key, after.seconds > before.seconds)
+                for before, after in _changes(taken, samples, slowdown)
+            }
+            for taken in pairs
+        ]
+        for before, after in _changes([both for taken in pairs for both in taken], samples, slowdown):
+            if all((after.key, after.seconds > before.seconds) in seen for seen in signs):
+                changes[after.key] = before, after
 
     if runner.whole_runs:
         return Explanation(
