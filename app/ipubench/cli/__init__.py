@@ -91,7 +91,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ipubench",
-        description="Training throughput from one YAML file, on Graphcore IPUs, CUDA GPUs and CPUs.",
+        description="Training throughput of a YAML file or a script, on Graphcore IPUs, CUDA GPUs and CPUs.",
         epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"ipubench {__version__}")

@@ -62,7 +62,7 @@ class TunedForCpu(Tuned):
             return super().feed_forward(x, expand, activation, rate, out)
         hidden = x.flatten(0, 1) @ expand.weight.t()
         hidden += expand.bias
-        # WithDropout units before the activation leaves the backward pass with no mask to keep or apply.
+        # Dropping units before the activation leaves the backward pass with no mask to keep or apply.
         hidden.add_(dropout_mask(hidden, rate, ones_are="dropped"), alpha=_DROPPED)
         return torch.add(out.bias, activation(hidden) @ out.weight.t(), alpha=1 / (1 - rate)).view_as(x)
 
