@@ -1,5 +1,6 @@
 """Gating an unchanged script, on real repositories and processes."""
 
+import shutil
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from ipubench.analysis.gate.checkout import Restorer, check_out
 from ipubench.analysis.gate.script_side import command_in
 from tests.analysis.repositories import commit, new_repository, snapshot, write
+from tests.support import IPUBENCH, ROOT, Processes
 
 SCRIPT = """\
 import os, socket, time, torch
@@ -138,3 +140,19 @@ def test_a_command_s_paths_follow_the_revision(tmp_path, monkeypatch):
         f"{folder}-2",
         "a=1",
     ]
+
+
+@pytest.mark.slow
+def test_a_repository_s_own_ipubench_does_not_replace_the_probe(project):
+    shutil.copytree(
+        ROOT / "app/ipubench", project / "app/ipubench", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    session = project / "app/ipubench/probe/session.py"
+    whole = session.read_text()
+    session.write_text("raise SystemExit('an older probe')")
+    commit(project, "ipubench")
+    session.write_text(whole)
+    with Processes(project) as processes:
+        command = [*IPUBENCH, *GATE, "--", sys.executable, "-c", "import torch; print('reached the end')"]
+        code, output = processes.run(command, PYTHONPATH=str(project / "app"))
+    assert code == 2 and "reached the end" in output, output

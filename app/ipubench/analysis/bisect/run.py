@@ -23,7 +23,8 @@ from ipubench.measure.records import read_record
 from ipubench.trials.trial import TrialError, TrialSpec
 
 _GATES_IN_BUDGET = 10
-"""One gate gets at most this part of the time. That is enough for 250 commits, even if each gate uses it all."""
+"""One gate gets this part of the time. That is enough for 250 commits, even if each gate uses it all."""
+_LEAST_GATE_SECONDS = 90
 _MOST_LABELS = 100
 
 
@@ -68,7 +69,9 @@ class _SavedGates:
         self.steps: list[BisectStep] = []
         self.must_run = self.is_out_of_time = False
         self._repository, self._specs, self._options, self._path = repository, specs, options, path
-        self._gate_seconds = (options.deadline - time.monotonic()) / _GATES_IN_BUDGET
+        self._gate_seconds = max(
+            (options.deadline - time.monotonic()) / _GATES_IN_BUDGET, _LEAST_GATE_SECONDS
+        )
         self._saved: list[BisectStep] = []
         with contextlib.suppress(InputError):  # there is none, or it is damaged and the search starts over
             self._saved = list(read_record(path, BisectState).steps)
@@ -79,6 +82,10 @@ class _SavedGates:
             step = self._saved.pop(0)
         else:
             step, self._saved = self._measure(base, commit, threshold, explain), []
+            # A gate that the search's own deadline cut short shows nothing about its commit.
+            if time.monotonic() > self._options.deadline:
+                self.is_out_of_time = True
+                raise TimeIsUp
         self.steps.append(step)
         found = step.comparison
         what = f"{found.verdict} {found.change_percent or 0:+.1f}%" if found else "does not run"
@@ -99,10 +106,7 @@ class _SavedGates:
         return notes
 
     def _measure(self, base: str, commit: str, threshold: float, explain: bool) -> BisectStep:
-        deadline = time.monotonic() + self._gate_seconds
-        if deadline > self._options.deadline:
-            self.is_out_of_time = True
-            raise TimeIsUp
+        deadline = min(time.monotonic() + self._gate_seconds, self._options.deadline)
         options = replace(
             self._options, threshold=threshold, deadline=deadline, explain=explain, log=lambda _: None
         )

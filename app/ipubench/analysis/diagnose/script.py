@@ -70,11 +70,7 @@ def diagnose_script(spec: TrialSpec, deadline: float, log: Callable[[str], None]
     waits = normal.loader_seconds / normal.seconds
     fights = gain >= CLEARLY and gain * (1 - waits) >= CLEARLY and loading.loader.workers > 0
     return Diagnosis(
-        bottleneck="device"
-        if gain < CLEARLY
-        else "loader"
-        if waits > 0.5 or loading.loader.workers
-        else "balanced",
+        bottleneck="device" if gain < CLEARLY else "balanced" if fights and waits < 0.5 else "loader",
         rates=rates,
         perfect_loader_gain_percent=100 * (gain - 1),
         busy_cores={},

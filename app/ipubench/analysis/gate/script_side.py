@@ -70,7 +70,8 @@ def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
     def moved(word: str) -> str:
         flag, equals, value = word.partition("=") if "=" in word else ("", "", word)
         path = Path(os.path.abspath(value))
-        if "/" in value and os.path.exists(value) and any(map(_is_environment, path.parents)):
+        folders = set(path.parents) - {checkout.original, *checkout.original.parents}
+        if "/" in value and os.path.exists(value) and any(map(_is_environment, folders)):
             return f"{flag}{equals}{path}"
         if (
             value.startswith("..")

@@ -36,7 +36,8 @@ class RevisionFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if not (spec and spec.has_location and spec.origin):
+        # The probe is the gate's own, even where the repository is ipubench's.
+        if not (spec and spec.has_location and spec.origin) or name.startswith("_ipubench_probe"):
             return spec
         origin = self.redirect(spec.origin)
         if origin != spec.origin:
