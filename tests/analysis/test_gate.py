@@ -81,6 +81,7 @@ def test_a_candidate_that_crashes_is_neither_a_pass_nor_slower(cli, repo, comput
     assert done.code == 5 and "candidate" in done.err and cause in done.err and done.json is None
 
 
+@pytest.mark.slow
 def test_a_base_that_hangs_in_its_first_warm_up_is_a_failure(cli, repo):
     write_work(repo, compute=3600)
     commit(repo)

@@ -214,6 +214,7 @@ def test_sides_of_the_first_release_are_covered_and_pinned_too(cli, repo, few_pa
     assert done.json["change_percent"] < -30 and done.json["micro_batches_per_pass"] == 1
 
 
+@pytest.mark.slow
 def test_another_environment_is_used_and_its_packages_are_listed(cli, repo, tmp_path, few_pairs):
     pythons = []
     for side, version, delay in (("base", "1.0", FAST), ("candidate", "2.0", SLOW)):

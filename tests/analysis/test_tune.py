@@ -107,6 +107,7 @@ def cut_short(cli, tiny, monkeypatch):
     return lambda *flags: cli("tune", "--config", tiny, *workload("Numbers", "Linear"), *flags)
 
 
+@pytest.mark.slow
 def test_an_unfinished_search_is_unconfirmed_and_its_state_expires_with_the_models_speed(
     cut_short, monkeypatch
 ):
@@ -139,6 +140,7 @@ def test_a_damaged_state_is_refused_with_the_fix(cli, tiny, tmp_path, text):
     assert (tmp_path / "tiny.tuned.state").read_text() == text
 
 
+@pytest.mark.slow
 def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeypatch):
     def impatient(baseline, settings, **options):
         """Only the last trial gets a limit that a busy machine could exceed."""

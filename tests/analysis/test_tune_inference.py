@@ -108,6 +108,7 @@ def test_a_parameter_of_the_users_can_be_varied(cli, tiny, few_pairs):
     assert all(row["samples_per_sec"] for row in done.json["trials"])
 
 
+@pytest.mark.slow
 def test_diagnose_blames_a_slow_model(cli, tiny):
     found = cli("diagnose", "--config", tiny, *SLEEPER, f"--{BATCH}=32", "--max-seconds=60").json
     assert found["bottleneck"] == "device" and found["rates"]["device"] < 32 / 0.037

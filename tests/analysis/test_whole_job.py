@@ -15,6 +15,7 @@ def slow_workers(repo):
     commit(repo)
 
 
+@pytest.mark.slow
 def test_the_gate_counts_workers_that_start_again_each_epoch(cli, slow_workers):
     done = cli(*GATE, *EPOCHS, f"--candidate.{PERSISTENT}=false")
     assert (done.code, done.json["cause"]) == (1, "loader")
@@ -22,6 +23,7 @@ def test_the_gate_counts_workers_that_start_again_each_epoch(cli, slow_workers):
     assert "100 steps (1 epoch)" in done.out
 
 
+@pytest.mark.slow
 def test_diagnose_blames_the_loader_for_them(cli, slow_workers, monkeypatch):
     monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
     done = cli("diagnose", "--config=bench.yaml", *EPOCHS, f"--{PERSISTENT}=false", "--max-seconds=200")

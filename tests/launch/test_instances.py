@@ -79,6 +79,7 @@ def test_the_launchers_replicas_win_and_the_data_is_split_once(tiny, tmp_path, s
     assert result["straggler"] == 1 and "Instance 1" in output
 
 
+@pytest.mark.slow
 def test_a_stream_is_sharded(tiny, tmp_path):
     code, output, _ = launch(tmp_path, own_launcher(*train(tiny, *workload("Stream", "Linear"))), SEEN="seen")
     assert code == 0 and "Warning" not in output, output
@@ -95,6 +96,7 @@ def test_a_stream_is_sharded(tiny, tmp_path):
         pytest.param(mpiexec, "raise", marks=[needs_mpich, pytest.mark.slow]),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_instance_ends_the_job_and_is_named(tiny, tmp_path, launcher, fault):
     words = train(tiny, *workload("Numbers", "Faulty"), "--benchmark.timeout_seconds=5")
     code, output, result = launch(tmp_path, launcher(*words), FAULT=fault)

@@ -208,6 +208,7 @@ def test_remote_code_runs_only_when_asked(tmp_path):
     assert code == 0 and "for Model" in output and (tmp_path / "ran").exists(), output
 
 
+@pytest.mark.slow
 def test_no_network_gives_a_clear_message(tmp_path):
     with socket.socket() as closed, Processes(tmp_path) as processes:
         closed.bind(("127.0.0.1", 0))

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "results",
         nargs="+",
         metavar="RESULT",
-        help="JSON from train, check, gate, compare, bisect, diagnose or tune; or a folder",
+        help="JSON from train, watch, check, gate, compare, bisect, diagnose or tune; or a folder",
     )
     outputs.add_flag(parser, format=outputs.HTML, default="report.html")
     outputs.add_flag(parser, "--markdown", outputs.MARKDOWN)
@@ -41,8 +41,12 @@ def execute(arguments: argparse.Namespace) -> int:
     shown = summaries(all_series)
     if arguments.markdown and not shown:
         raise InputError("--markdown writes the history of `train` results, but none were given")
+    is_history = sum(isinstance(record, Result) for record in records.values()) > 1
     outputs.publish(
-        [*(line for summary in shown for line in summary_lines(summary)), *note_lines(notes)],
+        [
+            *(line for summary in (shown if is_history else ()) for line in summary_lines(summary)),
+            *note_lines(notes),
+        ],
         (arguments.output, lambda: page(named, all_series)),
         (arguments.markdown, lambda: "\n".join(map(ci.markdown, shown))),
     )

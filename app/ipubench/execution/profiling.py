@@ -31,7 +31,7 @@ def profile_steps(
     """`name` is `phases`, `functions` or `operators`. The last can also write a trace."""
     if name == "phases":
         return _by_phase(job, count)
-    profiler = FunctionProfiler() if name == "functions" else OperatorProfiler(with_modules=True)
+    profiler = FunctionProfiler() if name == "functions" else OperatorProfiler(True, job.model)
     steps = job.steps() if name == "functions" else _labelled_steps(job)
     profiler.start()
     try:

@@ -20,8 +20,9 @@ _NOT_OPERATORS = (_MODULE, "autograd::engine", "Optimizer.", "enumerate(", "step
 class OperatorProfiler:
     """A module is charged for its forward and backward pass, without its submodules."""
 
-    def __init__(self, with_modules: bool) -> None:
+    def __init__(self, with_modules: bool, model: torch.nn.Module | None = None) -> None:
         """Hooks would make a compiled model compile again, so it is profiled without modules."""
+        self._model = model
         self.profile = torch.profiler.profile()
         self._with_modules = with_modules
         self._paths: dict[int, str] = {}
@@ -31,7 +32,7 @@ class OperatorProfiler:
     def start(self) -> None:
         modules = _live_modules() if self._with_modules else []
         if modules and not any(map(_is_compiled, modules)):
-            self._paths = _paths_of(modules)
+            self._paths = _paths_of(list(self._model.modules()) if self._model is not None else modules)
             self._handles = [
                 register_module_forward_pre_hook(self._enter),
                 register_module_forward_hook(self._leave),
