@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ipubench.probe.spans import Span
@@ -70,6 +70,8 @@ class Loop:
     backwards=st.integers(1, 3),
     validation=st.sampled_from(["never", "each epoch", "after a step", "before the batch is used"]),
 )
+@example(batches=2, last=1, accumulation=1, ahead=2, backwards=1, validation="after a step")
+@example(batches=3, last=1, accumulation=2, ahead=2, backwards=1, validation="before the batch is used")
 def test_each_step_gets_the_samples_that_it_used(batches, last, accumulation, ahead, backwards, validation):
     loop = Loop()
     for _ in range(4):

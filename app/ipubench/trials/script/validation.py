@@ -19,7 +19,7 @@ class ValidationFinder:
     def flags(self, spans: Sequence[Span]) -> list[bool]:
         """For each of a step's spans, whether it belongs to a validation pass."""
         datasets = {span.epoch: span.dataset for span in spans if span.kind in LOADER_KINDS}
-        trained = _first_batch_was_trained_on(spans)
+        trained = _first_batch_was_trained_on(spans, self._training_datasets)
         ended = {span.epoch for span in spans if span.kind == "exhausted"}
         training = {epoch for epoch in datasets if self._is_training(epoch, datasets, trained, ended)}
         self._training_epochs |= training
@@ -55,18 +55,22 @@ class ValidationFinder:
         return is_replaced or epoch in self._previous_epochs
 
 
-def _first_batch_was_trained_on(spans: Sequence[Span]) -> dict[int, bool]:
+def _first_batch_was_trained_on(spans: Sequence[Span], training_datasets: set[int]) -> dict[int, bool]:
     """For each epoch that work followed in this step, whether the first such work led to a gradient."""
     found: dict[int, bool] = {}
-    latest: int | None = None
+    known = set(training_datasets)
+    latest: Span | None = None
     work: list[bool] = []
     for span in [*spans, None]:
         if span and span.kind not in LOADER_KINDS:
             work.append(span.trained or span.kind != "forward")
             continue
         if latest is not None and work:
-            found.setdefault(latest, any(work))
-        latest, work = span.epoch if span else None, []
+            # A short validation pass may be read ahead whole, and so may the training batch that follows it.
+            may_be_validation = latest.kind == "exhausted" and known and latest.dataset not in known
+            if found.setdefault(latest.epoch, work[0] if may_be_validation else any(work)):
+                known.add(latest.dataset)
+        latest, work = span, []
     return found
 
 
