@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import IPUBENCH, Processes
+from tests.support import IPUBENCH, ROOT, Processes
 
 SCRIPTS = Path(__file__).parent / "scripts"
 slow = pytest.mark.slow
@@ -136,7 +136,8 @@ def test_two_optimizers_and_skipped_updates_make_one_step_a_batch(watch):
     assert max(found["losses"]) < 100  # not the scaled ones
 
 
-def test_ipubench_s_loader_is_counted(watch):
+def test_ipubench_s_loader_is_counted(watch, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "app"))
     source = "from ipubench import DataLoader\n" + LOOP.format(epochs=100)
     found = watch(source, "--warmup-steps=0", "--steps=20").json
     assert (found["samples"], found["loader"]) == (74, "native")

@@ -10,7 +10,7 @@ import uuid
 from typing import Sequence
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from ipubench.errors import Exit, RunError
@@ -23,6 +23,8 @@ def launch_instances(count: int, arguments: Sequence[str]) -> int:
     os.environ.update(child_variables())
     # The launcher would log a long report of each failure, after the instance has already given the cause.
     logging.disable(logging.ERROR)
+    # In torch 2.0 this method raises for a signal that has no name, which loses the failure.
+    ProcessFailure.signal_name = lambda self: signal_name(-self.exitcode)  # type: ignore[method-assign]
     settings = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
