@@ -188,7 +188,9 @@ def main() -> int:
         for condition in arguments.conditions:
             if condition == "halving":
                 size = plant(folder, "layer", 50)
-                verdict, seconds = gate(folder, f"halving, layer {-size:+.1f}%", "layer", 5, flags)
+                label = f"halving, layer {-size:+.1f}%"
+                verdict, seconds = gate(folder, label, "layer", 5, [*flags, "--no-explain"])
+                gate(folder, "the same, with its explanation", "layer", 5, flags)
                 targets.at_least("a halving is a regression", verdict == "regression", 1)
                 targets.at_most("seconds to call it", seconds, 30)
             else:

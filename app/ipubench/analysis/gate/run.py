@@ -112,7 +112,7 @@ def gate(
         )
         why = Explanation()
         if options.explain and found.verdict == "regression":
-            options.log("profiling both sides")
+            options.log("this is a regression; profiling both sides to find its cause")
             why = explain(runner, source.specs, found, options.deadline)
     notes = [*why.notes]
     if any(side.validates for pair in found.pairs for side in pair.observed):
