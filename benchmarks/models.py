@@ -1,7 +1,8 @@
 """A Hugging Face model under ipubench, beside a bare hand-written loop and transformers' Trainer.
 
 All take turns on one model, a step at a time and in one process. They train with AdamW's fused kernel and clip
-the gradient. The bare loop has no loader: it repeats one batch.
+the gradient. The bare loop has no loader: it repeats one batch. ipubench's rate is the one that it reports, so it
+includes the loader, and not the setup that a run does once.
 
 python -m benchmarks.models [--rounds N] [--section.key VALUE ...]
 """
@@ -112,11 +113,12 @@ def measure(task, overrides, rounds):
 
         def ours():
             with contextlib.redirect_stdout(io.StringIO()):
-                run_steps(job, 3, 1, display)
+                return samples / run_steps(job, 3, 1, display).steps[0].seconds
 
+        ours()
         if task == "inference":
             bare = torch.inference_mode()(lambda: model(**batch).logits)
-            return take_turns({OURS: timed(ours, samples), BARE: timed(bare, samples)}, 3 * rounds)
+            return take_turns({OURS: ours, BARE: timed(bare, samples)}, 3 * rounds)
         optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
 
         def bare():
@@ -125,7 +127,7 @@ def measure(task, overrides, rounds):
             optimizer.step()
             optimizer.zero_grad()
 
-        return with_trainer(job, model, {OURS: timed(ours, samples), BARE: timed(bare, samples)}, rounds)
+        return with_trainer(job, model, {OURS: ours, BARE: timed(bare, samples)}, rounds)
 
 
 def main():
