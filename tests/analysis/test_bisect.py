@@ -27,7 +27,7 @@ def grow(repo, changes):
 
 @pytest.fixture
 def gates(repo, monkeypatch):
-    """The simulated gates that were run. Set `noise` for their standard error."""
+    """The simulated gates that were run. `noise` is their standard error, and `errors` shift the first ones."""
 
     class Gates(list):
         noise, most, generator = 0.002, math.inf, random.Random(0)
@@ -44,13 +44,15 @@ def gates(repo, monkeypatch):
         if len(run) >= run.most:
             raise KeyboardInterrupt
         run.append(candidate)
-        mean = cost(candidate, "candidate") - cost(base, "base") + run.generator.gauss(0, run.noise)
+        error = run.errors.pop(0) if run.errors else 0
+        mean = cost(candidate, "candidate") - cost(base, "base") + run.generator.gauss(error, run.noise)
         estimate = Estimate(mean, 2 * run.noise, 3 * run.noise)
         verdict = estimate.verdict(options.threshold, last=True)
         rest = {"method": "turns", "pair_changes_percent": [], "differences": [], "notes": []}
         return comparison(side(base, []), side(candidate, []), verdict, estimate, options.threshold, **rest)
 
     run = Gates()
+    run.errors = []
     git(repo, "tag", "good")
     monkeypatch.setattr("ipubench.analysis.bisect.run.gate_revisions", gate)
     return run
@@ -69,6 +71,13 @@ def test_noise_never_makes_it_name_a_wrong_commit(cli, repo, gates):
     named = [cli(*BISECT).json["commit"] for _ in range(20)]
     assert set(named) <= {hashes[5], None} and named.count(hashes[5]) >= 12
     assert len(gates) > 20 * 5.5  # inconclusive gates were run again
+
+
+def test_an_overestimated_slowdown_is_not_called_spread(cli, repo, gates):
+    hashes = grow(repo, [0, 0, 10, 0, 0])
+    gates.errors = [-0.05]
+    done = cli(*BISECT)
+    assert (done.json["outcome"], done.json["commit"]) == ("found", hashes[2])
 
 
 def test_a_culprit_that_follows_a_broken_commit_cannot_be_told_from_it(cli, repo, gates):

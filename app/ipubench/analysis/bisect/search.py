@@ -49,7 +49,7 @@ class Search:
     """Every commit is gated against the good revision, at half of the whole slowdown."""
 
     def __init__(self, commits: CommitRange, good: str, bad: str, overall: Comparison, gates: Gates) -> None:
-        self._commits, self._start, self._gates = commits, good, gates
+        self._commits, self._start, self._end, self._gates = commits, good, bad, gates
         self._whole = _change(overall)
         self._threshold = -percent(self._whole / 2)
         self._good, self._bad = [good], bad
@@ -86,20 +86,32 @@ class Search:
         is_slower = last is not None and last.verdict == "regression"
         if last and is_slower and len(suspects) > 1:
             return Finding("ambiguous", suspects, last)
-        # Two measurements must agree that a part of the slowdown lies elsewhere.
+        # Noise alone can make a commit seem to have only a part of the slowdown, so a gate must find the rest.
         has_partial = any(_NONE < share < _ALL for share in self._shares.values())
-        if last and is_slower and not (has_partial and _change(last) / self._whole < _ALL):
+        seems_spread = has_partial and not (last and _change(last) / self._whole >= _ALL)
+        rest = self._gate_the_rest(parent) if seems_spread else None
+        if rest and rest.verdict == "regression":
+            return Finding("spread", self._affected(), last)
+        if is_slower:
             # A merge is also slower than its first parent if the other one was slow all along.
             others = [
                 until_conclusive(self._gates, other, self._bad, self._threshold) for other in other_parents
             ]
             if not any(gates and gates[-1].verdict != "regression" for gates in others):
                 notes = ["It is a merge, and slower than each of its parents."] * bool(other_parents)
+                if rest and rest.verdict == "inconclusive":
+                    notes.append("Other commits may hold a part of the slowdown.")
                 return Finding("found", suspects, last, notes)
-        if has_partial:
-            return Finding("spread", self._affected(), last)
         note = "The last suspect was not shown to be slower than its parent. The machine may have been too noisy."
         return Finding("unconfirmed", self._affected(), last, [note])
+
+    def _gate_the_rest(self, parent: str) -> Comparison | None:
+        """Gate the commits before the suspect or those after it, whichever seem to hold more of the slowdown."""
+        share, base, commit = max(
+            (self._shares.get(parent, 0.0), self._start, parent),
+            (1 - self._shares[self._bad], self._bad, self._end),
+        )
+        return self._gates.run(base, commit, -percent(self._whole * _NONE)) if share > 0 else None
 
     def _affected(self) -> list[str]:
         """From the last commits with nearly none of the slowdown to the first with nearly all."""
