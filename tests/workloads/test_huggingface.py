@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+import torch
 
 from ipubench import load_config
 from ipubench.execution.flops import can_count_flops
@@ -126,6 +127,15 @@ def test_the_bundled_cuts_on_the_ipu_stand_in(cli, sdk, config, params, ipus, ta
     executor = sdk.executors[-1]
     assert done.json["backend"] == "ipu" and executor.trace.ipus == ipus
     assert executor.model.model.config._attn_implementation == "eager"
+
+
+def test_whisper_trains_the_same_with_and_without_onednn(cli, monkeypatch):
+    """Before torch 2.2, oneDNN's GELU gives wrong gradients for Whisper's convolutions."""
+    words = flags(*SMALL["WhisperForConditionalGeneration"])
+    done = cli("train", *words)
+    assert done.code == 0, done.err
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert done.json["losses"] == pytest.approx(cli("train", *words).json["losses"], rel=1e-5)
 
 
 def test_inputs_and_weights_follow_the_seed(cli):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ipubench.errors import InputError
-from ipubench.workloads.huggingface.architecture import Architecture
+from ipubench.workloads.huggingface.architecture import Architecture, Head
 from ipubench.workloads.huggingface.model_config import KEY, import_transformers
 
 
@@ -32,9 +32,20 @@ def build_model(
     if getattr(model, "loss_type", "") is None and architecture.head.value == "CausalLM":
         # This is transformers' fallback too, but it would print a warning.
         model.loss_type = "ForCausalLM"
+    if architecture.head is Head.WHISPER and trains and eager and torch.__version__ < "2.2":
+        model.get_encoder().conv2.register_forward_hook(_with_channels_last)
     model.register_forward_hook(_loss if trains else _logits)
     built: torch.nn.Module = model.float()
     return built
+
+
+def _with_channels_last(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    """The same values, in a layout that keeps the GELU after this convolution away from oneDNN.
+
+    Whisper permutes that GELU's output. Before torch 2.2, oneDNN's backward pass returns uninitialised memory for a
+    permuted gradient.
+    """
+    return output.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _loss(_model: Any, _inputs: Any, output: Any) -> Any:
