@@ -171,6 +171,7 @@ except TypeError as error:
 
 
 @pytest.mark.skipif(importlib.util.find_spec("tensorflow") is None, reason="needs tensorflow")
+@pytest.mark.slow
 def test_tensorflow_samples_collate_to_tensorflow_tensors():
     # In its own interpreter: TensorFlow's threads would endanger every later fork of this one.
     output, errors = start_script(TENSORFLOW).communicate(timeout=200)

@@ -114,6 +114,7 @@ def is_shuffled(case):
 
 
 @needs("lightning")
+@pytest.mark.slow
 def test_lightning_and_fabric_on_two_ranks(tmp_path):
     results = launch("lightning_script", 2, tmp_path)
     for way in "trainer", "hook", "fabric":
@@ -150,6 +151,7 @@ def test_lightning_on_one_device(tmp_path):
 
 
 @needs("accelerate", "transformers")
+@pytest.mark.slow
 def test_accelerate_and_transformers_on_two_ranks(tmp_path):
     results = launch("accelerate_script", 2, tmp_path)
     for way in "plain", "fast":
