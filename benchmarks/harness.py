@@ -1,7 +1,7 @@
 """What `train` costs beyond its step: its loop, loader and progress lines against a bare loop.
 
 Both drive one backend in one process, step by step in turns, since the cost is far below what two
-processes differ by.
+processes differ by. `train`'s steps are those of one run, so what a run sets up once is not charged to each step.
 """
 
 from __future__ import annotations
@@ -11,14 +11,36 @@ import io
 import sys
 import time
 
-from benchmarks.turns import Targets, ratio, take_turns
+from benchmarks.turns import Targets, ratio
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
 from ipubench.execution.measurement import run_steps
+from ipubench.execution.observer import Observer
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200
+
+
+class BareStepBetween(Observer):
+    """After each of `train`'s steps and its progress line, takes one bare step."""
+
+    def __init__(self, job, display):
+        self.job, self.display = job, display
+        self.batch = job.executor.make_resident(next(job.batches))
+        self.rates = {"bare loop": [], "train": []}
+        self.turn_start = time.perf_counter()
+
+    def stepped(self, *step):
+        self.display.stepped(*step)
+        self.end_turn("train")
+        self.job.executor.step(self.batch)
+        self.job.executor.finish()
+        self.end_turn("bare loop")
+
+    def end_turn(self, name):
+        start, self.turn_start = self.turn_start, time.perf_counter()
+        self.rates[name].append(self.job.plan.samples_per_step / (self.turn_start - start))
 
 
 def main() -> int:
@@ -26,26 +48,11 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         display = Display(config, stack)
         job = stack.enter_context(assemble(config, display))
-        backend = job.executor
-        assert backend is not None
-        batch = backend.make_resident(next(job.batches))
-
-        def bare() -> float:
-            start = time.perf_counter()
-            backend.step(batch)
-            backend.finish()
-            return job.plan.samples_per_step / (time.perf_counter() - start)
-
-        def harnessed() -> float:
-            with contextlib.redirect_stdout(io.StringIO()):
-                start = time.perf_counter()
-                run_steps(job, 3, 1, display)
-                return job.plan.samples_per_step / (time.perf_counter() - start)
-
-        bare()
-        rates = take_turns({"bare loop": bare, "train": harnessed}, ROUNDS)
+        turns = BareStepBetween(job, display)
+        with contextlib.redirect_stdout(io.StringIO()):
+            run_steps(job, 3, ROUNDS, turns)
     targets = Targets()
-    targets.at_most("cost of the harness, %", 100 * (ratio(rates, "bare loop", "train") - 1), 1)
+    targets.at_most("cost of the harness, %", 100 * (ratio(turns.rates, "bare loop", "train") - 1), 1)
     return targets.exit_code
 
 
