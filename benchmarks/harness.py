@@ -11,7 +11,7 @@ import io
 import sys
 import time
 
-from benchmarks.turns import Targets, ratio
+from benchmarks.turns import Targets, print_rates, ratio
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.execution.assembly import assemble
@@ -51,6 +51,7 @@ def main() -> int:
         turns = BareStepBetween(job, display)
         with contextlib.redirect_stdout(io.StringIO()):
             run_steps(job, 3, ROUNDS, turns)
+    print_rates(turns.rates)
     targets = Targets()
     targets.at_most("cost of the harness, %", 100 * (ratio(turns.rates, "bare loop", "train") - 1), 1)
     return targets.exit_code

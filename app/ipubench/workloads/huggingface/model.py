@@ -29,7 +29,7 @@ def build_model(
         raise InputError(
             f"{KEY}: {architecture.class_name} cannot be built from this config and workload.params: {error}"
         ) from error
-    if getattr(model, "loss_type", "") is None and architecture.head.value == "CausalLM":
+    if getattr(model, "loss_type", "") is None and architecture.head is Head.CAUSAL_LM:
         # This is transformers' fallback too, but it would print a warning.
         model.loss_type = "ForCausalLM"
     if architecture.head is Head.WHISPER and trains and eager and torch.__version__ < "2.2":
