@@ -14,9 +14,9 @@ import time
 from benchmarks.turns import Targets, print_rates, ratio
 from ipubench import load_config
 from ipubench.cli.train import Display
-from ipubench.execution.assembly import assemble
-from ipubench.execution.measurement import run_steps
-from ipubench.execution.observer import Observer
+from ipubench.jobs.config.assembly import assemble
+from ipubench.jobs.config.measurement import run_steps
+from ipubench.jobs.config.observer import Observer
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
 ROUNDS = 1200

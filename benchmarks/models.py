@@ -23,9 +23,9 @@ from benchmarks.turns import Targets, print_rates, ratio, take_turns
 from ipubench import load_config
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.train import Display
-from ipubench.execution.assembly import assemble
-from ipubench.execution.measurement import run_steps
 from ipubench.host.machine import cpu_name
+from ipubench.jobs.config.assembly import assemble
+from ipubench.jobs.config.measurement import run_steps
 
 OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"
 # BERT-mini. The smaller the model, the more a harness's cost shows.

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ipubench.execution.runner import run
+    from ipubench.jobs.config.runner import run
     from ipubench.loader import DataLoader, DataLoaderBuilder
     from ipubench.workloads import load_config
     from ipubench.workloads.conformer.synthetic import GenerateDataset
@@ -20,7 +20,7 @@ _HOMES = {
     "DataLoaderBuilder": "loader",
     "GenerateDataset": "workloads.conformer.synthetic",
     "load_config": "workloads",
-    "run": "execution.runner",
+    "run": "jobs.config.runner",
 }
 
 

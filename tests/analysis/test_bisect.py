@@ -8,7 +8,7 @@ import pytest
 
 from ipubench.analysis.comparison import comparison, side
 from ipubench.analysis.verdict import Estimate
-from ipubench.trials.trial import TrialRunError
+from ipubench.jobs.trial import TrialRunError
 from tests.analysis.repositories import SLOW, commit, git, snapshot, work, write
 
 BISECT = "bisect", "--good=good", "--config=bench.yaml"

@@ -8,9 +8,9 @@ from ipubench import load_config
 from ipubench.analysis.diagnose.advice import Measurements, advise
 from ipubench.analysis.diagnose.run import _variant
 from ipubench.backends.registry import backend_named
-from ipubench.execution.assembly import keeps_freed_memory
+from ipubench.jobs.config.assembly import keeps_freed_memory
+from ipubench.jobs.trial import TrialSpec
 from ipubench.report.findings import of_diagnosis
-from ipubench.trials.trial import TrialSpec
 from tests.support import workload
 
 WORKERS = "train_iterator.num_workers"

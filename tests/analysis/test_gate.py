@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from ipubench.measure import planted
+from ipubench.jobs.config import planted
+from ipubench.jobs.trial import Turn
 from ipubench.trials.pairs import FreshPairs
-from ipubench.trials.trial import Turn
 from ipubench.trials.turns import Pair
 from tests.analysis.repositories import CONFIG, GATE, SLOW, commit, git, snapshot, work, write, write_work
 from tests.support import IPUBENCH, Processes

@@ -15,7 +15,7 @@ from ipubench.analysis.gate.checkout import changed_files, check_out
 from ipubench.analysis.gate.environment import PythonEnvironment
 from ipubench.analysis.gate.sides import prepare_side
 from ipubench.errors import InputError
-from ipubench.trials.trial import TrialSpec
+from ipubench.jobs.trial import TrialSpec
 from tests.analysis.repositories import (
     CONFIG,
     FAST,
@@ -191,7 +191,7 @@ def test_a_folder_on_the_path_is_swapped_even_if_the_server_has_loaded_its_modul
 
 def test_in_its_own_repository_each_side_runs_its_own_ipubench(cli, repo):
     shutil.copytree(ROOT / "app", repo / "app", ignore=shutil.ignore_patterns("__pycache__"))
-    protocol = repo / "app/ipubench/trials/protocol.py"
+    protocol = repo / "app/ipubench/jobs/config/trial_protocol.py"
     current = protocol.read_text()
     protocol.write_text(current.replace("PROTOCOL = 1", "PROTOCOL = 0"))
     commit(repo)

@@ -14,7 +14,7 @@ from ipubench.analysis.tune.run import judge
 from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
 from ipubench.analysis.tune.state import SavedSearch
 from ipubench.analysis.verdict import Estimate
-from ipubench.trials.trial import OutOfTime
+from ipubench.jobs.trial import OutOfTime
 from tests.analysis.repositories import write_work
 from tests.support import IPUBENCH, Processes, read_until, workload
 

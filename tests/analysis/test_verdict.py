@@ -10,7 +10,7 @@ import pytest
 
 from ipubench.analysis.evidence import until_clear
 from ipubench.analysis.verdict import RISK, Estimate, sequential_estimate
-from ipubench.trials.trial import Turn
+from ipubench.jobs.trial import Turn
 from ipubench.trials.turns import Pair
 
 THRESHOLD = 3

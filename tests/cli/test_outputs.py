@@ -11,8 +11,8 @@ import pytest
 from ipubench.analysis.records import Tuning
 from ipubench.cli import outputs
 from ipubench.errors import InputError, RunError
-from ipubench.measure.records import read_record
 from ipubench.report.ci import trials_csv
+from ipubench.results.records import read_record
 from tests.analysis.stored import store
 from tests.support import IPUBENCH, ROOT, Processes
 

@@ -8,8 +8,8 @@ import pytest
 
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import defer_ignored_interrupts
-from ipubench.trials.client import LiveTrial
-from ipubench.trials.trial import TrialSpec
+from ipubench.jobs.config.client import LiveTrial
+from ipubench.jobs.trial import TrialSpec
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it ignores.

@@ -10,7 +10,7 @@ from ipubench import load_config
 from ipubench.backends.registry import backend_named
 from ipubench.config.fields import Mark
 from ipubench.errors import InputError
-from ipubench.execution.effects import without_effect
+from ipubench.jobs.config.effects import without_effect
 from ipubench.workloads.registry import config_schema
 
 KEYS = config_schema().all_keys()

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipubench.analysis.records import TrialRow, Tuning
-from ipubench.measure.formatting import number
-from ipubench.measure.records import read_record
-from ipubench.measure.result import Result
 from ipubench.report import ci
 from ipubench.report.figures import result_rows
 from ipubench.report.findings import Summary
+from ipubench.results.formatting import number
+from ipubench.results.records import read_record
+from ipubench.results.result import Result
 from tests.analysis.stored import store
 from tests.support import ROOT
 

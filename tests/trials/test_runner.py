@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from ipubench.errors import RunError
+from ipubench.jobs.trial import OutOfTime, TrialSpec
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, TrialSpec
 
 
 def test_trials_are_fresh_children_of_one_server_and_leave_nothing(tiny):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ipubench.jobs.trial import TrialInfo, Turn, total
 from ipubench.trials.coverage import steps_to_cover, with_untimed_stalls
-from ipubench.trials.trial import TrialInfo, Turn, total
 from ipubench.trials.turns import Pair, rounds
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ipubench import load_config
-from ipubench.execution.flops import can_count_flops
+from ipubench.jobs.config.flops import can_count_flops
 from ipubench.launch.rank import RankInfo
 from ipubench.workloads.registry import select
 from tests.support import IPUBENCH, Processes, workload

@@ -11,9 +11,9 @@ from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison
 from ipubench.analysis.verdict import RISK, Estimate
 from ipubench.config import flatten
-from ipubench.measure.result import Result
-from ipubench.measure.statistics import relative_error, t_quantile
-from ipubench.trials.trial import KEPT_LOSSES, Observed, Turn
+from ipubench.jobs.trial import KEPT_LOSSES, Observed, Turn
+from ipubench.results.result import Result
+from ipubench.results.statistics import relative_error, t_quantile
 from ipubench.workloads.registry import all_workloads
 
 _WORKLOAD_KEYS = (

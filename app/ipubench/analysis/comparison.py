@@ -9,7 +9,7 @@ from ipubench.analysis.records import Comparison, Coverage, Side, Verdict
 from ipubench.analysis.verdict import Estimate, percent
 from ipubench.config import flatten
 from ipubench.config.dotted import is_param
-from ipubench.trials.trial import TrialInfo, Turn, total
+from ipubench.jobs.trial import TrialInfo, Turn, total
 
 
 def side(label: str, runs: Sequence[Turn]) -> Side:

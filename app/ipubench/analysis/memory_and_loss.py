@@ -8,7 +8,7 @@ from statistics import fmean, median
 from typing import Literal, Sequence
 
 from ipubench.analysis.records import Comparison, LossChange, MemoryChange
-from ipubench.trials.trial import Observed
+from ipubench.jobs.trial import Observed
 
 _ROUNDING_PERCENT = 1e-3
 """About what FLOAT32 sums in another order do to a loss within twenty steps."""

@@ -6,9 +6,9 @@ from typing import Any, Dict, List, Literal, Optional, Tuple
 
 from pydantic import Field
 
-from ipubench.measure.records import Part, Record
-from ipubench.measure.statistics import Percentiles
 from ipubench.probe.costs import CostKind
+from ipubench.results.records import Part, Record
+from ipubench.results.statistics import Percentiles
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
 BisectOutcome = Literal["found", "spread", "ambiguous", "no_slowdown", "unconfirmed"]

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from ipubench.analysis.records import Verdict
-from ipubench.measure.statistics import t_quantile
+from ipubench.results.statistics import t_quantile
 
 RISK = 0.05
 # Alpha spending: a check after every pair uses the first of each of these two-sided levels, and the check when

@@ -17,10 +17,10 @@ from ipubench.cli.outputs import Output
 from ipubench.cli.signals import defer_ignored_interrupts, signal_of
 from ipubench.cli.streams import GuardedStream, guarded_streams
 from ipubench.errors import Exit, InputError, RunError
+from ipubench.jobs.config.trial_protocol import report_to_parent
 from ipubench.launch.children import follow_parent
 from ipubench.launch.rank import error_prefix
-from ipubench.measure.files import descriptor_of
-from ipubench.trials.protocol import report_to_parent
+from ipubench.results.files import descriptor_of
 from ipubench.workloads.registry import config_schema
 
 _COMMANDS = (train, watch, plan, check, gate, bisect, compare, report, diagnose, tune)

@@ -9,7 +9,7 @@ from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
 from ipubench.config import config_files
 from ipubench.errors import Exit, InputError
-from ipubench.execution.preflight import under_launcher
+from ipubench.jobs.config.preflight import under_launcher
 from ipubench.launch.rank import find_rank
 from ipubench.report.check import check_lines
 from ipubench.workloads import load_config
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     rank = find_rank()
     config, _ = under_launcher(load_config(arguments.config, arguments.overrides), rank)
     outputs.check(config_files(arguments.config), arguments.output)
-    from ipubench.analysis.check import check
+    from ipubench.jobs.config.check import check
 
     found = check(config, rank, arguments.ipus)
     if rank.index == 0:

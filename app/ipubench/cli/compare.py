@@ -7,8 +7,8 @@ import argparse
 from ipubench.analysis.compare import compare
 from ipubench.cli import arguments as shared
 from ipubench.cli import verdicts
-from ipubench.measure.records import read_records
-from ipubench.measure.result import Result
+from ipubench.results.records import read_records
+from ipubench.results.result import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

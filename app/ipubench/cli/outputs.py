@@ -13,8 +13,8 @@ from typing import Callable, Iterable
 
 from ipubench.cli.progress import say
 from ipubench.errors import InputError, RunError
-from ipubench.measure.files import descriptor_of, is_stream, write_whole
-from ipubench.measure.records import is_record
+from ipubench.results.files import descriptor_of, is_stream, write_whole
+from ipubench.results.records import is_record
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
 from ipubench.config import config_files
 from ipubench.errors import Exit
-from ipubench.execution.preflight import Preflight, preflight, under_launcher
 from ipubench.host.memory import size
+from ipubench.jobs.config.preflight import Preflight, preflight, under_launcher
 from ipubench.launch.rank import find_rank
-from ipubench.measure.formatting import counted
-from ipubench.measure.records import Record
 from ipubench.planning.memory import Memory
 from ipubench.planning.plan import Plan, make_plan
 from ipubench.report.figures import model_size
 from ipubench.report.terminal import columns, note_lines
+from ipubench.results.formatting import counted
+from ipubench.results.records import Record
 from ipubench.workloads import load_config
 
 

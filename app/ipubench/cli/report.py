@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ipubench.cli import outputs
 from ipubench.errors import Exit, InputError
-from ipubench.measure.records import Record, read_records
-from ipubench.measure.result import Result
 from ipubench.report import ci
 from ipubench.report.terminal import note_lines, summary_lines
+from ipubench.results.records import Record, read_records
+from ipubench.results.result import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import shutil
 
 from ipubench.cli import arguments as shared
 from ipubench.errors import InputError
+from ipubench.jobs.trial import Script, TrialSpec
 from ipubench.launch.rank import find_rank
-from ipubench.trials.trial import Script, TrialSpec
 
 _MOST_STEPS = 1_000_000
 _FLAGS = ("steps", "warmup_steps", "samples_per_step", "share")

@@ -10,7 +10,7 @@ from ipubench.analysis.gate.script_side import script_python, with_python
 from ipubench.cli import arguments as shared
 from ipubench.cli import scripts, trials
 from ipubench.errors import InputError
-from ipubench.trials.trial import TrialSpec
+from ipubench.jobs.trial import TrialSpec
 
 SIDES = ("base", "candidate")
 

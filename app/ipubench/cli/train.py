@@ -13,12 +13,12 @@ from ipubench.cli.progress import Advance, is_terminal, progress, say
 from ipubench.cli.signals import raise_deferred_interrupt
 from ipubench.config import Config, config_files
 from ipubench.errors import Exit, InputError
-from ipubench.execution.observer import Observer
+from ipubench.jobs.config.observer import Observer
 from ipubench.launch.rank import find_rank
-from ipubench.measure.formatting import counted, duration, number
-from ipubench.measure.result import Compilation
 from ipubench.planning.plan import Plan
 from ipubench.report.terminal import note_lines, result_lines
+from ipubench.results.formatting import counted, duration, number
+from ipubench.results.result import Compilation
 from ipubench.workloads import load_config
 
 _LONG_SECONDS = 600
@@ -72,7 +72,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
         return launch_instances(arguments.instances, [*arguments.words, "--instances", "1"])
 
-    from ipubench.execution.runner import measure
+    from ipubench.jobs.config.runner import measure
 
     trace_path = trace.path if trace else None
     if rank.index:

@@ -16,8 +16,8 @@ from ipubench.cli.progress import progress
 from ipubench.cli.signals import termination_as_interrupt
 from ipubench.config import config_files, find_config
 from ipubench.errors import InputError
+from ipubench.jobs.trial import TrialSpec
 from ipubench.launch.rank import find_rank
-from ipubench.trials.trial import TrialSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:

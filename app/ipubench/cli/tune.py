@@ -19,11 +19,11 @@ from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, nest
 from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
-from ipubench.measure.files import is_stream
+from ipubench.jobs.trial import TrialSpec
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
-from ipubench.trials.trial import TrialSpec
+from ipubench.results.files import is_stream
 from ipubench.workloads import load_config
 
 _MOST_COMBINATIONS = 1000

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 
-from ipubench.analysis.watch import DEFAULT_STEPS, watch
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, scripts
 from ipubench.cli.progress import is_terminal, progress
 from ipubench.cli.signals import termination_as_interrupt
 from ipubench.errors import Exit, InputError
+from ipubench.jobs.script.watch import DEFAULT_STEPS, watch
 from ipubench.report.terminal import note_lines, result_lines
 
 

@@ -90,7 +90,7 @@ def _file(code: Any) -> str:
 
 def _is_harness(file: str) -> bool:
     """What a loader's iterator or ipubench's own loop waits for is already shown as a phase."""
-    in_ipubench = re.search(r"/ipubench/(loader|execution|measure|backends|trials)/", file)
+    in_ipubench = re.search(r"/ipubench/(loader|jobs|results|backends|execution|measure|trials)/", file)
     return bool(in_ipubench) or file.endswith("torch/utils/data/dataloader.py")
 
 

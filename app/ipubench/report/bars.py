@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from ipubench.analysis.records import Comparison, ExplanationRow
-from ipubench.measure.result import ProfileRow, Result
 from ipubench.report.figures import PHASE_LABELS, cost_name, milliseconds
+from ipubench.results.result import ProfileRow, Result
 
 
 @dataclass(frozen=True)

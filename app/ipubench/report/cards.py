@@ -9,15 +9,15 @@ from ipubench.analysis.history.series import Series
 from ipubench.analysis.records import Bisection, Comparison, Diagnosis, SelfTest, Tuning
 from ipubench.backends.ipu.check.record import Check
 from ipubench.config import as_text, flatten
-from ipubench.measure.formatting import counted, number
-from ipubench.measure.records import Record
-from ipubench.measure.result import Result
 from ipubench.report import bars, charts, findings, history
 from ipubench.report.bars import Bars
 from ipubench.report.charts import Chart
 from ipubench.report.check import check_bars, of_check
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
+from ipubench.results.formatting import counted, number
+from ipubench.results.records import Record
+from ipubench.results.result import Result
 from ipubench.workloads.registry import relevant_settings
 
 

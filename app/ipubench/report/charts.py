@@ -15,8 +15,8 @@ from ipubench.analysis.history.changes import Change
 from ipubench.analysis.history.series import Quantity, Series
 from ipubench.analysis.records import Comparison, Tuning
 from ipubench.analysis.tune.search import BATCH
-from ipubench.measure.result import Result
 from ipubench.report.history import QUANTITY_NAMES, is_worse, point_name
+from ipubench.results.result import Result
 
 _BLUE, _ORANGE, _RED, _GREEN, _GREY = "#2563eb", "#f59e0b", "#dc2626", "#15803d", "#64748b"
 _MAX_POINTS = 400

@@ -9,11 +9,11 @@ import yaml
 
 from ipubench.backends.ipu.check.record import Check, Ipu, Stage
 from ipubench.host.memory import size
-from ipubench.measure.formatting import counted, significant
 from ipubench.report.bars import Bar, Bars
 from ipubench.report.figures import printable
 from ipubench.report.findings import Summary, Table
 from ipubench.report.terminal import columns, note_lines
+from ipubench.results.formatting import counted, significant
 
 _LIMITS = (
     "Memory is a lower bound, without code and temporary tensors. Only a compilation shows that a model fits."

@@ -7,9 +7,9 @@ from typing import Iterator, Mapping, Sequence
 
 from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
-from ipubench.measure.formatting import counted, duration, in_ms, mebibytes, number, significant
-from ipubench.measure.result import OptimizerUse, ProfileRow, Result
-from ipubench.measure.statistics import LATENCY_PERCENTILES, batches_needed
+from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number, significant
+from ipubench.results.result import OptimizerUse, ProfileRow, Result
+from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
 
 PHASE_LABELS = {

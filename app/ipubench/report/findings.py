@@ -18,8 +18,8 @@ from ipubench.analysis.records import (
     Tuning,
 )
 from ipubench.config import as_text
-from ipubench.measure.formatting import counted, in_ms, mebibytes, number
 from ipubench.report.figures import cost_name, milliseconds, phase_times
+from ipubench.results.formatting import counted, in_ms, mebibytes, number
 
 Table = Sequence[Sequence[str]]
 

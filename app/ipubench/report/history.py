@@ -8,10 +8,10 @@ from typing import Iterator, Sequence
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, LASTING_POINTS, Change
 from ipubench.analysis.history.series import MOST_POINTS, Measurements, Quantity, Series
-from ipubench.measure.formatting import counted, mebibytes, number
-from ipubench.measure.result import Commit
 from ipubench.report.figures import what_ran
 from ipubench.report.findings import Summary, Table
+from ipubench.results.formatting import counted, mebibytes, number
+from ipubench.results.result import Commit
 
 QUANTITY_NAMES: dict[Quantity, str] = {
     "rate": "throughput",

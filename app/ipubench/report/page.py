@@ -7,10 +7,10 @@ from typing import Sequence
 import jinja2
 
 from ipubench.analysis.history.series import Series
-from ipubench.measure.records import Record
-from ipubench.measure.result import Result
 from ipubench.report import history
 from ipubench.report.cards import CARDS, Card, of_series
+from ipubench.results.records import Record
+from ipubench.results.result import Result
 
 KINDS = tuple(CARDS)
 _MAX_RUN_CARDS = 12

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Sequence
 
-from ipubench.measure.formatting import number
-from ipubench.measure.result import Result
 from ipubench.report.figures import brief_keys, instance_table, printable, profile_table, result_rows
 from ipubench.report.findings import Summary
+from ipubench.results.formatting import number
+from ipubench.results.result import Result
 
 
 def columns(rows: Iterable[Sequence[str]]) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""A job in a child process that takes steps on request."""
+"""Pairs of trials that take turns, over any kind of job."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Sequence
 
-from ipubench.trials.trial import TrialInfo, Turn
+from ipubench.jobs.trial import TrialInfo, Turn
 
 _EXTRA_SHARE = 0.6
 """The part of the affordable steps to spend on anything but the whole configured run."""

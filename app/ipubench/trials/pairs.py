@@ -13,9 +13,9 @@ from dataclasses import replace
 from statistics import median
 from typing import Callable, Protocol, Sequence
 
+from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialInfo, TrialSpec
 from ipubench.trials.coverage import steps_to_cover
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import JobEnded, OutOfTime, Trial, TrialInfo, TrialSpec
 from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
 
 _SHORT_SECONDS = (1.0, 6.0)

@@ -6,11 +6,11 @@ import contextlib
 import sys
 from typing import Iterator, Sequence
 
-from ipubench.trials.client import LiveTrial
-from ipubench.trials.forking import ForkServer
-from ipubench.trials.script.trial import ScriptRuns, ScriptTrial
-from ipubench.trials.trial import Exclusive, OutOfTime, Trial, TrialError, TrialRunError, TrialSpec
-from ipubench.trials.whole_runs import WholeRuns
+from ipubench.jobs.config.client import LiveTrial
+from ipubench.jobs.config.forking import ForkServer
+from ipubench.jobs.config.whole_runs import WholeRuns
+from ipubench.jobs.script.trial import ScriptRuns, ScriptTrial
+from ipubench.jobs.trial import Exclusive, OutOfTime, Trial, TrialError, TrialRunError, TrialSpec
 
 _HANG_FACTOR = 3
 """A trial hangs if it is silent for this many times the longest that any trial took to answer."""

@@ -14,8 +14,8 @@ from typing import Iterator, Sequence, Tuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ipubench.jobs.trial import Observed, Trial, TrialInfo, Turn, total
 from ipubench.trials.coverage import with_untimed_stalls
-from ipubench.trials.trial import Observed, Trial, TrialInfo, Turn, total
 
 Round = Tuple[Turn, Turn]
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Generic, Iterable, Mapping, Protocol, Seq
 
 from ipubench.config import Config
 from ipubench.launch.rank import RankInfo
-from ipubench.measure.result import Result
 from ipubench.planning.model_info import ModelInfo
+from ipubench.results.result import Result
 
 if TYPE_CHECKING:
     import torch

@@ -17,10 +17,10 @@ from ipubench.analysis.records import Bisection, BisectState, BisectStep, Compar
 from ipubench.config import config_files
 from ipubench.errors import InputError, RunError
 from ipubench.host.machine import cpu_name
-from ipubench.measure.files import write_whole
-from ipubench.measure.formatting import counted
-from ipubench.measure.records import read_record
-from ipubench.trials.trial import TrialError, TrialSpec
+from ipubench.jobs.trial import TrialError, TrialSpec
+from ipubench.results.files import write_whole
+from ipubench.results.formatting import counted
+from ipubench.results.records import read_record
 
 _GATES_IN_BUDGET = 10
 """One gate gets this part of the time. That is enough for 250 commits, even if each gate uses it all."""

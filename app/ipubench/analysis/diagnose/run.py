@@ -14,10 +14,10 @@ from ipubench.backends.registry import all_backends, choose_backend, loader_name
 from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
+from ipubench.jobs.trial import OutOfTime, Trial, TrialSpec, Turn, total
 from ipubench.planning.prefetch import prefetch
 from ipubench.trials.coverage import steps_to_cover, with_untimed_stalls
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, Trial, TrialSpec, Turn, total
 from ipubench.trials.turns import steps_for
 
 _TURN_SECONDS = 0.8

@@ -14,12 +14,12 @@ from ipubench.analysis.diagnose.advice import CLEARLY
 from ipubench.analysis.records import Diagnosis
 from ipubench.errors import RunError
 from ipubench.host.cores import usable_cores
+from ipubench.jobs.script.run import LoaderInfo
+from ipubench.jobs.script.steps import mean_phases
+from ipubench.jobs.script.trial import ScriptRuns, ScriptTrial
+from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialSpec, total
 from ipubench.trials.coverage import steps_to_cover
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.script.run import LoaderInfo
-from ipubench.trials.script.steps import mean_phases
-from ipubench.trials.script.trial import ScriptRuns, ScriptTrial
-from ipubench.trials.trial import JobEnded, OutOfTime, Trial, TrialSpec, total
 from ipubench.trials.turns import Round, rounds, steps_for
 
 _TURN_SECONDS = 0.2

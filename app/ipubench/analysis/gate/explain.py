@@ -17,11 +17,11 @@ import numpy as np
 
 from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import ExplanationRow
-from ipubench.measure.formatting import counted
+from ipubench.jobs.trial import JobEnded, OutOfTime, TrialError, TrialSpec, total
 from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
 from ipubench.probe.costs import Cost, largest
+from ipubench.results.formatting import counted
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import JobEnded, OutOfTime, TrialError, TrialSpec, total
 from ipubench.trials.turns import Round, rounds
 
 _SECONDS = {"phases": 1.0, "functions": 0.6, "operators": 0.3}

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Sequence
 
 from ipubench.config import flatten
-from ipubench.trials.trial import TrialInfo, TrialSpec
-from ipubench.trials.whole_runs import WholeRuns
+from ipubench.jobs.config.whole_runs import WholeRuns
+from ipubench.jobs.trial import TrialInfo, TrialSpec
 
 _KEY = "benchmark.micro_batches_per_pass"
 

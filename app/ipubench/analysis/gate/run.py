@@ -22,10 +22,10 @@ from ipubench.analysis.gate.sides import prepare_side
 from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.errors import InputError, RunError
-from ipubench.measure import planted
+from ipubench.jobs.config import planted
+from ipubench.jobs.trial import OutOfTime, TrialError, TrialSpec
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, TrialError, TrialSpec
 
 _FEW_PAIRS = 4
 

@@ -12,7 +12,7 @@ from typing import Sequence
 
 from ipubench.analysis.gate.checkout import Checkout, unshared_paths
 from ipubench.errors import InputError
-from ipubench.trials.trial import TrialSpec
+from ipubench.jobs.trial import TrialSpec
 
 _PYTHON = re.compile(r"python[\d.]*")
 _MOST_NAMED = 5

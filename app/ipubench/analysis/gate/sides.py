@@ -13,8 +13,8 @@ from ipubench.analysis.gate.checkout import Checkout, Restorer
 from ipubench.analysis.gate.environment import PythonEnvironment, source_of
 from ipubench.analysis.gate.script_side import command_in
 from ipubench.config import config_files
-from ipubench.trials.standalone import import_hook
-from ipubench.trials.trial import TrialSpec
+from ipubench.jobs.trial import TrialSpec
+from ipubench.probe import import_hook
 
 
 @dataclass(frozen=True)

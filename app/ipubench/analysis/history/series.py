@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
 from ipubench.analysis.compare import identity
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, Trend, find_trend, noise_of
-from ipubench.measure.result import Commit, Result
+from ipubench.results.result import Commit, Result
 from ipubench.workloads.registry import effective_settings
 
 Quantity = Literal["rate", "host memory", "device memory"]

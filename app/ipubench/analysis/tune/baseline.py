@@ -12,9 +12,9 @@ from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.latency import measure_latency
 from ipubench.analysis.tune.search import INSTANCES, Settings
 from ipubench.errors import InputError
+from ipubench.jobs.trial import OutOfTime, Trial, TrialError, TrialSpec, Turn, total
 from ipubench.trials.coverage import is_covered, steps_to_cover, with_untimed_stalls
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, Trial, TrialError, TrialSpec, Turn, total
 from ipubench.trials.turns import Pair, Round, rounds, steps_for
 
 _SECONDS = 3.0

@@ -6,8 +6,8 @@ import math
 import time
 
 from ipubench.analysis.records import TrialRow
-from ipubench.measure.statistics import Percentiles, batches_needed, latency_percentiles
-from ipubench.trials.trial import Trial, Turn
+from ipubench.jobs.trial import Trial, Turn
+from ipubench.results.statistics import Percentiles, batches_needed, latency_percentiles
 
 P99_BATCHES = batches_needed(99)
 # With no limit to check, a p99 is not worth a longer wait.

@@ -20,9 +20,9 @@ from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
+from ipubench.jobs.trial import OutOfTime, TrialSpec
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
-from ipubench.trials.trial import OutOfTime, TrialSpec
 
 _WHOLE_RUN_STEPS = 20
 _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0

@@ -10,8 +10,8 @@ from ipubench.analysis.records import TrialRow, TuneState
 from ipubench.analysis.tune.search import Settings
 from ipubench.errors import InputError
 from ipubench.host.git import GitError, git
-from ipubench.measure.files import write_whole
-from ipubench.measure.records import read_record
+from ipubench.results.files import write_whole
+from ipubench.results.records import read_record
 
 _STALE_RATIO = 1.5
 """A change in the starting config's rate that is beyond the usual drift of a shared machine."""

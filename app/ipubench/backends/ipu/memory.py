@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ipubench.config import Config
 from ipubench.host.memory import size
-from ipubench.measure.formatting import counted
 from ipubench.planning.model_info import ModelInfo
+from ipubench.results.formatting import counted
 
 # A GC200 or a Bow IPU has 1,472 tiles of 624 KiB.
 IPU_BYTES = 1472 * 624 * 1024

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from ipubench.launch.rank import RankInfo
-from ipubench.measure.result import Result, Speech
 from ipubench.planning.plan import synthetic_length
+from ipubench.results.result import Result, Speech
 from ipubench.workloads.conformer.corpus import count_utterances
 from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.protocol import BatchCounter, Consumed, DataSpec, OpenDataset

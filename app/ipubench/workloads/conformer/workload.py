@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from ipubench.config import flatten
 from ipubench.errors import InputError
-from ipubench.measure.formatting import number, significant
-from ipubench.measure.result import Result
 from ipubench.planning.model_info import ModelInfo
+from ipubench.results.formatting import number, significant
+from ipubench.results.result import Result
 from ipubench.workloads.conformer import costs
 from ipubench.workloads.conformer.datasets import SpeechData, SyntheticData
 from ipubench.workloads.conformer.keys import ConformerConfig

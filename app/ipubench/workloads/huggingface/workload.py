@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Iterator
 
 from ipubench.launch.rank import RankInfo
-from ipubench.measure.result import Result
 from ipubench.planning.model_info import ModelInfo
 from ipubench.planning.plan import synthetic_length
+from ipubench.results.result import Result
 from ipubench.workloads.huggingface.architecture import Architecture, Head, resolve
 from ipubench.workloads.huggingface.keys import HuggingFaceConfig
 from ipubench.workloads.huggingface.model_config import check_params

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from pydantic import Field
 
-from ipubench.measure.records import Part, Record
+from ipubench.results.records import Part, Record
 
 
 class Problem(Part):

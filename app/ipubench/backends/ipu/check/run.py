@@ -21,8 +21,8 @@ from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.host.memory import size
 from ipubench.launch.rank import RankInfo
-from ipubench.measure.formatting import counted
 from ipubench.planning.model_info import ModelInfo
+from ipubench.results.formatting import counted
 
 _PIPELINE = "ipu_options.pipeline"
 

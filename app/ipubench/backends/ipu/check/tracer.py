@@ -34,7 +34,7 @@ from ipubench.backends.ipu.check.recorder import Recorder
 from ipubench.backends.ipu.check.rules import Objection
 from ipubench.errors import InputError
 from ipubench.loader.tree import leaves, map_leaves
-from ipubench.measure.formatting import counted
+from ipubench.results.formatting import counted
 
 _MOVES = ("cpu", "to", "type", "copy")
 _TAKE_HOST_TENSORS = ("__getitem__", "__setitem__", "full_like", "zeros_like")

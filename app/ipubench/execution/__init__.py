@@ -1,1 +1,0 @@
-"""Assembles one job from its config, and measures it."""

@@ -1,0 +1,1 @@
+"""What ipubench measures: a config or a script, as two kinds of one job."""

@@ -1,0 +1,59 @@
+"""An assembled run, ready to take steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator
+
+import torch
+
+from ipubench.backends.batches import StepBatch
+from ipubench.backends.protocol import Backend, Executor
+from ipubench.config import Config
+from ipubench.jobs.config.feed import Feed
+from ipubench.jobs.config.loop import Device, timed_steps
+from ipubench.launch.group import Group
+from ipubench.planning.model_info import ModelInfo
+from ipubench.planning.plan import Plan
+from ipubench.planning.prefetch import prefetch
+from ipubench.results.rank import Step
+from ipubench.results.window import check_loss
+from ipubench.workloads.registry import Selection
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    plan: Plan
+    group: Group
+    workload: Selection
+    model: torch.nn.Module | None
+    model_info: ModelInfo
+    backend: Backend | None
+    """None, like the model and the executor, where the loader is measured alone."""
+    executor: Executor | None
+    device: Device
+    """What takes the steps: the executor, if there is one."""
+    loader_name: str
+    has_own_collate: bool
+    feed: Feed
+    batches: Iterator[StepBatch]
+    first_batch_seconds: float
+    compile_seconds: float
+    no_effect: list[str]
+    notes: list[str]
+
+    @property
+    def backend_name(self) -> str | None:
+        return self.backend.name if self.backend else None
+
+    @property
+    def batches_ahead(self) -> int:
+        """The most batches that the loader can have prefetched."""
+        is_loading = self.config.benchmark.mode != "device"
+        return prefetch(self.config.train_iterator, self.loader_name).batches if is_loading else 0
+
+    def steps(self, batches: Iterator[StepBatch] | None = None) -> Iterator[Step]:
+        for step in timed_steps(batches or self.batches, self.device, lambda batch: batch.samples):
+            check_loss(step)
+            yield step

@@ -1,0 +1,148 @@
+"""Start, freeze and end a trial's process together with its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Iterable, Protocol, Sequence
+
+import psutil
+
+from ipubench.errors import Exit, InputError
+from ipubench.host.signals import how_it_ended
+from ipubench.jobs.config.trial_protocol import ERROR_FILE
+from ipubench.jobs.trial import TrialError, TrialInputError, TrialRunError, TrialSpec, error_from
+from ipubench.launch.children import child_variables
+
+_LOG_LINES, _LOG_BYTES = 40, 6000
+_POLL_SECONDS = 0.002
+_LAUNCHER_EXIT_SECONDS = 3
+
+
+class Handle(Protocol):
+    """The part of `subprocess.Popen` that a forked process has too."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+
+class ProcessGroup:
+    """A process and its descendants.
+
+    They get a process group but no session of their own. The kernel then wakes and ends them if they are
+    frozen when this process is killed.
+    """
+
+    def __init__(self, spec: TrialSpec) -> None:
+        self.spec = spec
+        self.leader: Handle | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="ipubench-trial-")
+        self.folder = Path(self._folder.name)
+        self.log = self.folder / "log"
+        self.log.touch()
+        self._error_file = self.folder / "error.json"
+        self.variables = {
+            **child_variables(*spec.imports),
+            **spec.variables,
+            ERROR_FILE: str(self._error_file),
+        }
+
+    def start_python(self, arguments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
+        self.start([*self.spec.launcher, self.spec.python, *arguments], descriptors)
+
+    def start(self, command: Sequence[str], descriptors: Sequence[int] = ()) -> None:
+        spec, earlier = self.spec, psutil.Process().children()
+
+        def prepare() -> None:
+            os.setpgrp()
+            if spec.cores:  # before any thread or worker exists, so that all of them inherit it
+                os.sched_setaffinity(0, spec.cores)
+
+        try:
+            with self.log.open("ab") as log:
+                self.leader = subprocess.Popen(
+                    command,
+                    cwd=spec.folder,
+                    env={**os.environ, **self.variables},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=descriptors,
+                    preexec_fn=prepare,
+                )
+        except OSError as error:
+            raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+        except KeyboardInterrupt:
+            # The process may have started, although Popen had not yet returned it.
+            _kill(child for child in psutil.Process().children() if child not in earlier)
+            raise
+
+    def exit_code(self) -> int | None:
+        return self.leader.poll() if self.leader else None
+
+    def wait(self, deadline: float = float("inf"), every: float = _POLL_SECONDS) -> int | None:
+        """The exit code, or None if the deadline comes first."""
+        while self.leader and self.exit_code() is None and time.monotonic() < deadline:
+            time.sleep(every)
+        return self.exit_code()
+
+    def signal(self, number: int) -> None:
+        if self.leader:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.leader.pid, number)
+
+    def members(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            if self.leader and self.exit_code() is None:
+                leader = psutil.Process(self.leader.pid)
+                return [leader, *leader.children(recursive=True)]
+        return []
+
+    def processor_seconds(self) -> float:
+        seconds = 0.0
+        for member in self.members():
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(member.cpu_times()[:4])
+        return seconds
+
+    def log_tail(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            lines = log.read().decode(errors="replace").rstrip().split("\n")
+        # A progress bar rewrites its line, and only its last state is worth showing.
+        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines[-_LOG_LINES:])
+
+    def failure(self) -> TrialError:
+        """Why the process ended."""
+        code = self.wait() or 0
+        with contextlib.suppress(OSError, ValueError):
+            return error_from(self.spec.name, json.loads(self._error_file.read_bytes()))
+        # A crash leaves no error file, and neither does an older revision.
+        kind = TrialInputError if code == Exit.BAD_INPUT else TrialRunError
+        return kind(self.spec.name, f"the process {how_it_ended(code)}\n{self.log_tail()}".rstrip())
+
+    def close(self, earlier_members: Sequence[psutil.Process] = ()) -> None:
+        # Launchers put their ranks in process groups of their own.
+        members = [*self.members(), *earlier_members]
+        if members and self.spec.launcher:
+            # Some ranks, such as srun's, are no descendants of ours; only their launcher can end them.
+            self.signal(signal.SIGTERM)
+            self.wait(time.monotonic() + _LAUNCHER_EXIT_SECONDS)
+        self.signal(signal.SIGKILL)
+        _kill(members)
+        self.wait()
+        self.leader = None
+        self._folder.cleanup()
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,231 @@
+"""A script's processes: start them with the probe, exchange messages with every rank, and end them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import textwrap
+import time
+from dataclasses import asdict, dataclass, replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+from ipubench import probe
+from ipubench.errors import InputError
+from ipubench.host.signals import how_it_ended
+from ipubench.jobs.config.trial_protocol import send
+from ipubench.jobs.process import ProcessGroup
+from ipubench.jobs.trial import OutOfTime, Script, TrialError, TrialInputError, TrialRunError, TrialSpec
+from ipubench.launch.rank import rank_from
+from ipubench.probe import startup
+from ipubench.probe.settings import Settings
+
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 10
+"""For a script's `finally` blocks and exit handlers."""
+_LATEST_RANK_SECONDS = 60
+_TRACEBACK_LINES = 12
+_TIMED_BACKENDS = ("cpu", "cuda", "ipu")
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    world_size: int
+    launcher: str | None
+    connection: Connection
+    introduction: Mapping[str, Any]
+    """Its first message."""
+
+
+class ScriptProcess:
+    def __init__(self, spec: TrialSpec, script: Script, is_paired: bool) -> None:
+        self.name = spec.name
+        self.ranks: list[Rank] = []
+        self.progressed: Callable[[int], None] = lambda steps: None
+        self.silence_seconds = float("inf")
+        """How long to wait for any message, where that ends before the deadline."""
+        self._script = script
+        self._group = ProcessGroup(replace(spec, launcher=()))
+        self.settings = Settings(str(self._group.folder), is_paired, script.loads_in_process)
+        self._error_file = Path(self.settings.error_file)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._groups: set[int] = set()
+
+    def start(self) -> None:
+        try:
+            self._listener.bind(self.settings.socket)
+        except OSError as error:
+            raise InputError(
+                f"cannot make {self.settings.socket}: {error}; set TMPDIR to a shorter path"
+            ) from None
+        self._listener.listen(socket.SOMAXCONN)
+        spec, links = self._group.spec, self._group.folder / "startup"
+        links.mkdir()
+        (links / "sitecustomize.py").symlink_to(Path(startup.__file__).resolve())
+        (links / startup.PACKAGE).symlink_to(Path(probe.__file__).resolve().parent)
+        path = filter(
+            None, [links, *spec.imports, spec.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
+        )
+        self._group.variables = {
+            # So that the end of its output is there to be shown, even if it is killed.
+            "PYTHONUNBUFFERED": "1",
+            "PWD": str(spec.folder),
+            **(_own_port() if self.settings.is_paired else {}),
+            **spec.variables,
+            "PYTHONPATH": os.pathsep.join(map(str, path)),
+            startup.VARIABLE: json.dumps(asdict(self.settings)),
+        }
+        if self._script.before_start:
+            self._script.before_start()
+        self._group.start(self._script.command)
+
+    def await_ranks(self, deadline: float) -> None:
+        """Wait until every rank has made its first weight update."""
+        start = first = time.monotonic()
+        while not self.ranks or len(self.ranks) < self.ranks[0].world_size:
+            if wait([self._listener], _POLL_SECONDS):
+                first = first if self.ranks else time.monotonic()
+                self._accept()
+            elif self._group.exit_code() is not None:
+                raise self.failure(steps=0)
+            elif self.ranks and time.monotonic() > first + _LATEST_RANK_SECONDS:
+                raise self._refusal(
+                    f"only {len(self.ranks)} of its {self.ranks[0].world_size} ranks made a weight update on this "
+                    "host; ipubench measures a script on one host only"
+                )
+            elif time.monotonic() > min(deadline, start + self.silence_seconds):
+                raise OutOfTime(self.name, time.monotonic() - start)
+        self.ranks.sort(key=lambda rank: rank.index)
+
+    def ask(self, deadline: float, **request: Any) -> list[dict[str, Any] | None]:
+        """Each rank's answer, or None for one that has gone without a word."""
+        start = heard = time.monotonic()
+        if start > deadline:
+            raise OutOfTime(self.name, 0.0)
+        for rank in self.ranks:
+            with contextlib.suppress(OSError):  # it is found dead below
+                send(rank.connection, **request)
+        self._signal(signal.SIGCONT)
+        answers: dict[Any, dict[str, Any] | None] = {}
+        while waiting := [rank.connection for rank in self.ranks if rank.connection not in answers]:
+            for ready in wait([*waiting, self._listener], _POLL_SECONDS):
+                if not isinstance(ready, Connection):
+                    self._accept()
+                    continue
+                message, heard = _receive(ready), time.monotonic()
+                if message is None or "progress" not in message:
+                    answers[ready] = message
+                elif ready is self.ranks[0].connection:
+                    self.progressed(message["progress"])
+            if None in answers.values() or self._group.exit_code():
+                break  # the other ranks may wait for the dead one for ever
+            if time.monotonic() > min(deadline, heard + self.silence_seconds) and len(answers) < len(
+                self.ranks
+            ):
+                raise OutOfTime(self.name, time.monotonic() - start)
+        return [answers.get(rank.connection) for rank in self.ranks]
+
+    def freeze(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def processor_seconds(self) -> float:
+        return self._group.processor_seconds()
+
+    def has_failed(self) -> bool:
+        """Call this once the script has stopped taking steps."""
+        return bool(self._group.wait(time.monotonic() + _EXIT_SECONDS))
+
+    def failure(self, steps: int) -> TrialError:
+        """Why the script ended after that many steps."""
+        if self.has_failed():
+            when = f"after step {steps:,}" if steps else "before its first step"
+            return TrialRunError(
+                self.name, self.with_output(f"it {how_it_ended(self._group.exit_code() or 0)} {when}")
+            )
+        if steps:
+            return self._refusal(
+                f"it ended after only {steps:,} step{'s' * (steps > 1)}; let it train for longer"
+            )
+        if self._error_file.exists():
+            why = "A step is a call of a torch.optim optimizer or of a PopTorch training model, on the main thread."
+        else:
+            why = (
+                "The probe never saw torch being imported. It reaches Python through PYTHONPATH, so the command "
+                "must not reset that variable, use python -E, -I or -S, or start a container."
+            )
+        return self._refusal(f"it ended and never took a step. {why}")
+
+    def with_output(self, reason: str) -> str:
+        tail = self._group.log_tail()
+        error = self._error_file.read_text(errors="replace").strip() if self._error_file.exists() else ""
+        if error and error.splitlines()[-1] not in tail:
+            tail = "\n".join(
+                [*error.splitlines()[-_TRACEBACK_LINES:], "...", *tail.splitlines()[-_TRACEBACK_LINES:]]
+            )
+        # Indented and without Python's heading, so that it does not read as a crash of ipubench's own.
+        tail = textwrap.indent(tail.replace("Traceback (most recent call last):\n", ""), "  | ")
+        return f"{reason}\nThe end of its output:\n{tail}" if tail else reason
+
+    def close(self) -> None:
+        """Closing the connections makes the probe raise SystemExit. What is still there after that is killed."""
+        members = self._group.members()
+        try:
+            self._listener.close()
+            for rank in self.ranks:
+                rank.connection.close()
+            self._signal(signal.SIGCONT)
+            if self.ranks:
+                self._group.wait(time.monotonic() + _EXIT_SECONDS)
+        finally:
+            self._signal(signal.SIGKILL)
+            self._group.close(members)
+
+    def _accept(self) -> None:
+        connection = Connection(self._listener.accept()[0].detach())
+        message = _receive(connection)
+        if message is None:
+            return
+        launched = rank_from(message["variables"]) if message["rank"] is None else None
+        index, size = (launched.index, launched.world_size) if launched else message["rank"]
+        is_taken = any(rank.index == index or rank.world_size != size for rank in self.ranks)
+        launcher = launched.launcher if launched else "torch.distributed"
+        self.ranks.append(Rank(index, size, launcher, connection, message))
+        with contextlib.suppress(OSError):
+            self._groups.add(os.getpgid(message["pid"]))  # launchers give their ranks groups of their own
+        if is_taken:
+            raise self._refusal(
+                "several of its processes update weights, but they are not the ranks of one job"
+            )
+        if message["backend"] not in _TIMED_BACKENDS:
+            raise self._refusal(
+                f"it trains on {message['backend']}, and ipubench can time only CPUs, CUDA and IPUs"
+            )
+
+    def _signal(self, number: int) -> None:
+        self._group.signal(number)
+        for group in self._groups:
+            with contextlib.suppress(OSError):
+                os.killpg(group, number)
+
+    def _refusal(self, reason: str) -> TrialError:
+        return TrialInputError(self.name, self.with_output(reason))
+
+
+def _receive(connection: Connection) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(connection.recv_bytes()))
+    except (EOFError, OSError):
+        return None
+
+
+def _own_port() -> dict[str, str]:
+    """Two copies of a distributed script would otherwise meet on torch's default port."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    return {"PET_MASTER_PORT": port, **({"MASTER_PORT": port} if "MASTER_PORT" in os.environ else {})}

@@ -1,0 +1,113 @@
+"""From the spans that the probe recorded to timed steps, with their samples and phases."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Mapping, Sequence
+
+from ipubench.jobs.script.samples import SampleCounter
+from ipubench.jobs.script.validation import ValidationFinder
+from ipubench.probe.spans import LOADER_KINDS, Span, phase_seconds
+from ipubench.results.rank import Step
+
+
+@dataclass(frozen=True)
+class ScriptStep:
+    step: Step
+    """Its seconds leave validation out. It has no samples if their number is unknown."""
+    is_counted: bool
+    """False if the size of one of its batches is unknown."""
+    phases: Mapping[str, float]
+    validation_seconds: float
+    batches: int
+    dataset: int | None
+    """The probe's number for the training dataset that was drawn from last."""
+
+
+class StepReader:
+    """Reads one rank's steps, in order."""
+
+    def __init__(self, samples_per_step: int | None) -> None:
+        self._given = samples_per_step
+        self._validation, self._samples = ValidationFinder(), SampleCounter()
+        self._drawn_epochs: set[int] = set()
+        self._dataset: int | None = None
+
+    def read(self, records: Sequence[Mapping[str, Any]]) -> list[ScriptStep]:
+        parts = [self._split(record) for record in records]
+        counts = self._samples.count([spans for spans, _, _ in parts])
+        return [self._step(*part, self._given or count) for part, count in zip(parts, counts)]
+
+    def _split(self, record: Mapping[str, Any]) -> tuple[list[Span], float, float]:
+        """The step's training spans, its seconds with validation, and its seconds of validation."""
+        spans = [Span(**fields) for fields in record["spans"]]
+        flagged = list(zip(self._validation.flags(spans), spans))
+        start = record["start"]
+        if start is None:  # the script's first step begins where its set-up ends
+            start = next(
+                span.start for flag, span in flagged if not flag and (span.kind != "forward" or span.trained)
+            )
+            flagged = [(flag, span) for flag, span in flagged if span.start >= start]
+        passes = ([span for _, span in run] for flag, run in groupby(flagged, lambda one: one[0]) if flag)
+        validation = math.fsum(run[-1].end - run[0].start for run in passes)
+        return [span for flag, span in flagged if not flag], record["end"] - start, validation
+
+    def _step(
+        self, spans: Sequence[Span], seconds: float, validation: float, samples: int | None
+    ) -> ScriptStep:
+        phases: dict[str, float] = defaultdict(float)
+        for kind, length in phase_seconds([self._as_phase(span) for span in spans]).items():
+            phases[kind] += length
+        seconds -= validation
+        phases["other"] = max(seconds - math.fsum(phases.values()), 0.0)
+        losses = [span.loss for span in spans if span.loss is not None]
+        is_skipped = any(span.skipped for span in spans)
+        step = Step(
+            samples or 0,
+            seconds,
+            phases["loader_wait"] + phases["epoch_start"],
+            # An overflow that GradScaler caught is no invalid loss.
+            sum(losses) if losses and not is_skipped else None,
+            applied=int(not is_skipped),
+            skipped=int(is_skipped),
+            peer_seconds=None,
+        )
+        batches = sum(span.kind == "batch" and span.dataset == self._dataset for span in spans)
+        return ScriptStep(step, samples is not None, dict(phases), validation, batches, self._dataset)
+
+    def _as_phase(self, span: Span) -> Span:
+        if span.kind not in LOADER_KINDS:
+            return span
+        is_steady = span.kind == "batch" and span.epoch in self._drawn_epochs
+        if span.kind == "batch":
+            self._drawn_epochs.add(span.epoch)
+            self._dataset = span.dataset
+        return replace(span, kind="loader_wait" if is_steady else "epoch_start")
+
+
+def in_lockstep(ranks: Sequence[Sequence[ScriptStep]]) -> list[list[ScriptStep]]:
+    """While one rank validates, the others wait for it, so that time is left out of every rank's step."""
+
+    def aligned(one: ScriptStep, together: Sequence[ScriptStep]) -> ScriptStep:
+        slowest = max(together, key=lambda other: other.validation_seconds)
+        waited = slowest.validation_seconds - one.validation_seconds
+        if not waited:
+            return one
+        step = replace(one.step, seconds=slowest.step.seconds, loader_seconds=slowest.step.loader_seconds)
+        return replace(one, step=step, phases=slowest.phases, validation_seconds=slowest.validation_seconds)
+
+    steps = list(zip(*ranks))
+    return [[aligned(together[rank], together) for together in steps] for rank in range(len(ranks))]
+
+
+def mean_phases(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """In the order of a step, without those that were never seen. An epoch's start counts as loader wait."""
+    names = ("loader_wait", "forward", "backward", "optimizer", "device", "other")
+    means = {
+        name: math.fsum(one.get(name, 0.0) for one in steps) / len(steps) for name in (*names, "epoch_start")
+    }
+    means["loader_wait"] += means["epoch_start"]
+    return {name: means[name] for name in names if means[name]}

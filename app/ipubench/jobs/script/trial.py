@@ -1,0 +1,187 @@
+"""A script as a trial: alive beside another and taking turns with it, or started afresh for each turn."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from pathlib import Path
+from statistics import fmean, median
+from typing import Sequence
+
+from ipubench.jobs.script.run import LoaderInfo, Ranks, ScriptRun
+from ipubench.jobs.script.steps import ScriptStep
+from ipubench.jobs.trial import (
+    KEPT_LOSSES,
+    LOADER_MATTERS,
+    Exclusive,
+    JobEnded,
+    Observed,
+    TrialInfo,
+    TrialSpec,
+    Turn,
+)
+from ipubench.probe.costs import Cost
+from ipubench.results.statistics import relative_error
+
+WHOLE_RUN_STEPS = 30
+_FEWEST_WARMUP_STEPS = 4
+"""The sample counter learns from these how far ahead the script reads."""
+_TURN_SECONDS = (0.4, 3.0)
+_TURN_OVER_BLOCK = 50
+"""A read or a sleep goes on while its worker is frozen. In a turn this much longer, that hides 1% on average."""
+
+
+class ScriptTrial:
+    def __init__(self, spec: TrialSpec) -> None:
+        self.name, self.info = spec.name, TrialInfo()
+        self.stride, self.step_seconds = 1, 0.0
+        self.longest_answer = 0.0
+        self.loader = LoaderInfo()
+        self.steps: list[ScriptStep] = []
+        """Rank 0's, after the warm-up."""
+        self._run = ScriptRun(spec, is_paired=True)
+        self._losses: list[float] = []
+        self._replay: int | None = None
+        self._started = 0.0
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+        self._run.process.start()
+
+    def await_first_step(self, deadline: float, alone: bool = False) -> None:
+        self._run.first_step(deadline)
+        if self._run.process.ranks[0].introduction["backend"] == "ipu" and not alone:
+            raise Exclusive
+
+    def warm_up(self, deadline: float) -> None:
+        run = self._run
+        run.advance(max(run.warmup_steps(run.loader()), _FEWEST_WARMUP_STEPS) - 1, deadline)
+        if run.has_ended:
+            raise run.process.failure(run.steps_taken)
+        ranks = self._read()
+        run.check_samples(ranks)
+        steps = ranks[0]
+        self.loader = run.loader(steps[-1].dataset)
+        run.process.freeze()
+        self.longest_answer = time.monotonic() - self._started
+        self.step_seconds = median(one.step.seconds for one in steps[1:])
+        self.stride = self._stride(steps)
+        self._replay = steps[-1].dataset if run.script.replays_batches else None
+        batches = median(one.batches for one in steps[1:])
+        epoch = math.ceil(self.loader.batches / batches) if self.loader.batches and batches else None
+        self.info = TrialInfo(
+            run.process.ranks[0].introduction["backend"],
+            {},
+            run.script.steps,
+            epoch,
+            workers=self.loader.workers,
+        )
+
+    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
+        run, start = self._run, time.monotonic()
+        ranks: list[list[ScriptStep]] = [[] for _ in run.process.ranks]
+        # A step that reuses the batch before it has no samples of its own, and so no rate.
+        while not any(one.step.samples for rank in ranks for one in rank):
+            run.advance(
+                1 if ranks[0] else steps, deadline, None if profile == "phases" else profile, self._replay
+            )
+            run.process.freeze()
+            self._replay = None
+            if run.has_ended:
+                raise JobEnded(run.process.failure(run.steps_taken))
+            for kept, new in zip(ranks, self._read()):
+                kept += new
+            if len(ranks[0]) > steps + _FEWEST_WARMUP_STEPS or not all(one.is_counted for one in ranks[0]):
+                run.check_samples(ranks)
+        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
+        self.steps += ranks[0]
+        phases = [Cost("phase", *phase) for one in ranks[0] for phase in one.phases.items()]
+        turn = Turn(
+            sum(one.step.samples for rank in ranks for one in rank),
+            max(math.fsum(one.step.seconds for one in rank) for rank in ranks),
+            max(math.fsum(one.step.loader_seconds for one in rank) for rank in ranks),
+            len(ranks[0]),
+            costs=phases if profile == "phases" else run.costs,
+        )
+        self.step_seconds = turn.seconds / turn.steps
+        return turn
+
+    def observed(self) -> Observed:
+        self._run.measure_memory()
+        if not self._run.script.replays_batches and self.steps:
+            self._run.check_valid([self.steps])
+        validates = any(one.validation_seconds for one in self.steps)
+        device = self._run.latest["device_memory_bytes"]
+        return Observed(self._run.peak_memory_bytes, device, tuple(self._losses), validates)
+
+    def processor_seconds(self) -> float:
+        return self._run.process.processor_seconds()
+
+    def close(self) -> None:
+        self._run.process.close()
+
+    def _read(self) -> Ranks:
+        ranks = self._run.read()
+        losses = (one.step.loss for one in ranks[0] if one.step.loss is not None)
+        self._losses = [*self._losses, *losses][:KEPT_LOSSES]
+        return ranks
+
+    def _stride(self, steps: Sequence[ScriptStep]) -> int:
+        """Where workers could limit the job, turns must be long, or the workers would load between them."""
+        workers = self.loader.workers
+        if not workers:
+            return 1
+        # Only torch's workers time themselves. No batch takes longer than the first, from a cold start.
+        fetches = [[steps[0].step.loader_seconds] * 2]
+        with contextlib.suppress(OSError):
+            fetches = [
+                [*map(float, line.split())]
+                for line in Path(self._run.process.settings.fetch_log).read_text().splitlines()
+            ]
+        load_seconds, blocked_seconds = map(median, zip(*fetches))
+        own_seconds = median(one.step.seconds - one.step.loader_seconds for one in steps[1:])
+        if load_seconds * max(one.batches for one in steps[1:]) / workers < LOADER_MATTERS * own_seconds:
+            return 1
+        seconds = min(max(_TURN_OVER_BLOCK * blocked_seconds, _TURN_SECONDS[0]), _TURN_SECONDS[1])
+        wanted = seconds / fmean(one.step.seconds for one in steps[1:])
+        return workers * math.ceil(min(wanted, (self._run.script.steps or math.inf) / 2) / workers)
+
+
+class ScriptRuns:
+    """For a script that cannot run beside a second copy, because of its device, its memory or a port."""
+
+    def __init__(self, spec: TrialSpec) -> None:
+        assert spec.script
+        self.name, self.info = spec.name, TrialInfo()
+        self.stride, self.step_seconds = 1, float("inf")
+        self.longest_answer = 0.0
+        self.loader = LoaderInfo()
+        self.steps: list[ScriptStep] = []
+        self._spec, self._length = spec, spec.script.steps or WHOLE_RUN_STEPS
+        self._observed = Observed()
+
+    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
+        start = time.monotonic()
+        with contextlib.closing(ScriptTrial(self._spec)) as trial:
+            trial.start()
+            trial.await_first_step(deadline, alone=True)
+            trial.warm_up(deadline)
+            try:
+                turn = trial.turn(self._length, deadline)
+            except JobEnded as ended:
+                raise type(ended.error)(self.name, f"{ended.error.reason}\nOr lower --steps.") from None
+            self.info, self.loader, self._observed = trial.info, trial.loader, trial.observed()
+        self.steps += trial.steps
+        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
+        error = relative_error([one.step.seconds for one in trial.steps])
+        return Turn(turn.samples, turn.seconds, turn.loader_seconds, turn.steps, error=error)
+
+    def observed(self) -> Observed:
+        return self._observed
+
+    def processor_seconds(self) -> float:
+        return 0.0  # between turns there is no process
+
+    def close(self) -> None:
+        pass

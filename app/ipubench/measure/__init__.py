@@ -1,1 +1,0 @@
-"""The timed loop, its statistics and the stored result."""
