@@ -36,6 +36,7 @@ from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
 from .settings import Settings
 from .spans import Span
+from .stop import Stop
 from .timeline import Timeline
 
 _PROGRESS_SECONDS = 1.0
@@ -93,7 +94,7 @@ class Session:
                 self._send(progress=len(self._steps))
         except (EOFError, OSError):
             self.timeline.is_on = False
-            raise SystemExit(0) from None
+            raise Stop from None
 
     def _answer(self, **more: Any) -> None:
         timeline = self.timeline
