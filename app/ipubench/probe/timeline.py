@@ -1,13 +1,13 @@
-"""The clock, and the spans that have been recorded by it."""
+"""The spans that have been recorded by the device clock."""
 
 from __future__ import annotations
 
 import threading
-import time
 from typing import Any, Callable
 
 import torch
 
+from .device import DeviceClock, clock_for
 from .spans import Span
 
 _MOST_SPANS = 2_000_000
@@ -18,6 +18,8 @@ class Timeline:
     """On a GPU, a mark is an event in the device's queue, so no step has to wait for the device."""
 
     def __init__(self) -> None:
+        self.clock = DeviceClock()
+        """Replaced once the device is known. Any clock can read the host's marks."""
         self.spans: list[Span] = []
         self.before_span: Callable[[str], None] = lambda kind: None
         """Called before any span but a forward pass's is opened."""
@@ -25,8 +27,6 @@ class Timeline:
         self.is_on = True
         self._thread = threading.main_thread().ident
         self._open: list[Span] = []
-        self._stream: Any = None
-        self._origin: tuple[Any, float] | None = None
 
     @property
     def innermost(self) -> str | None:
@@ -45,14 +45,14 @@ class Timeline:
             self.before_span(kind)
         if len(self.spans) > _MOST_SPANS:
             self.spans.clear()
-        span = Span(kind, self.mark())
+        span = Span(kind, self.clock.mark())
         self.spans.append(span)
         self._open.append(span)
         return span
 
     def close(self, span: Span) -> None:
         """Also closes the spans inside it that an exception left open."""
-        end = self.mark()
+        end = self.clock.mark()
         while span.end is None:
             self._open.pop().end = end
 
@@ -61,38 +61,23 @@ class Timeline:
         return spans
 
     def use_gpu(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device)
+        self.clock = clock_for(device)
 
     def mark(self) -> Any:
-        if self._origin is None or torch.cuda.is_current_stream_capturing():
-            return time.perf_counter()
-        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        return self.clock.mark()
 
     def restart(self) -> float:
-        """Begin a window on an idle device, and return its start. Earlier marks can no longer be read."""
-        if self._stream is None:
-            return time.perf_counter()
-        self.synchronize()
-        event = self._stream.record_event(torch.cuda.Event(enable_timing=True))
-        event.synchronize()
-        self._origin = event, time.perf_counter()
-        return self._origin[1]
+        return self.clock.restart()
 
     def synchronize(self) -> None:
-        if self._stream is not None:
-            torch.cuda.synchronize(self._stream.device)
+        self.clock.synchronize()
 
     def seconds(self, mark: Any) -> float:
-        """Call `synchronize` first."""
-        if isinstance(mark, float):
-            return mark
-        assert self._origin
-        event, start = self._origin
-        return start + float(event.elapsed_time(mark)) / 1000
+        return self.clock.seconds(mark)
 
     def resolve(self, spans: list[Span]) -> None:
-        """Replace what is still on the device by numbers. Call `synchronize` first."""
+        """Replace what is still on the device by numbers. Synchronise the clock first."""
         for span in spans:
-            span.start, span.end = self.seconds(span.start), self.seconds(span.end)
+            span.start, span.end = self.clock.seconds(span.start), self.clock.seconds(span.end)
             span.skipped = bool(span.skipped)
             span.loss = None if span.loss is None else float(span.loss)

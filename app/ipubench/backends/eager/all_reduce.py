@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import torch
@@ -10,11 +9,13 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from ipubench.probe.device import DeviceClock, Mark
+
 
 class GradientAllReduce:
     """The all-reduce overlaps the backward pass, so the wait is what remains after the last gradient."""
 
-    def __init__(self, model: nn.Module, device: torch.device, group: Any, *, find_unused: bool) -> None:
+    def __init__(self, model: nn.Module, clock: DeviceClock, group: Any, *, find_unused: bool) -> None:
         self.model = DistributedDataParallel(
             model,
             process_group=group,
@@ -23,28 +24,19 @@ class GradientAllReduce:
         )
         # torch refuses a hook whose annotations are strings, as this module's are.
         self.model.register_comm_hook(group, lambda group, bucket: self._send(group, bucket))
-        self._device = device
-        self._last_gradient: Any = None
-        self._waits: list[tuple[Any, Any]] = []
+        self._clock = clock
+        self._last_gradient: Mark = None
+        self._waits: list[tuple[Mark, Mark]] = []
 
     def backward_returned(self) -> None:
         """Call when the backward pass that reduces the gradients has returned."""
-        self._waits.append((self._last_gradient, self._now()))
+        self._waits.append((self._last_gradient, self._clock.mark()))
 
     def take_seconds(self) -> float:
         """The wait since the last call. The device must be idle."""
         waits, self._waits = self._waits, []
-        if self._device.type == "cuda":
-            return float(sum(start.elapsed_time(end) for start, end in waits)) / 1000
-        return float(sum(end - start for start, end in waits))
+        return sum(self._clock.elapsed(start, end) for start, end in waits)
 
     def _send(self, group: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
-        self._last_gradient = self._now()
+        self._last_gradient = self._clock.mark()
         return allreduce_hook(group, bucket)
-
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event

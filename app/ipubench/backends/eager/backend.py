@@ -68,9 +68,9 @@ class CudaBackend(Backend):
         return device_for(rank.local_index) if config.benchmark.cuda.overlap_copies else None
 
     def leaves_room_for_another(self) -> bool:
-        import torch
+        from ipubench.probe.device import clock_in_use
 
-        return torch.cuda.max_memory_reserved() <= _SHAREABLE_GPU_FRACTION * torch.cuda.mem_get_info()[1]
+        return (clock_in_use().memory_share() or 0) <= _SHAREABLE_GPU_FRACTION
 
     def suggest(self, config: Config, cores: int) -> Suggestion | None:
         if config.benchmark.compile or config.benchmark.cuda.compile:

@@ -14,6 +14,7 @@ from ipubench.backends.eager.model_runner import StepOptions
 from ipubench.backends.protocol import DeviceFacts, Setup
 from ipubench.config import Config
 from ipubench.errors import InputError
+from ipubench.probe.device import GpuClock
 
 
 def device_for(local_index: int) -> torch.device:
@@ -31,17 +32,16 @@ class CudaExecutor(EagerExecutor):
         config, keys = setup.config, setup.config.benchmark.cuda
         device = device_for(setup.local_index)
         torch.cuda.set_device(device)
-        torch.cuda.reset_peak_memory_stats(device)
+        self._clock = clock = GpuClock([device.index])
+        clock.reset_peak_memory()
         dtype = _compute_dtype(config, device)
         sharing = gpu_sharing(device, setup.instances)
         group, notes = sharing.gradient_group(config.benchmark.timeout_seconds), sharing.notes
         if keys.bfloat16 and dtype == torch.float32:
             notes += ("benchmark.cuda.bfloat16 had no effect, because trainer.dtype is FLOAT32.",)
-        # What this process has cached from an earlier run would count as taken.
-        torch.cuda.empty_cache()
         joined = passes.micro_batches_per_pass(
             setup,
-            free_bytes=torch.cuda.mem_get_info(device)[0] // sharing.instances_on_gpu,
+            free_bytes=clock.free_memory() // sharing.instances_on_gpu,
             # Autocast leaves norms and softmax in FLOAT32.
             bytes_per_value=4 if dtype == torch.float32 else 3,
         )
@@ -55,17 +55,18 @@ class CudaExecutor(EagerExecutor):
             compile_mode="reduce-overhead" if keys.graphs else "default" if compiles else None,
             group=group,
             notes=notes,
+            clock=clock,
         )
         super().__init__(setup, options)
         self._peak_bytes = 0
 
     def matmul_flops(self) -> float:
         device = self._options.device
-        # The probe's matrices must not count towards the peak memory of training.
+        # These matrices must not count towards the peak memory of training.
         self._peak_bytes = self._peak()
         with self._memory_errors():
             rate = matmul.best_rate(device, self._options.compute_dtype, (4096, 8192), seconds=0.2)
-        torch.cuda.reset_peak_memory_stats(device)
+        self._clock.reset_peak_memory()
         return rate
 
     def facts(self) -> DeviceFacts:
@@ -76,7 +77,7 @@ class CudaExecutor(EagerExecutor):
             dist.destroy_process_group(self._options.group)
 
     def _peak(self) -> int:
-        return max(self._peak_bytes, torch.cuda.max_memory_allocated(self._options.device))
+        return max(self._peak_bytes, self._clock.peak_memory())
 
 
 def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:

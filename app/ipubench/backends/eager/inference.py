@@ -49,11 +49,11 @@ class InferenceStep:
         )
 
     def _infer(self, batch: Any) -> Any:
-        runner = self._runner
+        runner, clock = self._runner, self._runner.options.clock
         with self._without_gradients():
             output = runner.call(runner.compiled, runner.to_device(batch))
-            if runner.options.device.type == "cuda":
+            if clock.is_asynchronous:
                 output = to_device(output, _HOST)
                 # The output may hold no tensor whose copy would have waited.
-                torch.cuda.current_stream(runner.options.device).synchronize()
+                clock.wait_for(clock.mark())
         return output

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
 from ipubench.backends import batches
+from ipubench.probe.device import DeviceClock
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class StepOptions:
     group: Any = None
     """The process group for gradients, if not the default one."""
     notes: tuple[str, ...] = ()
+    clock: DeviceClock = field(default_factory=DeviceClock)
 
     @property
     def uses_cuda_graphs(self) -> bool:

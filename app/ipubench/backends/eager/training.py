@@ -43,7 +43,7 @@ class TrainingStep:
         if setup.instances > 1:
             find_unused = not setup.model_info.uses_every_parameter
             self._all_reduce = GradientAllReduce(
-                self._forward, options.device, options.group, find_unused=find_unused
+                self._forward, options.clock, options.group, find_unused=find_unused
             )
             self._forward = self._all_reduce.model
             # Instances had one seed for their weights, but need different dropout masks.

@@ -12,6 +12,7 @@ import torch
 
 from ipubench.jobs.config.assembled import Job
 from ipubench.probe.costs import Cost, largest
+from ipubench.probe.device import clock_in_use
 from ipubench.probe.functions import FunctionProfiler
 from ipubench.probe.model_hooks import ModelHooks
 from ipubench.probe.operators import OperatorProfiler
@@ -67,8 +68,7 @@ def profile_fields(costs: Sequence[Cost]) -> dict[str, Any]:
 
 def _by_phase(job: Job, count: int) -> tuple[list[Step], list[Cost]]:
     timeline = Timeline()
-    if torch.cuda.is_initialized():
-        timeline.use_gpu(torch.device("cuda", torch.cuda.current_device()))
+    timeline.clock = clock_in_use()
 
     def hidden_batches() -> Iterator[Any]:
         """So that a transform that is a module does not count as a forward pass."""
@@ -80,9 +80,8 @@ def _by_phase(job: Job, count: int) -> tuple[list[Step], list[Cost]]:
 
     with contextlib.closing(ModelHooks(timeline, lambda optimizer: None)) as hooks:
         hooks.install()
-        timeline.restart()
         steps = list(islice(job.steps(hidden_batches()), count))
-    timeline.synchronize()
+    timeline.clock.synchronize()
     timeline.resolve(timeline.spans)
     seconds = {"loader_wait": sum(step.loader_seconds for step in steps), **phase_seconds(timeline.spans)}
     del seconds["batch"]
