@@ -217,6 +217,22 @@ def test_a_wrong_command_line_says_how_to_mend_it(cli, words, message):
     assert done.code == 2 and message in done.err
 
 
+def test_a_torch_whose_internals_have_changed_is_refused(cli, tmp_path):
+    (tmp_path / "script.py").write_text(
+        """
+import sys
+finder = sys.meta_path.pop(0)  # the probe's, which is put off until torch looks like a later release
+import torch
+sys.meta_path.insert(0, finder)
+del torch.utils.data._utils.fetch._MapDatasetFetcher
+import importlib, os
+importlib.import_module("_ipubench_probe.session").attach(torch, os.environ["IPUBENCH_PROBE"])
+"""
+    )
+    done = cli("watch", "--", sys.executable, "script.py")
+    assert done.code == 2 and "_MapDatasetFetcher.fetch has changed" in done.err
+
+
 def test_a_script_that_hangs_is_ended(cli):
     done = cli("watch", "--timeout=0.5", "--", sys.executable, "-c", "import time; time.sleep(600)")
     assert done.code == 5 and "never took a step" in done.err and "--timeout" in done.err

@@ -15,10 +15,10 @@ import time
 from collections import deque
 from typing import Any, Callable, Iterator
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
-from torch.utils.data._utils import fetch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from .messages import LoaderInfo
 from .model_hooks import tensors_in
 from .settings import Settings
 from .timeline import Timeline
@@ -58,7 +58,7 @@ class LoaderHooks:
         self.has_drawn = False
         """Since the caller last cleared it."""
         self.draws_in_background = False
-        self.loaders: dict[int, dict[str, Any]] = {}
+        self.loaders: dict[int, LoaderInfo] = {}
         """The description of each dataset's latest loader, which may itself be gone."""
         self._timeline, self._settings = timeline, settings
         self._numbers = itertools.count(1)
@@ -66,7 +66,7 @@ class LoaderHooks:
         self._replays: dict[int, _Replay] = {}
 
     def watch_torch(self) -> None:
-        hooks, base = self, _BaseDataLoaderIter
+        hooks, base = self, torch.utils.data.dataloader._BaseDataLoaderIter
         start, draw, next_index = DataLoader.__iter__, base.__next__, base._next_index
 
         @functools.wraps(start)
@@ -130,7 +130,7 @@ class LoaderHooks:
 
     def replay(self, dataset: int) -> None:
         """From now on, that dataset's loader yields its next few batches over and over."""
-        self._replays[dataset] = _Replay(self.loaders.get(dataset, {}).get("batches"))
+        self._replays[dataset] = _Replay(self.loaders.get(dataset, LoaderInfo()).batches)
 
     def _is_recording(self) -> bool:
         timeline = self._timeline
@@ -157,19 +157,19 @@ class LoaderHooks:
             self._timeline.close(span)
 
     def _describe(self, loader: Any, dataset: int) -> None:
-        batches = self.loaders.get(dataset, {}).get("batches")
+        batches = self.loaders.get(dataset, LoaderInfo()).batches
         # A user's `__len__` may draw random numbers, so `watch` never calls it.
         if self._settings.is_paired and dataset not in self.loaders:
             with contextlib.suppress(TypeError, NotImplementedError):
                 batches = len(loader)
         packages = {kind.__module__.partition(".")[0] for kind in type(loader).__mro__}
-        self.loaders[dataset] = {
-            "kind": "poptorch" if "poptorch" in packages else "native" if "ipubench" in packages else "torch",
-            "workers": loader.num_workers,
-            "prefetched": loader.num_workers * (loader.prefetch_factor or 0),
-            "persistent_workers": loader.persistent_workers,
-            "batches": batches,
-        }
+        self.loaders[dataset] = LoaderInfo(
+            kind="poptorch" if "poptorch" in packages else "native" if "ipubench" in packages else "torch",
+            workers=loader.num_workers,
+            prefetched=loader.num_workers * (loader.prefetch_factor or 0),
+            persistent_workers=loader.persistent_workers,
+            batches=batches,
+        )
 
     def _draw(self, epoch: _Epoch, draw: Callable[[], Any]) -> Any:
         if not self._is_recording():
@@ -252,6 +252,7 @@ def time_fetches(path: str) -> None:
 
         return timed_fetch
 
+    fetch = torch.utils.data._utils.fetch
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         fetcher.fetch = timed(fetcher.fetch)  # type: ignore[method-assign]
 

@@ -1,14 +1,4 @@
-"""The probe's conversation with ipubench, in a process of the user's script.
-
-A process connects after its first weight update, so launchers and loader workers never do. From then on it
-waits for a request at the end of a step. Messages are JSON objects on a multiprocessing connection:
-
-    in   {"steps": N, "profile": null, "functions" or "operators", "replay": DATASET or null}
-    out  {"progress": STEPS}, about once a second
-    out  {"steps": [{"start", "end", "spans"}], "costs": [...], ...}; the first, of one step, comes unasked
-
-When the connection closes, the script ends as it would with `sys.exit()`.
-"""
+"""The probe's end of the conversation in messages.py, in a process of the user's script."""
 
 from __future__ import annotations
 
@@ -31,13 +21,16 @@ import torch
 from .costs import Profiler
 from .functions import FunctionProfiler
 from .loader_hooks import LoaderHooks, time_fetches
+from .messages import Answer, Introduction, Progress, Refusal, StepRecord, receive, send
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
 from .settings import Settings
 from .spans import Span
+from .step_finder import StepFinder, parameters_of
 from .stop import Stop
 from .timeline import Timeline
+from .torch_internals import changed_internal
 
 _PROGRESS_SECONDS = 1.0
 _RANK_WORDS = ("RANK", "SIZE", "SLURM_", "POPDIST_", "TORCHELASTIC_RUN_ID", "PMI_", "MP_", "MPIRUN_", "ALPS_")
@@ -57,12 +50,15 @@ class Session:
         self._reported = 0.0
         self._profiler: Profiler | None = None
         self._gpu: torch.device | None = None
-        self._stepped: set[int] = set()
-        self._optimizers: set[int] = set()
-        self._sizes: dict[int, int] = {}
-        """Of the parameters that are being trained."""
+        self._finder = StepFinder()
 
     def install(self) -> None:
+        if changed := changed_internal():
+            reason = f"ipubench cannot observe torch {torch.__version__}, in which {changed} has changed"
+            send(
+                Client(self._settings.socket, "AF_UNIX"), Refusal(f"{reason}; use another version of either")
+            )
+            raise Stop
         self.model.install()
         self.loaders.watch_torch()
         if self._settings.is_paired:
@@ -73,30 +69,24 @@ class Session:
         sys.excepthook = functools.partial(self._keep_traceback, sys.excepthook)
 
     def updated(self, optimizer: Any) -> None:
-        """Several optimizers that update after one batch make one step. It ends with the first of them."""
-        if not self.timeline.is_on:
+        if not self.timeline.is_on or not self._finder.ends_step(optimizer, self.loaders.has_drawn):
             return
-        key = id(optimizer)
-        if key not in self._optimizers:
-            self._optimizers.add(key)
-            self._sizes.update((id(parameter), parameter.numel()) for parameter in _parameters_of(optimizer))
-        if self._stepped and key not in self._stepped and not self.loaders.has_drawn:
-            self._stepped.add(key)
-            return
-        self._stepped, self.loaders.has_drawn = {key}, False
+        self.loaders.has_drawn = False
         start, self._start = self._start, self.timeline.mark()
         self._steps.append((start, self._start, self.timeline.take()))
         try:
             if len(self._steps) >= self._wanted:
-                self._answer(**({} if self._connection else self._connect(optimizer)))
+                if not self._connection:
+                    self._connect(optimizer)
+                self._answer()
                 self._await_steps()
             elif time.monotonic() > self._reported + _PROGRESS_SECONDS:
-                self._send(progress=len(self._steps))
+                self._send(Progress(len(self._steps)))
         except (EOFError, OSError):
             self.timeline.is_on = False
             raise Stop from None
 
-    def _answer(self, **more: Any) -> None:
+    def _answer(self, ended: bool = False) -> None:
         timeline = self.timeline
         timeline.synchronize()
         profiler, self._profiler = self._profiler, None
@@ -104,30 +94,32 @@ class Session:
         steps = []
         for start, end, spans in self._steps:
             timeline.resolve(spans)
-            edges = {"start": start and timeline.seconds(start), "end": timeline.seconds(end)}
-            steps.append({**edges, "spans": [vars(span) for span in spans]})
+            steps.append(StepRecord(start and timeline.seconds(start), timeline.seconds(end), spans))
         self._steps = []
-        self._send(
+        answer = Answer(
             steps=steps,
             costs=costs,
-            parameters=sum(self._sizes.values()) or None,
+            parameters=sum(self._finder.sizes.values()) or None,
             peak_memory_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             * (1 if sys.platform == "darwin" else 1024),
             device_memory_bytes=torch.cuda.max_memory_allocated(self._gpu) if self._gpu else None,
             loaders=self.loaders.loaders,
             draws_in_background=self.loaders.draws_in_background,
-            **more,
+            ended=ended,
         )
+        self._send(answer)
 
     def _await_steps(self) -> None:
         assert self._connection
-        request = json.loads(self._connection.recv_bytes())
-        self._wanted = request["steps"]
-        if request["replay"]:
-            self.loaders.replay(request["replay"])
-        if request["profile"] == "functions":
+        request = receive(self._connection)
+        if request is None:
+            raise EOFError
+        self._wanted = request.steps
+        if request.replay:
+            self.loaders.replay(request.replay)
+        if request.profile == "functions":
             self._start_profiler(FunctionProfiler())
-        elif request["profile"] == "operators":
+        elif request.profile == "operators":
             # This is inside the optimizer's step, which an earlier profile may have begun to record. Ending
             # that record under a new profile would write to freed memory.
             profiler = OperatorProfiler(with_modules=not self.model.uses_compile)
@@ -139,11 +131,10 @@ class Session:
         self._profiler = profiler
         profiler.start()
 
-    def _connect(self, optimizer: Any) -> dict[str, Any]:
-        """Returns what the first answer says about this process."""
+    def _connect(self, optimizer: Any) -> None:
         self._connection = Client(self._settings.socket, "AF_UNIX")
         atexit.register(self._at_exit)
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         devices = [parameter.device for parameter in parameters if parameter.device.type != "cpu"]
         if not devices and torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
             devices = [torch.device("cuda", torch.cuda.current_device())]  # the optimizer is offloaded
@@ -155,26 +146,24 @@ class Session:
         group = torch.distributed
         is_distributed = group.is_available() and group.is_initialized()
         versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-        return {
-            "pid": os.getpid(),
-            "rank": [group.get_rank(), group.get_world_size()] if is_distributed else None,
-            "variables": {
+        introduction = Introduction(
+            pid=os.getpid(),
+            rank=(group.get_rank(), group.get_world_size()) if is_distributed else None,
+            variables={
                 key: value for key, value in os.environ.items() if any(word in key for word in _RANK_WORDS)
             },
-            "program": os.path.basename(sys.argv[0]),
-            "backend": backend,
-            "device": torch.cuda.get_device_name(self._gpu) if self._gpu else None,
-            "compute_dtype": str(dtype).rpartition(".")[2].upper() if dtype else None,
-            "threads": torch.get_num_threads(),
-            "versions": {
-                "python": platform.python_version(),
-                **{k: str(v) for k, v in versions.items() if v},
-            },
-        }
+            program=os.path.basename(sys.argv[0]),
+            backend=backend,
+            device=torch.cuda.get_device_name(self._gpu) if self._gpu else None,
+            compute_dtype=str(dtype).rpartition(".")[2].upper() if dtype else None,
+            threads=torch.get_num_threads(),
+            versions={"python": platform.python_version(), **{k: str(v) for k, v in versions.items() if v}},
+        )
+        self._send(introduction)
 
-    def _send(self, **message: Any) -> None:
+    def _send(self, message: object) -> None:
         assert self._connection
-        self._connection.send_bytes(json.dumps(message).encode())
+        send(self._connection, message)
         self._reported = time.monotonic()
 
     def _keep_traceback(self, show: Any, kind: Any, error: BaseException, frames: Any) -> None:
@@ -195,12 +184,6 @@ class Session:
         if self._connection:
             self.timeline.is_on = False
             self._connection.close()
-
-
-def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    if hasattr(optimizer, "param_groups"):
-        return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return list(optimizer.model.parameters())  # a PopTorch training model
 
 
 _session: Session | None = None

@@ -7,6 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ipubench.jobs.script.steps import StepReader, in_lockstep
+from ipubench.probe.messages import StepRecord
 from ipubench.probe.spans import Span
 
 TRAINING, VALIDATION, SECOND = 1, 2, 3
@@ -21,7 +22,7 @@ class Loop:
         self._epochs = itertools.count(1)
 
     def add(self, kind, **fields):
-        self._spans.append(vars(Span(kind, self._now, self._now + 1, **fields)))
+        self._spans.append(Span(kind, self._now, self._now + 1, **fields))
         self._now += 1
 
     def batches(self, dataset, sizes, ahead=0):
@@ -49,7 +50,7 @@ class Loop:
 
     def update(self):
         self.add("optimizer")
-        self.records.append({"start": self._start, "end": self._now, "spans": self._spans})
+        self.records.append(StepRecord(self._start, self._now, self._spans))
         self.samples.append(self._used)
         self.validation.append(self._validated)
         self._spans, self._start, self._used, self._validated = [], self._now, 0, 0.0

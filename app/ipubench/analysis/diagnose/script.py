@@ -14,7 +14,6 @@ from ipubench.analysis.diagnose.advice import CLEARLY
 from ipubench.analysis.records import Diagnosis
 from ipubench.errors import RunError
 from ipubench.host.cores import usable_cores
-from ipubench.jobs.script.run import LoaderInfo
 from ipubench.jobs.script.steps import mean_phases
 from ipubench.jobs.script.trial import ScriptRuns, ScriptTrial
 from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialSpec, total
@@ -115,7 +114,7 @@ def _model_advice(phases: Mapping[str, float]) -> str:
 
 
 def _loader_advice(trial: ScriptTrial | ScriptRuns, fights: bool) -> str:
-    loader: LoaderInfo = trial.loader
+    loader = trial.loader
     starts, waits = (
         _seconds([one.phases for one in trial.steps], name) for name in ("epoch_start", "loader_wait")
     )

@@ -12,16 +12,16 @@ import time
 from dataclasses import asdict, dataclass, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 from ipubench import probe
 from ipubench.errors import InputError
 from ipubench.host.signals import how_it_ended
-from ipubench.jobs.config.trial_protocol import send
 from ipubench.jobs.process import ProcessGroup
 from ipubench.jobs.trial import OutOfTime, Script, TrialError, TrialInputError, TrialRunError, TrialSpec
 from ipubench.launch.rank import rank_from
 from ipubench.probe import startup
+from ipubench.probe.messages import Answer, Introduction, Progress, Refusal, Request, receive, send
 from ipubench.probe.settings import Settings
 
 _POLL_SECONDS = 0.2
@@ -38,8 +38,7 @@ class Rank:
     world_size: int
     launcher: str | None
     connection: Connection
-    introduction: Mapping[str, Any]
-    """Its first message."""
+    introduction: Introduction
 
 
 class ScriptProcess:
@@ -102,26 +101,26 @@ class ScriptProcess:
                 raise OutOfTime(self.name, time.monotonic() - start)
         self.ranks.sort(key=lambda rank: rank.index)
 
-    def ask(self, deadline: float, **request: Any) -> list[dict[str, Any] | None]:
+    def ask(self, deadline: float, request: Request) -> list[Answer | None]:
         """Each rank's answer, or None for one that has gone without a word."""
         start = heard = time.monotonic()
         if start > deadline:
             raise OutOfTime(self.name, 0.0)
         for rank in self.ranks:
             with contextlib.suppress(OSError):  # it is found dead below
-                send(rank.connection, **request)
+                send(rank.connection, request)
         self._signal(signal.SIGCONT)
-        answers: dict[Any, dict[str, Any] | None] = {}
+        answers: dict[Any, Answer | None] = {}
         while waiting := [rank.connection for rank in self.ranks if rank.connection not in answers]:
             for ready in wait([*waiting, self._listener], _POLL_SECONDS):
                 if not isinstance(ready, Connection):
                     self._accept()
                     continue
-                message, heard = _receive(ready), time.monotonic()
-                if message is None or "progress" not in message:
+                message, heard = receive(ready), time.monotonic()
+                if not isinstance(message, Progress):
                     answers[ready] = message
                 elif ready is self.ranks[0].connection:
-                    self.progressed(message["progress"])
+                    self.progressed(message.steps)
             if None in answers.values() or self._group.exit_code():
                 break  # the other ranks may wait for the dead one for ever
             if time.monotonic() > min(deadline, heard + self.silence_seconds) and len(answers) < len(
@@ -187,23 +186,25 @@ class ScriptProcess:
 
     def _accept(self) -> None:
         connection = Connection(self._listener.accept()[0].detach())
-        message = _receive(connection)
+        message = receive(connection)
         if message is None:
             return
-        launched = rank_from(message["variables"]) if message["rank"] is None else None
-        index, size = (launched.index, launched.world_size) if launched else message["rank"]
+        if isinstance(message, Refusal):
+            raise TrialInputError(self.name, message.reason)
+        launched = rank_from(message.variables) if message.rank is None else None
+        index, size = (launched.index, launched.world_size) if launched else message.rank
         is_taken = any(rank.index == index or rank.world_size != size for rank in self.ranks)
         launcher = launched.launcher if launched else "torch.distributed"
         self.ranks.append(Rank(index, size, launcher, connection, message))
         with contextlib.suppress(OSError):
-            self._groups.add(os.getpgid(message["pid"]))  # launchers give their ranks groups of their own
+            self._groups.add(os.getpgid(message.pid))  # launchers give their ranks groups of their own
         if is_taken:
             raise self._refusal(
                 "several of its processes update weights, but they are not the ranks of one job"
             )
-        if message["backend"] not in _TIMED_BACKENDS:
+        if message.backend not in _TIMED_BACKENDS:
             raise self._refusal(
-                f"it trains on {message['backend']}, and ipubench can time only CPUs, CUDA and IPUs"
+                f"it trains on {message.backend}, and ipubench can time only CPUs, CUDA and IPUs"
             )
 
     def _signal(self, number: int) -> None:
@@ -214,13 +215,6 @@ class ScriptProcess:
 
     def _refusal(self, reason: str) -> TrialError:
         return TrialInputError(self.name, self.with_output(reason))
-
-
-def _receive(connection: Connection) -> dict[str, Any] | None:
-    try:
-        return dict(json.loads(connection.recv_bytes()))
-    except (EOFError, OSError):
-        return None
 
 
 def _own_port() -> dict[str, str]:

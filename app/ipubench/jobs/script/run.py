@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.script.process import ScriptProcess
 from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep
 from ipubench.jobs.trial import Script, TrialInputError, TrialRunError, TrialSpec
 from ipubench.probe.costs import Cost
+from ipubench.probe.messages import Answer, LoaderInfo, Request, StepRecord, receive
 
 _WARMUP_STEPS = 5
 _FEWEST_UPDATES_CHECKED = 10
@@ -18,17 +18,6 @@ _FEWEST_UPDATES_CHECKED = 10
 
 Ranks = Sequence[Sequence[ScriptStep]]
 """Each rank's steps."""
-
-
-@dataclass(frozen=True)
-class LoaderInfo:
-    """Of the training loader."""
-
-    kind: str = "unknown"
-    workers: int = 0
-    prefetched: int = 0
-    persistent_workers: bool = False
-    batches: int | None = None
 
 
 class ScriptRun:
@@ -41,20 +30,23 @@ class ScriptRun:
         self.steps_taken = 0
         self.has_ended = False
         self.peak_memory_bytes = 0
-        self.latest: Mapping[str, Any] = {}
+        self.latest: Answer
         """Rank 0's latest answer."""
-        self._unread: list[list[Any]] = []
+        self._unread: list[list[StepRecord]] = []
         self._readers: list[StepReader] = []
 
     @property
     def costs(self) -> list[Cost]:
-        return [Cost(*cost) for cost in self.latest["costs"]]
+        return self.latest.costs
 
     def first_step(self, deadline: float) -> None:
         self.process.await_ranks(deadline)
         self._readers = [StepReader(self.script.samples_per_step) for _ in self.process.ranks]
         self._unread = [[] for _ in self.process.ranks]
-        self._keep([rank.introduction for rank in self.process.ranks])
+        answers = [receive(rank.connection) for rank in self.process.ranks]
+        if None in answers:
+            raise self.process.failure(steps=0)
+        self._keep(answers)
 
     def advance(
         self, steps: int, deadline: float, profile: str | None = None, replay: int | None = None
@@ -62,8 +54,8 @@ class ScriptRun:
         """If the script ends first without an error, `has_ended` becomes true."""
         if not steps or self.has_ended:
             return
-        answers = self.process.ask(deadline, steps=steps, profile=profile, replay=replay)
-        self.has_ended = any(answer is None or answer.get("ended") for answer in answers)
+        answers = self.process.ask(deadline, Request(steps, profile, replay))
+        self.has_ended = any(answer is None or answer.ended for answer in answers)
         self._keep(answers)
         if self.has_ended and self.process.has_failed():
             raise self.process.failure(self.steps_taken)
@@ -74,9 +66,9 @@ class ScriptRun:
 
     def loader(self, dataset: int | None = None) -> LoaderInfo:
         """By default, the loader that the unread steps drew from last."""
-        spans = (span for record in self._unread[0] for span in record["spans"])
-        drawn = [dataset, *(span["dataset"] for span in spans if span["kind"] == "batch")]
-        return LoaderInfo(**self.latest["loaders"].get(str(dataset or drawn[-1]), {}))
+        spans = (span for record in self._unread[0] for span in record.spans)
+        drawn = [dataset, *(span.dataset for span in spans if span.kind == "batch")]
+        return self.latest.loaders.get(dataset or drawn[-1] or 0, LoaderInfo())
 
     def warmup_steps(self, loader: LoaderInfo) -> int:
         """By default, also long enough to use up what the workers loaded during the slow first step."""
@@ -85,14 +77,14 @@ class ScriptRun:
 
     def measure_memory(self) -> None:
         for rank in self.process.ranks:
-            self.peak_memory_bytes = max(self.peak_memory_bytes, peak_memory_bytes(rank.introduction["pid"]))
+            self.peak_memory_bytes = max(self.peak_memory_bytes, peak_memory_bytes(rank.introduction.pid))
 
     def check_samples(self, ranks: Ranks) -> None:
         """Refuse steps whose samples cannot be known."""
         if self.script.samples_per_step:
             return
         totals = [sum(one.step.samples for one in together) for together in zip(*ranks)]
-        if self.latest["draws_in_background"]:
+        if self.latest.draws_in_background:
             why = "it draws its batches on another thread"
         elif not all(one.is_counted for steps in ranks for one in steps):
             why = "its loader has no batch_size, or makes batches whose size cannot be read"
@@ -120,11 +112,11 @@ class ScriptRun:
                 self.process.name, "invalid run: every weight update overflowed and was skipped"
             )
 
-    def _keep(self, answers: Sequence[Mapping[str, Any] | None]) -> None:
-        count = min(len(answer["steps"]) if answer else 0 for answer in answers)
+    def _keep(self, answers: Sequence[Answer | None]) -> None:
+        count = min(len(answer.steps) if answer else 0 for answer in answers)
         self.steps_taken += count
         for unread, answer in zip(self._unread, answers):
             if answer:
-                unread += answer["steps"][:count]
-                self.peak_memory_bytes = max(self.peak_memory_bytes, answer["peak_memory_bytes"])
+                unread += answer.steps[:count]
+                self.peak_memory_bytes = max(self.peak_memory_bytes, answer.peak_memory_bytes)
         self.latest = answers[0] or self.latest

@@ -6,10 +6,11 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from ipubench.jobs.script.samples import SampleCounter
 from ipubench.jobs.script.validation import ValidationFinder
+from ipubench.probe.messages import StepRecord
 from ipubench.probe.spans import LOADER_KINDS, Span, phase_seconds
 from ipubench.results.rank import Step
 
@@ -36,16 +37,16 @@ class StepReader:
         self._drawn_epochs: set[int] = set()
         self._dataset: int | None = None
 
-    def read(self, records: Sequence[Mapping[str, Any]]) -> list[ScriptStep]:
+    def read(self, records: Sequence[StepRecord]) -> list[ScriptStep]:
         parts = [self._split(record) for record in records]
         counts = self._samples.count([spans for spans, _, _ in parts])
         return [self._step(*part, self._given or count) for part, count in zip(parts, counts)]
 
-    def _split(self, record: Mapping[str, Any]) -> tuple[list[Span], float, float]:
+    def _split(self, record: StepRecord) -> tuple[list[Span], float, float]:
         """The step's training spans, its seconds with validation, and its seconds of validation."""
-        spans = [Span(**fields) for fields in record["spans"]]
+        spans = record.spans
         flagged = list(zip(self._validation.flags(spans), spans))
-        start = record["start"]
+        start = record.start
         if start is None:  # the script's first step begins where its set-up ends
             start = next(
                 span.start for flag, span in flagged if not flag and (span.kind != "forward" or span.trained)
@@ -53,7 +54,7 @@ class StepReader:
             flagged = [(flag, span) for flag, span in flagged if span.start >= start]
         passes = ([span for _, span in run] for flag, run in groupby(flagged, lambda one: one[0]) if flag)
         validation = math.fsum(run[-1].end - run[0].start for run in passes)
-        return [span for flag, span in flagged if not flag], record["end"] - start, validation
+        return [span for flag, span in flagged if not flag], record.end - start, validation
 
     def _step(
         self, spans: Sequence[Span], seconds: float, validation: float, samples: int | None

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Sequence
 
-from ipubench.jobs.script.run import LoaderInfo, Ranks, ScriptRun
+from ipubench.jobs.script.run import Ranks, ScriptRun
 from ipubench.jobs.script.steps import ScriptStep
 from ipubench.jobs.trial import (
     KEPT_LOSSES,
@@ -22,6 +22,7 @@ from ipubench.jobs.trial import (
     Turn,
 )
 from ipubench.probe.costs import Cost
+from ipubench.probe.messages import LoaderInfo
 from ipubench.results.statistics import relative_error
 
 WHOLE_RUN_STEPS = 30
@@ -51,7 +52,7 @@ class ScriptTrial:
 
     def await_first_step(self, deadline: float, alone: bool = False) -> None:
         self._run.first_step(deadline)
-        if self._run.process.ranks[0].introduction["backend"] == "ipu" and not alone:
+        if self._run.process.ranks[0].introduction.backend == "ipu" and not alone:
             raise Exclusive
 
     def warm_up(self, deadline: float) -> None:
@@ -71,7 +72,7 @@ class ScriptTrial:
         batches = median(one.batches for one in steps[1:])
         epoch = math.ceil(self.loader.batches / batches) if self.loader.batches and batches else None
         self.info = TrialInfo(
-            run.process.ranks[0].introduction["backend"],
+            run.process.ranks[0].introduction.backend,
             {},
             run.script.steps,
             epoch,
@@ -112,7 +113,7 @@ class ScriptTrial:
         if not self._run.script.replays_batches and self.steps:
             self._run.check_valid([self.steps])
         validates = any(one.validation_seconds for one in self.steps)
-        device = self._run.latest["device_memory_bytes"]
+        device = self._run.latest.device_memory_bytes
         return Observed(self._run.peak_memory_bytes, device, tuple(self._losses), validates)
 
     def processor_seconds(self) -> float:

@@ -11,10 +11,11 @@ from datetime import datetime, timezone
 from typing import Callable
 
 from ipubench.errors import RunError
-from ipubench.jobs.script.run import LoaderInfo, Ranks, ScriptRun
+from ipubench.jobs.script.run import Ranks, ScriptRun
 from ipubench.jobs.script.steps import mean_phases
 from ipubench.jobs.trial import OutOfTime, Script, TrialInputError, TrialSpec
 from ipubench.planning.plan import Plan
+from ipubench.probe.messages import LoaderInfo
 from ipubench.results.formatting import counted, duration
 from ipubench.results.head_start import had_head_start, waited_longer
 from ipubench.results.machine import environment
@@ -104,25 +105,25 @@ def _result(run: ScriptRun, ranks: Ranks, loader: LoaderInfo, warmup: int, start
     first = run.process.ranks[0]
     facts, host = first.introduction, socket.gethostname()
     usual = [Counter(one.step.samples for one in steps).most_common(1)[0][0] for steps in ranks]
-    machine = environment(facts["device"], facts["threads"], first.launcher)
+    machine = environment(facts.device, facts.threads, first.launcher)
     slowest = max(ranks, key=lambda steps: math.fsum(one.step.seconds for one in steps))
     return Result(
         **dict(timing([Window(host, [one.step for one in steps]) for steps in ranks])),
         started=started,
         mode="train",
-        backend=facts["backend"],
+        backend=facts.backend,
         loader=loader.kind,
         data="script",
         path=None,
-        compute_dtype=facts["compute_dtype"],
-        parameters=run.latest["parameters"],
+        compute_dtype=facts.compute_dtype,
+        parameters=run.latest.parameters,
         micro_batches_per_pass=None,
         plan=Plan(len(ranks), usual[0], sum(usual), 1, None, None, warmup, len(ranks[0])),
         compile_seconds=None,
         first_batch_seconds=None,
         warmup_seconds=0.0,
         peak_memory_bytes=run.peak_memory_bytes,
-        peak_device_memory_bytes=run.latest["device_memory_bytes"],
+        peak_device_memory_bytes=run.latest.device_memory_bytes,
         tflops=None,
         matmul_tflops=None,
         phases=mean_phases([one.phases for one in slowest]),
@@ -131,9 +132,9 @@ def _result(run: ScriptRun, ranks: Ranks, loader: LoaderInfo, warmup: int, start
         notes=[],
         no_effect=[],
         environment=machine.model_copy(
-            update={"versions": {"ipubench": machine.versions["ipubench"], **facts["versions"]}}
+            update={"versions": {"ipubench": machine.versions["ipubench"], **facts.versions}}
         ),
-        config=script_config(run.script, facts["program"]),
+        config=script_config(run.script, facts.program),
     )
 
 

@@ -1,0 +1,105 @@
+"""What ipubench and the probe say to each other, over a Unix socket. This does not import torch.
+
+A process connects after its first step, so launchers and loader workers never do. It sends an `Introduction` and an
+`Answer` for that step. From then on it waits for a `Request`, takes the steps, and sends an `Answer`, with a
+`Progress` about once a second in between. When the connection closes, the script is stopped.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .costs import Cost
+from .spans import Span
+
+
+@dataclass(frozen=True)
+class Request:
+    steps: int
+    profile: str | None = None
+    """The profiler to run during these steps: `functions` or `operators`."""
+    replay: int | None = None
+    """The dataset whose loader should repeat a few batches from now on, instead of loading new ones."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Sent instead of an `Introduction` by a process that the probe cannot measure."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Introduction:
+    pid: int
+    rank: tuple[int, int] | None
+    """The rank and the world size, if torch.distributed is in use."""
+    variables: dict[str, str]
+    """The environment variables by which launchers tell a process its rank."""
+    program: str
+    backend: str
+    device: str | None
+    compute_dtype: str | None
+    threads: int
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Progress:
+    steps: int
+
+
+@dataclass(frozen=True)
+class LoaderInfo:
+    kind: str = "unknown"
+    workers: int = 0
+    prefetched: int = 0
+    persistent_workers: bool = False
+    batches: int | None = None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    start: float | None
+    """None for the script's first step."""
+    end: float
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Answer:
+    steps: list[StepRecord]
+    costs: list[Cost]
+    parameters: int | None
+    peak_memory_bytes: int
+    device_memory_bytes: int | None
+    loaders: dict[int, LoaderInfo]
+    """The latest loader of each dataset."""
+    draws_in_background: bool
+    ended: bool
+    """Whether the script came to its own end."""
+
+
+class _Unpickler(pickle.Unpickler):
+    """This package has another name in the script's process. No class from outside it is ever loaded."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return getattr(importlib.import_module(f".{module.rpartition('.')[2]}", __package__), name)
+
+
+def send(connection: Connection, message: object) -> None:
+    # The two ends may run different versions of Python.
+    connection.send_bytes(pickle.dumps(message, protocol=4))
+
+
+def receive(connection: Connection) -> Any:
+    """Returns None if the other end has gone."""
+    try:
+        return _Unpickler(io.BytesIO(connection.recv_bytes())).load()
+    except (EOFError, OSError):
+        return None
