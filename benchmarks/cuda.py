@@ -66,7 +66,9 @@ def time_stage(stage):
 
     rates = take_turns({name: turn(name) for name in steppers}, rounds=3)
     for name, stepper in steppers.items():
-        share = median(rates[name]) * costs.flops_per_sample(stepper.config) / stepper.backend.matmul_flops()
+        share = (
+            median(rates[name]) * costs.flops_per_sample(stepper.config) / stepper.backend.matmul_peak().flops
+        )
         print(f"  {name}: {ratio(rates, name, 'tuned'):.2f} of tuned, MFU {share:.0%}")
         stepper.close()
     targets = Targets()

@@ -18,14 +18,13 @@ import torch
 from benchmarks.stepper import Stepper
 from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
-from ipubench.backends.eager import matmul
 from ipubench.backends.eager.cpu import CpuExecutor
 from ipubench.host.allocator import keeping_freed_memory
 from ipubench.host.cores import usable_cores
+from ipubench.probe.matmul import measure_peak
 from ipubench.workloads.conformer import costs
 
 PROCESS_LIFETIME = contextlib.ExitStack()
-SIZES = (512, 1024, 1536, 2048, 3072, 4096)
 TUNED, PLAIN, PRODUCTS = "tuned, samples/s", "plain, samples/s", "matrix products at the best size, GFLOP/s"
 COMPILED = "plain with torch.compile, samples/s"
 
@@ -50,7 +49,7 @@ def step_rate(path):
 
 
 def product_rate():
-    return matmul.best_rate(torch.device("cpu"), torch.float32, SIZES, seconds=0.5) / 1e9
+    return measure_peak(torch.device("cpu"), torch.float32, seconds=0.25).flops / 1e9
 
 
 def tuned_flops_per_sample():

@@ -5,7 +5,7 @@ import pytest
 
 from ipubench import load_config
 from ipubench.analysis.records import TrialRow
-from ipubench.analysis.tune.search import BATCH, CHANNELS_LAST, COMPILE, WORKERS, Search
+from ipubench.analysis.tune.search import BATCH, CHANNELS_LAST, COMPILE, MATMUL, WORKERS, Search
 from tests.support import workload
 
 INFERENCE = "--benchmark.task=inference"
@@ -15,6 +15,7 @@ SLEEPER = (
     *workload("Numbers", "Sleeper"),
     "--benchmark.compile=false",
     "--benchmark.channels_last=false",
+    "--benchmark.matmul=default",
 )
 
 
@@ -57,11 +58,11 @@ def test_the_sweep_finds_the_best_batch_under_the_limit(start, limit, best):
 def test_settings_that_keep_the_arithmetic_are_tried_unless_given():
     def seconds(value):
         return value(BATCH) * math.prod(
-            0.8 for key in (COMPILE, CHANNELS_LAST, "benchmark.bfloat16") if value(key)
+            0.8 for key in (COMPILE, CHANNELS_LAST, MATMUL, "benchmark.bfloat16") if value(key)
         )
 
-    assert search(seconds, {}).pick().settings == {COMPILE: True, CHANNELS_LAST: True}
-    assert search(seconds, {COMPILE: False}).pick().settings == {CHANNELS_LAST: True}
+    assert search(seconds, {}).pick().settings == {COMPILE: True, CHANNELS_LAST: True, MATMUL: "onednn"}
+    assert search(seconds, {COMPILE: False, MATMUL: "default"}).pick().settings == {CHANNELS_LAST: True}
     assert search(seconds, {"benchmark.mode": "loader"}).pick().settings == {}
 
 

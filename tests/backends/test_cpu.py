@@ -158,7 +158,7 @@ def test_a_resident_batch_outlives_the_loaders_and_the_matmul_rate_is_measured()
         batch[1].zero_()
         backend.step(resident)
         assert backend.finish() == expected
-        assert 1e6 < backend.matmul_flops() < 1e15
+        assert 1e6 < backend.matmul_peak().flops < 1e15
         assert backend.facts().notes == ()
 
 

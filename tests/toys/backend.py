@@ -41,7 +41,7 @@ class AbacusExecutor:
     def finish(self):
         return StepOutcome(self.loss.item(), applied=1, skipped=0)
 
-    def matmul_flops(self):
+    def matmul_peak(self):
         return None
 
     def facts(self):

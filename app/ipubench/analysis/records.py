@@ -77,6 +77,8 @@ class Comparison(Record):
     coverage: Optional[Coverage] = None
     micro_batches_per_pass: Optional[int] = None
     """The pass size to which the gate pinned both sides."""
+    matmul_libraries: Tuple[Optional[str], Optional[str]] = (None, None)
+    """What ran the base's and the candidate's matrix products; None where a side does not say."""
     packages: List[str] = Field(default_factory=list)
     """The versions that differ between the sides' Python environments."""
     explanation: List[ExplanationRow] = Field(default_factory=list)
@@ -158,6 +160,7 @@ class TrialRow(Part):
     error: Optional[str] = None
     latency_percentiles: Optional[Percentiles] = None
     """For inference, in seconds."""
+    matmul_library: Optional[str] = None
 
     @property
     def p99(self) -> float | None:

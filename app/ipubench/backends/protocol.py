@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from ipubench.backends.batches import StepBatch
     from ipubench.launch.group import Group
+    from ipubench.probe.matmul import Peak
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class DeviceFacts:
     """On the device, where it has memory of its own."""
     notes: tuple[str, ...] = ()
     """Sentences for the reader, such as that replicas ran one after another."""
+    matmul_library: str | None = None
+    """What ran the model's large matrix products."""
+    tf32: Mapping[str, bool] | None = None
+    """On a GPU that has TF32, whether FLOAT32 `matmul` and `convolution` may use it."""
 
 
 class Executor(Protocol):
@@ -83,8 +88,8 @@ class Executor(Protocol):
     def finish(self) -> StepOutcome:
         """Wait until the device has finished the last step."""
 
-    def matmul_flops(self) -> float | None:
-        """Measure the device's peak rate on large matrix products, in FLOP/s, in well under a second."""
+    def matmul_peak(self) -> Peak | None:
+        """Measure the device's peak rate on large matrix products, in about a second."""
 
     def facts(self) -> DeviceFacts: ...
 

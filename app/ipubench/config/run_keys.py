@@ -83,6 +83,8 @@ class Benchmark(Section):
     """Run the model under bfloat16 autocast, on a CPU or GPU."""
     channels_last: bool = False
     """Keep 4-D weights and inputs in the channels-last layout, on a CPU or GPU."""
+    matmul: Optional[Literal["auto", "default", "onednn"]] = None
+    """The library for FLOAT32 matrix products on a CPU. Null is `auto`, the faster one, only for a tuned path."""
     keep_freed_memory: Optional[bool] = None
     """Make glibc keep freed memory for the next step. Null does so only for a tuned path on a CPU."""
     threads: Optional[Count] = None

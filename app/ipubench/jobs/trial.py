@@ -70,6 +70,7 @@ class TrialInfo:
     micro_batches_per_pass: int | None = None
     workers: int | None = None
     """The processes or threads that load in the background."""
+    matmul_library: str | None = None
 
 
 @dataclass(frozen=True)

@@ -26,3 +26,5 @@ class ModelInfo:
     """Rows that one sample adds to the model's matrix products, such as its sequence length."""
     uses_every_parameter: bool = False
     """Every trainable parameter gets a gradient in every pass, so DistributedDataParallel need not check."""
+    has_tuned_path: bool = False
+    """It is ipubench's own, so with `benchmark.path: tuned` a backend may choose its matrix library."""

@@ -118,8 +118,14 @@ def _compute(result: Result) -> str:
         return "MFU unknown"
     peak = result.matmul_tflops or 0
     # A peak below the run's own rate means that other work disturbed the probe.
-    mfu = f", MFU {result.tflops / peak:.0%} (of the measured matmul peak)" if peak >= result.tflops else ""
-    return f"{significant(result.tflops)} TFLOP/s{mfu}"
+    source = result.matmul_peak_library or "torch.mm"
+    mfu = (
+        f", MFU {result.tflops / peak:.0%} of the peak measured with {source}"
+        if peak >= result.tflops
+        else ""
+    )
+    library = f" with {result.matmul_library}" if result.matmul_library else ""
+    return f"{significant(result.tflops)} TFLOP/s{library}{mfu}"
 
 
 def _latency(percentiles: Mapping[str, float | None]) -> str:

@@ -64,6 +64,11 @@ def of_comparison(found: Comparison) -> Summary:
         rows.append(("covered", _coverage(found.coverage)))
     if found.micro_batches_per_pass:
         rows.append(("micro-batches a pass", f"{found.micro_batches_per_pass} on both sides"))
+    if any(found.matmul_libraries):
+        base, candidate = (name or "not recorded" for name in found.matmul_libraries)
+        rows.append(
+            ("matmul library", f"{base} on both sides" if base == candidate else f"{base} -> {candidate}")
+        )
     is_slower = found.verdict == "regression" and "throughput" in (found.failed or ["throughput"])
     if found.detectable_percent is not None and not is_slower:
         rows.append(("sensitivity", f"slowdowns under {found.detectable_percent:.1f}% would go unnoticed"))

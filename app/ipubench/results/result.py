@@ -110,6 +110,12 @@ class Result(Timing, Record, extra="allow"):
     flops_per_sample: Optional[int] = None
     tflops: Optional[float]
     matmul_tflops: Optional[float]
+    matmul_peak_library: Optional[str] = None
+    """The library that reached `matmul_tflops`. None in older results, whose peak is that of `torch.mm`."""
+    matmul_library: Optional[str] = None
+    """The library that ran the model's large matrix products."""
+    tf32: Optional[Dict[str, bool]] = None
+    """On a GPU that has TF32, whether FLOAT32 `matmul` and `convolution` may use it."""
     speech: Optional[Speech] = None
     phases: Optional[Dict[str, float]] = None
     """The mean seconds of a step in each phase."""

@@ -1,6 +1,9 @@
 """Give both sides of a gate the same number of micro-batches in a pass.
 
 A backend may choose that number from the free memory, and the side that starts second sees less of it.
+
+The matrix library needs no such pinning. Its choice depends only on the processor, the config, torch and the
+code, so the sides agree unless their own difference changes it, and pinning would hide that from the gate.
 """
 
 from __future__ import annotations

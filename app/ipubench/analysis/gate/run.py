@@ -130,6 +130,7 @@ def gate(
     compared = of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
         update={
             "micro_batches_per_pass": shared_size,
+            "matmul_libraries": tuple(info.matmul_library for info in first.infos) if first else (None, None),
             "explanation": rows,
             "explained_percent": why.percent_by_kind,
         }

@@ -81,6 +81,7 @@ class Baseline:
                     loader_wait_fraction=rating.own.loader_seconds / rating.own.seconds,
                     latency_percentiles=measure_latency(trial, rating.own, self._max_latency, deadline),
                     backend=trial.info.backend,
+                    matmul_library=trial.info.matmul_library,
                     seconds=time.monotonic() - start,
                 )
             except OutOfTime:

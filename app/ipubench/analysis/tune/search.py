@@ -22,6 +22,7 @@ THREADS = "benchmark.threads"
 BATCH = "train_iterator.batch_size"
 ACCUMULATION = "ipu_options.gradient_accumulation"
 CHANNELS_LAST = "benchmark.channels_last"
+MATMUL = "benchmark.matmul"
 COMPILE = "benchmark.compile"
 SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 
@@ -77,8 +78,9 @@ class Search:
         loading = self._persistence, self._workers, self._persistence, self._mode, self._buffer
         if not self._config.benchmark.trains:
             self._sweep_batch(measure)
+        computing = self._matmul, self._threads, self._batch, self._channels_last
         # Compiling comes last, because every later trial would have to compile too.
-        for axis in (*loading, self._threads, self._batch, self._channels_last, self._workers, self._compile):
+        for axis in (*loading, *computing, self._workers, self._compile):
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -158,21 +160,28 @@ class Search:
         yield map(self._resized, _spaced([size for size in sizes if size > now], now))
         yield map(self._resized, _spaced([size for size in reversed(sizes) if size < now], now))
 
+    def _matmul(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+        """Try the library that is not in use."""
+        benchmark = self._config.benchmark
+        is_on_cpu = row.backend and backend_named(row.backend).computes_on_host
+        if is_on_cpu and not (benchmark.compile or benchmark.bfloat16):
+            yield from self._switch_on(MATMUL, row, "default" if row.matmul_library == "oneDNN" else "onednn")
+
     def _channels_last(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
         return self._switch_on(CHANNELS_LAST, row)
 
     def _compile(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
         return self._switch_on(COMPILE, row)
 
-    def _switch_on(self, key: str, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        """A value that the user gave stands. Neither setting helps a job that waits for its loader."""
+    def _switch_on(self, key: str, row: TrialRow, value: Any = True) -> Iterable[Iterable[Settings]]:
+        """A value that the user gave stands. None of these settings helps a job that waits for its loader."""
         has_eager_model = (
             self._config.benchmark.mode != "loader"
             and row.backend
             and backend_named(row.backend).runs_eagerly
         )
         if has_eager_model and key not in self._config.given() and (row.loader_wait_fraction or 0.0) < 0.5:
-            yield [{key: True}]
+            yield [{key: value}]
 
     @property
     def _per_replica(self) -> int:

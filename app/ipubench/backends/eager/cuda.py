@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from ipubench.backends.eager import matmul, passes
+from ipubench.backends.eager import passes
 from ipubench.backends.eager.executor import EagerExecutor
 from ipubench.backends.eager.gpu_sharing import gpu_sharing
 from ipubench.backends.eager.model_runner import StepOptions
 from ipubench.backends.protocol import DeviceFacts, Setup
 from ipubench.config import Config
 from ipubench.errors import InputError
+from ipubench.probe import matmul
 from ipubench.probe.device import GpuClock
 
 
@@ -60,17 +61,28 @@ class CudaExecutor(EagerExecutor):
         super().__init__(setup, options)
         self._peak_bytes = 0
 
-    def matmul_flops(self) -> float:
-        device = self._options.device
+    def matmul_peak(self) -> matmul.Peak:
+        device, dtype = self._options.device, self._options.compute_dtype
+        # cuDNN, whose TF32 is on by default, also runs recurrent layers.
+        uses_cudnn = any(
+            isinstance(module, (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase))
+            for module in self._runner.model.modules()
+        )
         # These matrices must not count towards the peak memory of training.
         self._peak_bytes = self._peak()
         with self._memory_errors():
-            rate = matmul.best_rate(device, self._options.compute_dtype, (4096, 8192), seconds=0.2)
+            peak = matmul.measure_peak(device, dtype, convolves=uses_cudnn, seconds=0.2)
         self._clock.reset_peak_memory()
-        return rate
+        return peak
 
     def facts(self) -> DeviceFacts:
-        return replace(super().facts(), peak_memory_bytes=self._peak())
+        device = self._options.device
+        return replace(
+            super().facts(),
+            peak_memory_bytes=self._peak(),
+            matmul_library=matmul.default_library(device, self._options.compute_dtype),
+            tf32=matmul.tf32_flags(device) or None,
+        )
 
     def close(self) -> None:
         if self._options.group is not None and dist.is_initialized():

@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 
 class EagerExecutor:
-    """All of the `Executor` protocol but `matmul_flops` and `close`."""
+    """All of the `Executor` protocol but `matmul_peak` and `close`."""
 
     def __init__(self, setup: Setup, options: StepOptions) -> None:
         self._config = config = setup.config

@@ -96,7 +96,7 @@ class IpuExecutor:
     def finish(self) -> StepOutcome:
         return self._outcome
 
-    def matmul_flops(self) -> None:
+    def matmul_peak(self) -> None:
         return None
 
     def facts(self) -> DeviceFacts:

@@ -53,6 +53,8 @@ def _of_backend(config: Config, backend: Backend | None) -> Iterator[str]:
     if not (backend and backend.runs_eagerly):
         eager = ("path", "micro_batches_per_pass", "compile", "bfloat16", "channels_last")
         yield from (f"benchmark.{key}" for key in eager)
+    if not (backend and backend.computes_on_host):
+        yield "benchmark.matmul"
     if backend is None:
         yield from ("trainer.dtype", "benchmark.backend")
     if backend is None or not config.benchmark.trains:

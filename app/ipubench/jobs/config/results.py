@@ -52,7 +52,7 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
     )
     sample_flops = flops.per_sample
     has_tokens = bool(measured.get(PADDED))
-    matmul_flops = executor.matmul_flops() if executor and sample_flops else None
+    peak = executor.matmul_peak() if executor and sample_flops else None
     result = Result(
         **dict(timed),
         **job.workload.data.figures(Consumed(timed.samples_per_sec, timed.seconds, measured, whole_run)),
@@ -77,7 +77,10 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
         padded_tokens_per_sec=measured[PADDED] / timed.seconds if has_tokens else None,
         flops_per_sample=sample_flops,
         tflops=timed.samples_per_sec * sample_flops / 1e12 if sample_flops else None,
-        matmul_tflops=matmul_flops * job.plan.instances / 1e12 if matmul_flops else None,
+        matmul_tflops=peak.flops * job.plan.instances / 1e12 if peak else None,
+        matmul_peak_library=peak.library if peak else None,
+        matmul_library=facts.matmul_library if facts else None,
+        tf32=dict(facts.tf32) if facts and facts.tf32 else None,
         steps_before=sum(len(run.steps) for run in measurement.discarded),
         notes=[*job.notes, *(facts.notes if facts else ()), *job.feed.notes()],
         no_effect=job.no_effect,

@@ -71,5 +71,5 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
 def _estimate_length(job: Job, observer: Observer) -> None:
     plan = job.plan
     flops = (job.model_info.flops_per_sample or 0) * plan.samples_per_step * (plan.warmup_steps + plan.steps)
-    if flops > _WORTH_ESTIMATING_FLOPS and job.executor and (peak := job.executor.matmul_flops()):
-        observer.expects(flops / peak / _USUAL_MFU)
+    if flops > _WORTH_ESTIMATING_FLOPS and job.executor and (peak := job.executor.matmul_peak()):
+        observer.expects(flops / peak.flops / _USUAL_MFU)

@@ -68,6 +68,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
         if job.backend and not job.backend.leaves_room_for_another():
             return
         epoch = job.plan.steps_per_epoch
+        facts = job.executor.facts() if job.executor else None
         send(
             connection,
             stride=_stride(timing, epoch),
@@ -76,7 +77,8 @@ def _take_turns(connection: Connection, config: Config) -> None:
             config=config.to_dict(),
             run_steps=config.benchmark.steps or (epoch and epoch * config.trainer.num_epochs),
             steps_per_epoch=epoch,
-            micro_batches_per_pass=job.executor.facts().micro_batches_per_pass if job.executor else None,
+            micro_batches_per_pass=facts.micro_batches_per_pass if facts else None,
+            matmul_library=facts.matmul_library if facts else None,
             workers=timing.parallel,
             losses=_losses(first if timing.parallel else [*first, timing.step]),
         )

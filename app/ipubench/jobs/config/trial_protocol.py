@@ -13,7 +13,7 @@ Any answer may be {"error": TEXT, "bad_input": BOOL} instead.
 
 The first release lacks these fields, so a client must do without them:
 
-    when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass", "workers"
+    when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass", "workers", "matmul_library"
     after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started;
                   "latencies", the seconds of each batch in inference; "device_memory_bytes", the peak so far
     in both       "losses", of the steps before any batch was discarded

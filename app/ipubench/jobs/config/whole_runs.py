@@ -39,7 +39,12 @@ class WholeRuns:
         self.longest_answer = max(self.longest_answer, time.monotonic() - start)
         plan = result.plan
         self.info = TrialInfo(
-            result.backend, result.config, plan.steps, plan.steps_per_epoch, result.micro_batches_per_pass
+            result.backend,
+            result.config,
+            plan.steps,
+            plan.steps_per_epoch,
+            result.micro_batches_per_pass,
+            matmul_library=result.matmul_library,
         )
         # A run that was measured a second time has the losses of later steps.
         losses = result.losses[:KEPT_LOSSES] if result.steps_before in (None, plan.warmup_steps) else []

@@ -105,6 +105,7 @@ class _ConformerModel(ModelSpec):
             joinable=True,
             rows_per_sample=costs.subsampled(config.encoder.max_len),
             uses_every_parameter=True,
+            has_tuned_path=self.has_tuned_path,
         )
 
     def build(self, data: DataSpec, eager: bool) -> torch.nn.Module:
