@@ -9,7 +9,7 @@ import torch
 
 from ipubench import DataLoader, GenerateDataset, load_config
 from ipubench.backends.batches import StepBatch
-from ipubench.backends.protocol import Setup
+from ipubench.jobs.config.assembly import make_setup
 from ipubench.planning.plan import samples_per_step
 from ipubench.workloads.conformer.model import build_conformer
 from ipubench.workloads.registry import select
@@ -20,9 +20,9 @@ class Stepper:
         self.config = config = load_config({}, changes)
         torch.manual_seed(0)
         model = build_conformer(config, tuned=config.benchmark.path == "tuned")
-        self.backend = backend_type(Setup(model, config, model_info=select(config).model.info()))
+        self.backend = backend_type(make_setup(model, config, select(config).model.info()))
         dataset = GenerateDataset(config.to_dict())
-        self._samples = samples_per_step(config)
+        self._samples = samples_per_step(config.train_iterator, config.ipu_options)
         self._loader = DataLoader(
             dataset,
             self._samples,

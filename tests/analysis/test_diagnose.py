@@ -11,6 +11,7 @@ from ipubench.backends.registry import backend_named
 from ipubench.jobs.config.assembly import keeps_freed_memory
 from ipubench.jobs.trial import TrialSpec
 from ipubench.report.findings import of_diagnosis
+from ipubench.workloads.registry import select
 from tests.support import workload
 
 WORKERS = "train_iterator.num_workers"
@@ -87,7 +88,8 @@ def test_every_part_is_measured_with_the_same_allocator_setting(tiny):
         spec = TrialSpec("run", tiny, {**model, "benchmark.loader": "torch"})
         config = load_config(tiny, spec.overrides)
         parts = [_variant(spec, config, mode, mode, "torch") for mode in ("train", "device", "loader")]
-        assert {keeps_freed_memory(load_config(tiny, part.overrides)) for part in parts} == {expected}
+        configs = [load_config(tiny, part.overrides) for part in parts]
+        assert {keeps_freed_memory(config, select(config)) for config in configs} == {expected}
 
 
 def test_a_faster_loader_is_recommended():

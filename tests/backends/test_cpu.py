@@ -48,7 +48,7 @@ def test_a_step_is_adam_with_the_schedule_and_clipping(path, limit):
     expected = seeded_model(config)
     adam = torch.optim.Adam(expected.parameters())
     for step, batch in enumerate(batches):
-        adam.param_groups[0]["lr"], total = learning_rate(config, step), 0.0
+        adam.param_groups[0]["lr"], total = learning_rate(config.optimizer, config.scheduler, step), 0.0
         for start in (0, 12):
             adam.zero_grad()
             loss = expected(*(field[start : start + 12] for field in batch))

@@ -28,7 +28,8 @@ def test_losses_match_the_cpu_backends(ipu, sdk):
     assert (result["backend"], result["loader"], result["path"]) == ("ipu", "poptorch", "plain")
     assert result["losses"] == pytest.approx(on_cpu["losses"], rel=1e-3)
     (executor,), (loader,) = sdk.executors, sdk.loaders
-    assert executor.rates == [learning_rate(load_config(TINY), step) for step in range(6)]
+    config = load_config(TINY)
+    assert executor.rates == [learning_rate(config.optimizer, config.scheduler, step) for step in range(6)]
     assert executor.destroyed and loader.terminated
 
 
@@ -141,7 +142,8 @@ def test_under_poprun_only_a_real_run_selects_a_device(sdk, monkeypatch, compile
     for name, value in {"NUM_TOTAL_REPLICAS": 4, "NUM_LOCAL_REPLICAS": 2, "REPLICA_INDEX_OFFSET": 2}.items():
         monkeypatch.setenv(f"POPDIST_{name}", str(value))
     config = load_config({**TINY, "ipu_options": {"num_replicas": 2, "compile_only": compile_only}})
-    options = device_options(config, RankInfo("poprun", index=1, world_size=2, replicas=2))
+    rank = RankInfo("poprun", index=1, world_size=2, replicas=2)
+    options = device_options(config.ipu_options, rank, trains=True, seed=0)
     assert (options.Distributed.processId, options.Distributed.numProcesses) == (1, 2)
     assert options.replication_factor == 2
     assert ("useOfflineIpuTarget" in options.values, "useIpuId" in options.values) == (

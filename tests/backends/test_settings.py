@@ -30,7 +30,7 @@ def test_each_optimizer_updates_as_torchs_does(keys, reference, path):
     expected = Regression()
     optimizer = reference(expected.parameters(), lr=1, **{key: keys[key] for key in keys.keys() - {"name"}})
     for step in range(4):
-        optimizer.param_groups[0]["lr"] = learning_rate(config, step)
+        optimizer.param_groups[0]["lr"] = learning_rate(config.optimizer, config.scheduler, step)
         optimizer.zero_grad()
         expected(points(4)).backward()
         torch.nn.utils.clip_grad_norm_(expected.parameters(), 0.5)

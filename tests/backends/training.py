@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ipubench.backends.batches import StepBatch, tensors_in
 from ipubench.backends.eager.cpu import CpuExecutor
-from ipubench.backends.protocol import Setup
+from ipubench.jobs.config.assembly import make_setup
 from ipubench.workloads.registry import select
 from tests.workloads.conformer.model.tiny import seeded_model
 
@@ -18,7 +19,7 @@ OWN_MODEL = {"workload.model": "mine:model"}
 
 def setup_for(model, config, **rank):
     workload = select(config)
-    return Setup(model, config, model_info=workload.model.info(), data_dtype=workload.data.dtype, **rank)
+    return replace(make_setup(model, config, workload.model.info(), workload.data.dtype), **rank)
 
 
 def as_step(batch):

@@ -11,7 +11,7 @@ from ipubench.backends.registry import backend_named
 from ipubench.config.fields import Mark
 from ipubench.errors import InputError
 from ipubench.jobs.config.effects import without_effect
-from ipubench.workloads.registry import config_schema
+from ipubench.workloads.registry import config_schema, select
 
 KEYS = config_schema().all_keys()
 ANCHORED = """\
@@ -204,8 +204,11 @@ def test_keys_without_effect_depend_on_the_run():
     config = load_config(
         {"ipu_options": {"num_io_tiles": 32, "num_replicas": 2}, "vocab": {"unk": "?", "pad": "_"}}
     )
-    assert without_effect(config, backend_named("cpu"), "native") == ["ipu_options.num_io_tiles", "vocab.*"]
-    assert without_effect(config, backend_named("ipu"), "poptorch") == ["vocab.*"]
+    assert without_effect(config, select(config), backend_named("cpu"), "native") == [
+        "ipu_options.num_io_tiles",
+        "vocab.*",
+    ]
+    assert without_effect(config, select(config), backend_named("ipu"), "poptorch") == ["vocab.*"]
 
 
 def test_an_integer_in_exponent_notation():

@@ -8,11 +8,11 @@ from ipubench.errors import InputError
 class Abacus(Backend):
     name = "abacus"
 
-    def check(self, config, rank):
+    def check(self, options, trains, rank):
         if rank.world_size > 1:
             raise InputError("the abacus runs one instance only")
 
-    def plan_rows(self, config, instances):
+    def plan_rows(self, options, instances):
         yield "rods", "13"
 
     def build(self, setup, group):
@@ -24,7 +24,7 @@ class AbacusExecutor:
         import torch
 
         self.model = setup.model
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=setup.config.optimizer.lr)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=setup.optimizer.lr)
 
     def compile(self, batch):
         pass

@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Mapping, Protocol, Sequence
 
-from ipubench.config import Config
+from ipubench.config.data_keys import TrainIterator
+from ipubench.config.run_keys import Benchmark, IpuOptions
+from ipubench.config.training_keys import Optimizer, Scheduler, Trainer
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.model_info import ModelInfo
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from ipubench.backends.batches import StepBatch
+    from ipubench.config import Config
     from ipubench.launch.group import Group
     from ipubench.probe.matmul import Peak
 
@@ -24,14 +27,20 @@ class Setup:
 
     model: torch.nn.Module
     """In FLOAT32 on the host, with the same initial weights in every instance."""
-    config: Config
-    """With the launcher's replica count in `ipu_options.num_replicas`."""
+    benchmark: Benchmark
+    ipu_options: IpuOptions
+    """With the launcher's replica count. The keys that size a step apply to every backend."""
+    trainer: Trainer
+    optimizer: Optimizer
+    scheduler: Scheduler
+    batch_size: int
+    """Samples in a micro-batch."""
     instances: int = 1
     local_index: int = 0
     local_instances: int = 1
     model_info: ModelInfo = field(default_factory=ModelInfo)
     data_dtype: str | None = None
-    """The type of the dataset's floating-point fields, if the config decides it."""
+    """The type of the dataset's floating-point fields, if the user's config chose it."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +141,8 @@ class Backend(ABC):
     """It runs ordinary PyTorch, so a model's tuned path and torch's profiler work on it."""
     own_keys: tuple[str, ...] = ()
     """Prefixes of the config keys that no other backend reads."""
+    profiling_settings: Mapping[str, Any] = {}
+    """The keys that `train --profile` sets, for a device that has a profiler of its own."""
 
     @abstractmethod
     def build(self, setup: Setup, group: Group) -> Executor:
@@ -141,53 +152,66 @@ class Backend(ABC):
         """Whether `plan`, which looks for no device, should assume that `auto` chooses this backend."""
         return False
 
-    def is_required(self, config: Config) -> bool:
+    def is_required(self, options: IpuOptions) -> bool:
         """Whether the config has a setting that makes sense on this backend alone."""
         return False
 
-    def why_unavailable(self, config: Config) -> Unavailable | None:
+    def why_unavailable(self, options: IpuOptions, was_asked_for: bool) -> Unavailable | None:
         return None
 
-    def check(self, config: Config, rank: RankInfo) -> None:
+    def check(self, options: IpuOptions, trains: bool, rank: RankInfo) -> None:
         """Raise an InputError for a config that this backend cannot run."""
         return
 
-    def check_model(self, config: Config, model: ModelInfo) -> None:
-        """Raise an InputError if what is known of the model, before it is built, already rules it out."""
+    def check_model(
+        self, model: ModelInfo, options: IpuOptions, dtype: str, optimizer: Optimizer | None
+    ) -> None:
+        """Raise an InputError if what is known of the model, before it is built, already rules it out.
+
+        `dtype` is `trainer.dtype`, and `optimizer` is None in inference.
+        """
         return
 
-    def compile_check(self, setup: Setup, rank: RankInfo) -> Callable[[Any], Sequence[str]] | None:
+    def compile_check(
+        self, model: torch.nn.Module, config: Config, rank: RankInfo
+    ) -> Callable[[Any], Sequence[str]] | None:
         """Called before `build`. The function that it returns gets the first micro-batch, before compilation.
 
         That raises an InputError if compilation is certain to fail, and otherwise returns what might make it fail.
+        It alone gets the whole config, which it stores and tries variations of.
         """
         return None
 
-    def plan_notes(self, config: Config, model: ModelInfo, is_chosen: bool) -> Iterable[str]:
+    def plan_notes(
+        self, model: ModelInfo, options: IpuOptions, dtype: str, optimizer: Optimizer | None, is_chosen: bool
+    ) -> Iterable[str]:
         """Notes for `plan`, which asks every backend: a config is often planned away from its device."""
         return ()
 
-    def warnings(self, config: Config) -> Iterable[str]:
+    def warnings(self, benchmark: Benchmark) -> Iterable[str]:
         """Notes that the user should see before the run starts."""
         return ()
 
-    def ignored_keys(self, config: Config) -> Iterable[str]:
+    def ignored_keys(self, options: IpuOptions) -> Iterable[str]:
         """Prefixes of the keys that make no difference to this run."""
         return ()
 
-    def plan_rows(self, config: Config, instances: int) -> Iterable[tuple[str, str]]:
+    def plan_rows(self, options: IpuOptions, instances: int) -> Iterable[tuple[str, str]]:
         """Extra lines for `plan`, as labels and values."""
         return ()
 
-    def only_compiles(self, config: Config) -> bool:
+    def only_compiles(self, options: IpuOptions) -> bool:
         return False
 
-    def with_profiling(self, config: Config) -> Config:
-        """The config for `train --profile`, for a device that has a profiler of its own."""
-        return config
-
     def open_loader(
-        self, config: Config, dataset: Any, rank: RankInfo, splits_itself: bool
+        self,
+        dataset: Any,
+        iterator: TrainIterator,
+        options: IpuOptions,
+        rank: RankInfo,
+        *,
+        timeout: float,
+        splits_itself: bool,
     ) -> ContextManager[Iterable[Any]]:
         """The loader that `default_loader` names; each iteration over it is an epoch of whole steps.
 
@@ -195,7 +219,7 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
-    def loader_device(self, config: Config, rank: RankInfo) -> torch.device | None:
+    def loader_device(self, benchmark: Benchmark, rank: RankInfo) -> torch.device | None:
         """The device to which the native loader should copy batches in advance, if any."""
         return None
 
@@ -203,6 +227,6 @@ class Backend(ABC):
         """After a few steps: whether a second process of the same job would fit on the device."""
         return not self.exclusive
 
-    def suggest(self, config: Config, cores: int) -> Suggestion | None:
+    def suggest(self, benchmark: Benchmark, cores: int) -> Suggestion | None:
         """What `diagnose` should advise when the model is the bottleneck."""
         return None

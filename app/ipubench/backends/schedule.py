@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from math import sqrt
 
-from ipubench.config import Config
+from ipubench.config.training_keys import Optimizer, Scheduler
 
 
-def learning_rate(config: Config, step: int) -> float:
+def learning_rate(optimizer: Optimizer, scheduler: Scheduler, step: int) -> float:
     """The rate for every update of a step, counted from 0."""
     # Graphcore's schedule has already advanced twice when its first step runs.
-    progress = (step + 2) / config.scheduler.warmup_steps
-    return config.optimizer.lr * min(progress, 1 / sqrt(progress))
+    progress = (step + 2) / scheduler.warmup_steps
+    return optimizer.lr * min(progress, 1 / sqrt(progress))

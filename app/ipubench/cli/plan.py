@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict, replace
 from typing import Any, Iterator, List, Optional
 
-from ipubench.backends.registry import all_backends, likely_backend
+from ipubench.backends.registry import all_backends
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs
 from ipubench.config import config_files
@@ -15,12 +15,13 @@ from ipubench.host.memory import size
 from ipubench.jobs.config.preflight import Preflight, preflight, under_launcher
 from ipubench.launch.rank import find_rank
 from ipubench.planning.memory import Memory
-from ipubench.planning.plan import Plan, make_plan
+from ipubench.planning.plan import Plan
 from ipubench.report.figures import model_size
 from ipubench.report.terminal import columns, note_lines
 from ipubench.results.formatting import counted
 from ipubench.results.records import Record
 from ipubench.workloads import load_config
+from ipubench.workloads.registry import select
 
 
 class _PlanRecord(Record, extra="allow"):
@@ -47,14 +48,20 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     config, notes = under_launcher(load_config(arguments.config, arguments.overrides), rank)
     outputs.check(config_files(arguments.config), arguments.output)
-    backend = None if config.benchmark.mode == "loader" else likely_backend(config)
-    run = preflight(config, backend, rank, runs_user_code=True)
+    run = preflight(config, select(config), rank, only_plans=True)
     notes += run.notes
-    plan = make_plan(config, rank.world_size, run.workload.data.length(rank.world_size))
+    plan = run.plan(rank.world_size, run.workload.data.length(rank.world_size))
     if run.shortfall:
         notes.append(f"It would not fit on this machine: {run.shortfall}.")
-    for one in all_backends() if backend else ():
-        notes += one.plan_notes(config, run.model_info, one is backend)
+    backend = run.backend
+    for other in all_backends() if backend else ():
+        notes += other.plan_notes(
+            run.model_info,
+            config.ipu_options,
+            config.trainer.dtype,
+            config.optimizer_in_use,
+            other is backend,
+        )
     record = _PlanRecord(
         **asdict(plan),
         parameters=run.model_info.parameters,
@@ -89,7 +96,7 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     yield "steps", f"{plan.warmup_steps:,} to warm up, {plan.steps:,} measured"
     if backend:
         yield "model", model_size(model.parameters, model.flops_per_sample)
-        yield from backend.plan_rows(config, plan.instances)
+        yield from backend.plan_rows(options, plan.instances)
     is_partial = None in (memory.loader, memory.model, memory.activations if on_host else 0)
     yield "host memory", f"{'at least ' * is_partial}{size(memory.on_host(on_host))} in each instance"
     in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""

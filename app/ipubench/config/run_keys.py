@@ -46,6 +46,11 @@ class IpuOptions(Section):
     pipeline: Tuple[Tuple[str, Natural], ...] = ()
     """IPU only: `[module path, IPU]` pairs, each starting a stage. `name__2` is item 2 of the list `name`."""
 
+    @property
+    def micro_batches_per_update(self) -> int:
+        """In one instance."""
+        return self.gradient_accumulation * self.num_replicas
+
 
 class Cuda(Section):
     bfloat16: bool = False

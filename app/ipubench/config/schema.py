@@ -53,6 +53,11 @@ class Config(Section):
         """Keys that older config files have, each with the key that replaced it."""
         return {}
 
+    @property
+    def optimizer_in_use(self) -> training_keys.Optimizer | None:
+        """None in inference."""
+        return self.optimizer if self.benchmark.trains else None
+
     def to_dict(self) -> dict[str, Any]:
         """Every key with its value, as plain data."""
         return self.model_dump(mode="json")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Optional
 
-from ipubench.config import Config
+from ipubench.config.data_keys import TrainIterator
+from ipubench.config.training_keys import Optimizer
 from ipubench.host.memory import SHARED_MEMORY, free_bytes, free_shared_bytes, size
 from ipubench.planning.model_info import ModelInfo
-from ipubench.planning.plan import samples_per_step
 from ipubench.planning.prefetch import prefetch
 
 _STEP_KEYS = "ipu_options.gradient_accumulation, train_iterator.batch_size or train_iterator.num_workers"
@@ -33,28 +33,31 @@ class Memory:
 
 
 def estimate_memory(
-    config: Config, loader: str, sample_bytes: int | None, model: ModelInfo | None, computes_on_host: bool
+    iterator: TrainIterator,
+    loader: str,
+    step_bytes: int | None,
+    model: ModelInfo | None,
+    optimizer: Optimizer | None,
+    bytes_per_value: int,
 ) -> Memory:
-    """`model` is None where the loader is measured alone."""
-    ahead = prefetch(config.train_iterator, loader).batches
-    batch = _times(sample_bytes, samples_per_step(config))
-    is_half = config.benchmark.bfloat16 or (config.trainer.dtype == "FLOAT16" and not computes_on_host)
-    activations = model.activation_bytes(2 if is_half else 4) if model and model.activation_bytes else None
+    """`model` is None where the loader is measured alone, and `optimizer` in inference."""
+    ahead = prefetch(iterator, loader).batches
+    activations = model.activation_bytes(bytes_per_value) if model and model.activation_bytes else None
     return Memory(
-        batch=batch,
-        loader=_times(batch, ahead + 2),
-        shared=_times(batch, ahead + 1) if ahead and loader != "native" else 0,
-        model=_model_bytes(config, model) if model else 0,
-        activations=_times(activations, config.train_iterator.batch_size) if model else 0,
+        batch=step_bytes,
+        loader=_times(step_bytes, ahead + 2),
+        shared=_times(step_bytes, ahead + 1) if ahead and loader != "native" else 0,
+        model=_model_bytes(model, optimizer) if model else 0,
+        activations=_times(activations, iterator.batch_size) if model else 0,
     )
 
 
-def _model_bytes(config: Config, model: ModelInfo) -> int | None:
+def _model_bytes(model: ModelInfo, optimizer: Optimizer | None) -> int | None:
     """Everything is counted in FLOAT32."""
     if model.parameters is None:
         return None
-    trained = (model.parameters - model.frozen_parameters) * config.benchmark.trains
-    return 4 * (model.parameters + trained * (1 + config.optimizer.state_values))
+    values_per_trained = 1 + optimizer.state_values if optimizer else 0
+    return 4 * (model.parameters + (model.parameters - model.frozen_parameters) * values_per_trained)
 
 
 def _times(amount: int | None, count: int) -> int | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Optional
 
-from ipubench.config import Config
+from ipubench.config.data_keys import TrainIterator
+from ipubench.config.run_keys import Benchmark, IpuOptions
 from ipubench.errors import InputError
 
 
@@ -25,19 +26,25 @@ class Plan:
     """Measured steps."""
 
 
-def samples_per_step(config: Config) -> int:
-    options = config.ipu_options
-    per_update = config.train_iterator.batch_size * options.gradient_accumulation * options.num_replicas
-    return per_update * options.device_iterations
+def samples_per_step(iterator: TrainIterator, options: IpuOptions) -> int:
+    return iterator.batch_size * options.micro_batches_per_update * options.device_iterations
 
 
-def synthetic_length(config: Config, instances: int) -> int:
+def synthetic_length(iterator: TrainIterator, options: IpuOptions, instances: int) -> int:
     """Graphcore's formula: two steps for each worker."""
-    return samples_per_step(config) * max(config.train_iterator.num_workers, 1) * 2 * instances
+    return samples_per_step(iterator, options) * max(iterator.num_workers, 1) * 2 * instances
 
 
-def make_plan(config: Config, instances: int, dataset_length: int | None) -> Plan:
-    step, benchmark = samples_per_step(config), config.benchmark
+def make_plan(
+    benchmark: Benchmark,
+    iterator: TrainIterator,
+    options: IpuOptions,
+    *,
+    epochs: int,
+    instances: int,
+    dataset_length: int | None,
+) -> Plan:
+    step = samples_per_step(iterator, options)
     steps_per_epoch = None if dataset_length is None else max(1, dataset_length // (step * instances))
     steps, warmup = benchmark.steps, benchmark.warmup_steps
     if steps is None:
@@ -45,15 +52,15 @@ def make_plan(config: Config, instances: int, dataset_length: int | None) -> Pla
             raise InputError(
                 "the dataset has no len(), so the number of steps in an epoch is unknown; set benchmark.steps"
             )
-        total = steps_per_epoch * config.trainer.num_epochs
+        total = steps_per_epoch * epochs
         # With the default warm-up, at least one step is always measured.
-        steps = max(total - warmup, int("benchmark.warmup_steps" not in config.given()))
+        steps = max(total - warmup, int("warmup_steps" not in benchmark.model_fields_set))
         if steps < 1:
             raise InputError(
                 f"benchmark.warmup_steps is {warmup}, but the run has only {total} steps, so "
                 "nothing would be measured; lower the warm-up, raise trainer.num_epochs or set benchmark.steps"
             )
-    updates = config.ipu_options.device_iterations
+    updates = options.device_iterations
     return Plan(
         instances=instances,
         samples_per_step=step,

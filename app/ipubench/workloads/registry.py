@@ -63,14 +63,15 @@ def load_config(source: Source = "train", overrides: Mapping[str, Any] | None = 
         return config
     # The default config sizes the default model. The user did not choose those keys for this other one.
     inherited = {
-        key for key in unread_keys(config) & settings.keys() if settings[key].folder == bundled_folder()
+        key
+        for key in unread_keys(select(config)) & settings.keys()
+        if settings[key].folder == bundled_folder()
     }
     return validate(schema, {key: setting for key, setting in settings.items() if key not in inherited})
 
 
-def unread_keys(config: Config, with_model: bool = True) -> set[str]:
+def unread_keys(selection: Selection, with_model: bool = True) -> set[str]:
     """The workloads' keys that neither the selected dataset nor the model reads."""
-    selection = select(config)
     prefixes = selection.data.keys + (selection.model.keys if with_model else ())
     keys = config_schema().all_keys().keys() - Config.all_keys().keys()
     return {key for key in keys if not f"{key}.".startswith(prefixes)}

@@ -157,7 +157,7 @@ def _for_device(found: Measurements) -> Advice:
     batch, accumulation = config.train_iterator.batch_size, config.ipu_options.gradient_accumulation
     if found.backend.runs_eagerly and config.benchmark.path == "plain":
         return "The tuned path is faster.", {"benchmark.path": "tuned"}
-    if suggestion := found.backend.suggest(config, found.cores):
+    if suggestion := found.backend.suggest(config.benchmark, found.cores):
         return suggestion.reason, dict(suggestion.settings)
     if not config.benchmark.trains:
         advice = "The loader keeps up. Larger batches may raise the throughput, at the cost of latency."

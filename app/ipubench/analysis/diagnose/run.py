@@ -68,8 +68,8 @@ class _Measured:
 def diagnose(
     spec: TrialSpec, config: Config, race: bool, deadline: float, log: Callable[[str], None]
 ) -> Diagnosis:
-    backend, _ = choose_backend(config)
-    loader = loader_name(config, backend)
+    backend, _ = choose_backend(config.benchmark.backend, config.ipu_options)
+    loader = loader_name(config.benchmark.loader, backend)
     rivals = [name for name in _available_loaders() if name != loader] if race else []
     specs = [_variant(spec, config, mode, mode, loader) for mode in ("train", "device", "loader")]
     specs += [_variant(spec, config, f"{name} loader", "loader", name) for name in rivals]

@@ -134,7 +134,9 @@ class Search:
             yield [{PERSISTENT: True}]
 
     def _mode(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        loader = loader_name(self._config, backend_named(row.backend) if row.backend else None)
+        loader = loader_name(
+            self._config.benchmark.loader, backend_named(row.backend) if row.backend else None
+        )
         if loader == "native" and self.value(row.settings, WORKERS):
             # `auto` means processes for nearly every dataset, so threads are the alternative to it.
             yield [{MODE: "process" if self.value(row.settings, MODE) == "thread" else "thread"}]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Iterator
 
 from ipubench.backends.protocol import Backend, Executor, Setup, Suggestion, Unavailable
-from ipubench.config import Config
+from ipubench.config.run_keys import Benchmark, IpuOptions
 from ipubench.host.machine import has_bfloat16
 from ipubench.launch.rank import RankInfo
 
@@ -31,15 +31,15 @@ class CpuBackend(Backend):
     def is_installed(self) -> bool:
         return True
 
-    def warnings(self, config: Config) -> Iterator[str]:
-        if config.benchmark.bfloat16 and not has_bfloat16():
+    def warnings(self, benchmark: Benchmark) -> Iterator[str]:
+        if benchmark.bfloat16 and not has_bfloat16():
             yield (
                 "This processor has no bfloat16 instructions, so benchmark.bfloat16 is emulated: expect it to be "
                 "slower than FLOAT32, perhaps many times over."
             )
 
-    def suggest(self, config: Config, cores: int) -> Suggestion | None:
-        if (config.benchmark.threads or cores) < cores:
+    def suggest(self, benchmark: Benchmark, cores: int) -> Suggestion | None:
+        if (benchmark.threads or cores) < cores:
             return Suggestion("The model leaves cores unused.", {"benchmark.threads": cores})
         return None
 
@@ -54,7 +54,7 @@ class CudaBackend(Backend):
         group.start_process_group()
         return CudaExecutor(setup)
 
-    def why_unavailable(self, config: Config) -> Unavailable | None:
+    def why_unavailable(self, options: IpuOptions, was_asked_for: bool) -> Unavailable | None:
         import torch
 
         if torch.cuda.is_available():
@@ -62,17 +62,17 @@ class CudaBackend(Backend):
         reason = "no CUDA GPU is visible" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
         return Unavailable(reason, "install a CUDA build of torch, or set benchmark.backend to cpu")
 
-    def loader_device(self, config: Config, rank: RankInfo) -> torch.device | None:
+    def loader_device(self, benchmark: Benchmark, rank: RankInfo) -> torch.device | None:
         from ipubench.backends.eager.cuda import device_for
 
-        return device_for(rank.local_index) if config.benchmark.cuda.overlap_copies else None
+        return device_for(rank.local_index) if benchmark.cuda.overlap_copies else None
 
     def leaves_room_for_another(self) -> bool:
         from ipubench.probe.device import clock_in_use
 
         return (clock_in_use().memory_share() or 0) <= _SHAREABLE_GPU_FRACTION
 
-    def suggest(self, config: Config, cores: int) -> Suggestion | None:
-        if config.benchmark.compile or config.benchmark.cuda.compile:
+    def suggest(self, benchmark: Benchmark, cores: int) -> Suggestion | None:
+        if benchmark.compile or benchmark.cuda.compile:
             return None
         return Suggestion("Compiling the model may help.", {"benchmark.compile": True})

@@ -28,7 +28,7 @@ class CpuExecutor(EagerExecutor):
             bytes_per_value=4,
             enough_samples=enough_rows // max(1, setup.model_info.rows_per_sample),
         )
-        benchmark = setup.config.benchmark
+        benchmark = setup.benchmark
         uses_onednn, library_notes = _choose_onednn(setup)
         options = StepOptions(
             torch.device("cpu"),
@@ -59,7 +59,7 @@ class CpuExecutor(EagerExecutor):
 
 def _choose_onednn(setup: Setup) -> tuple[bool, tuple[str, ...]]:
     """Whether oneDNN should run the matrix products, and a note if the user's choice cannot be followed."""
-    benchmark = setup.config.benchmark
+    benchmark = setup.benchmark
     is_tuned = benchmark.path == "tuned" and setup.model_info.has_tuned_path
     choice = benchmark.matmul or ("auto" if is_tuned else "default")
     if choice == "default":
@@ -75,9 +75,8 @@ def _choose_onednn(setup: Setup) -> tuple[bool, tuple[str, ...]]:
 
 def _dtype_notes(setup: Setup) -> tuple[str, ...]:
     """Only a FLOAT16 that the user chose is worth a note."""
-    given = setup.config.given()
-    if setup.data_dtype == "FLOAT16" and "train_dataset.dtype" in given:
+    if setup.data_dtype == "FLOAT16":
         return ("Data stays FLOAT16, but the CPU computes in FLOAT32.",)
-    if given.get("trainer.dtype") == "FLOAT16":
+    if setup.trainer.dtype == "FLOAT16" and "dtype" in setup.trainer.model_fields_set:
         return ("trainer.dtype is FLOAT16, but the CPU computes in FLOAT32.",)
     return ()

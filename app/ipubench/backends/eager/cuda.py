@@ -12,7 +12,7 @@ from ipubench.backends.eager.executor import EagerExecutor
 from ipubench.backends.eager.gpu_sharing import gpu_sharing
 from ipubench.backends.eager.model_runner import StepOptions
 from ipubench.backends.protocol import DeviceFacts, Setup
-from ipubench.config import Config
+from ipubench.config.run_keys import Benchmark
 from ipubench.errors import InputError
 from ipubench.probe import matmul
 from ipubench.probe.device import GpuClock
@@ -30,14 +30,14 @@ def device_for(local_index: int) -> torch.device:
 
 class CudaExecutor(EagerExecutor):
     def __init__(self, setup: Setup) -> None:
-        config, keys = setup.config, setup.config.benchmark.cuda
+        benchmark, keys = setup.benchmark, setup.benchmark.cuda
         device = device_for(setup.local_index)
         torch.cuda.set_device(device)
         self._clock = clock = GpuClock([device.index])
         clock.reset_peak_memory()
-        dtype = _compute_dtype(config, device)
+        dtype = _compute_dtype(benchmark, setup.trainer.dtype, device)
         sharing = gpu_sharing(device, setup.instances)
-        group, notes = sharing.gradient_group(config.benchmark.timeout_seconds), sharing.notes
+        group, notes = sharing.gradient_group(benchmark.timeout_seconds), sharing.notes
         if keys.bfloat16 and dtype == torch.float32:
             notes += ("benchmark.cuda.bfloat16 had no effect, because trainer.dtype is FLOAT32.",)
         joined = passes.micro_batches_per_pass(
@@ -46,7 +46,7 @@ class CudaExecutor(EagerExecutor):
             # Autocast leaves norms and softmax in FLOAT32.
             bytes_per_value=4 if dtype == torch.float32 else 3,
         )
-        compiles = keys.compile or config.benchmark.compile
+        compiles = keys.compile or benchmark.compile
         options = StepOptions(
             device,
             torch.cuda.get_device_name(device),
@@ -92,11 +92,11 @@ class CudaExecutor(EagerExecutor):
         return max(self._peak_bytes, self._clock.peak_memory())
 
 
-def _compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    key = "benchmark.bfloat16" if config.benchmark.bfloat16 else "benchmark.cuda.bfloat16"
-    if config.trainer.dtype == "FLOAT32" and not config.benchmark.bfloat16:
+def _compute_dtype(benchmark: Benchmark, dtype: str, device: torch.device) -> torch.dtype:
+    key = "benchmark.bfloat16" if benchmark.bfloat16 else "benchmark.cuda.bfloat16"
+    if dtype == "FLOAT32" and not benchmark.bfloat16:
         return torch.float32
-    if not config.value(key):
+    if not (benchmark.bfloat16 or benchmark.cuda.bfloat16):
         return torch.float16
     # Before compute capability 8, torch at best emulates bfloat16.
     if torch.cuda.get_device_capability(device) < (8, 0):

@@ -23,11 +23,11 @@ class EagerExecutor:
     """All of the `Executor` protocol but `matmul_peak` and `close`."""
 
     def __init__(self, setup: Setup, options: StepOptions) -> None:
-        self._config = config = setup.config
+        self._setup = setup
         self._options = options
         with self._memory_errors():
-            self._runner = ModelRunner(setup.model, options, config.benchmark.channels_last)
-            self._task = (TrainingStep if config.benchmark.trains else InferenceStep)(setup, self._runner)
+            self._runner = ModelRunner(setup.model, options, setup.benchmark.channels_last)
+            self._task = (TrainingStep if setup.benchmark.trains else InferenceStep)(setup, self._runner)
 
     def compile(self, batch: StepBatch) -> None:
         with self._memory_errors():
@@ -45,8 +45,8 @@ class EagerExecutor:
         return self._task.finish()
 
     def facts(self) -> DeviceFacts:
-        options, benchmark, notes = self._options, self._config.benchmark, self._options.notes
-        if (replicas := self._config.ipu_options.num_replicas) > 1:
+        options, benchmark, notes = self._options, self._setup.benchmark, self._options.notes
+        if (replicas := self._setup.ipu_options.num_replicas) > 1:
             notes += (f"The {replicas} replicas of an instance ran in turn on one device.",)
         if benchmark.channels_last and not self._runner.channels_last:
             notes += ("benchmark.channels_last had no effect, because the model has no 2-D convolution.",)
@@ -65,7 +65,7 @@ class EagerExecutor:
         except Exception as error:
             if not _is_out_of_memory(error):
                 raise
-            joined, size = self._options.micro_batches_per_pass, self._config.train_iterator.batch_size
+            joined, size = self._options.micro_batches_per_pass, self._setup.batch_size
             advice = (
                 f"lower benchmark.micro_batches_per_pass from {joined}"
                 if joined > 1

@@ -17,7 +17,7 @@ _HOST = torch.device("cpu")
 
 class InferenceStep:
     def __init__(self, setup: Setup, runner: ModelRunner) -> None:
-        self._batch_size = setup.config.train_iterator.batch_size
+        self._batch_size = setup.batch_size
         self._runner = runner
         runner.model.eval()
         # Older versions of torch.compile fail on inference tensors.

@@ -24,7 +24,7 @@ _MOST_DRY_RUNS = 8
 
 class TrainingStep:
     def __init__(self, setup: Setup, runner: ModelRunner) -> None:
-        self._config = config = setup.config
+        self._setup = setup
         self._runner = runner
         self._options = options = runner.options
         self._model = runner.model.train()
@@ -33,7 +33,7 @@ class TrainingStep:
         self._overflows: list[Tensor] = []
         self._updater = Updater(
             self._model,
-            config.optimizer,
+            setup.optimizer,
             options.device,
             fused=options.fused_optimizer,
             dynamic_scale=options.compute_dtype == torch.float16,
@@ -47,7 +47,7 @@ class TrainingStep:
             )
             self._forward = self._all_reduce.model
             # Instances had one seed for their weights, but need different dropout masks.
-            torch.manual_seed(config.trainer.random_seed + 1 + dist.get_rank())
+            torch.manual_seed(setup.trainer.random_seed + 1 + dist.get_rank())
 
     def compile(self, batch: StepBatch) -> None:
         """Dry-run the first update, to compile the model and to find a loss scale that does not overflow."""
@@ -71,7 +71,7 @@ class TrainingStep:
             self._all_reduce.take_seconds()
 
     def step(self, batch: StepBatch) -> None:
-        rate = learning_rate(self._config, self._steps)
+        rate = learning_rate(self._setup.optimizer, self._setup.scheduler, self._steps)
         self._steps += 1
         self._loss = torch.zeros((), device=self._options.device)
         self._overflows = []
@@ -93,8 +93,8 @@ class TrainingStep:
 
     def _updates(self, samples: int) -> Iterator[list[tuple[int, int]]]:
         """The rows of each pass of each update."""
-        micro_batch, options = self._config.train_iterator.batch_size, self._config.ipu_options
-        size = micro_batch * options.gradient_accumulation * options.num_replicas
+        micro_batch = self._setup.batch_size
+        size = micro_batch * self._setup.ipu_options.micro_batches_per_update
         for start in range(0, samples, size):
             stop = min(start + size, samples)
             yield list(passes.spans(start, stop, micro_batch, self._options.micro_batches_per_pass))

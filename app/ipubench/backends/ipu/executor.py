@@ -17,14 +17,14 @@ from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
 from ipubench.backends.ipu.sdk import import_poptorch
 from ipubench.backends.protocol import DeviceFacts, Setup, StepOutcome
 from ipubench.backends.schedule import learning_rate
-from ipubench.config import Config
+from ipubench.config.run_keys import IpuOptions
 from ipubench.errors import InputError
 
 
-def is_simulated(config: Config) -> bool:
+def is_simulated(options: IpuOptions) -> bool:
     """Whether PopTorch will run on the IPU Model, its simulator on the host."""
     switches = (os.environ.get(name) for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
-    return config.ipu_options.use_ipu_model or "1" in switches
+    return options.use_ipu_model or "1" in switches
 
 
 class IpuExecutor:
@@ -33,24 +33,24 @@ class IpuExecutor:
     def __init__(self, setup: Setup, options: Any, barrier: Callable[[], float]) -> None:
         """`barrier` waits for the other instances, and returns the seconds that it waited."""
         poptorch = self._poptorch = import_poptorch()
-        config = self._config = setup.config
+        self._setup = setup
         self._barrier = barrier
         self._steps = 0
         self._outcome = StepOutcome(None, 0, 0)
-        self._dtype = torch.float16 if config.trainer.dtype == "FLOAT16" else torch.float32
-        model = setup.model.train(config.benchmark.trains).to(self._dtype)
-        starts, problems = stage_starts(model, config.ipu_options.pipeline)
+        self._dtype = torch.float16 if setup.trainer.dtype == "FLOAT16" else torch.float32
+        model = setup.model.train(setup.benchmark.trains).to(self._dtype)
+        starts, problems = stage_starts(model, setup.ipu_options.pipeline)
         if problems:
             raise InputError("\n".join(problems))
         for name, ipu in starts.items():
             poptorch.BeginBlock(model.get_submodule(name), ipu_id=ipu)
         self._ctc = ReducedClassCtc()
-        if not config.benchmark.trains:
+        if not setup.benchmark.trains:
             self._executor = poptorch.inferenceModel(
                 _CastingWrapper(model, self._dtype).eval(), options=options
             )
             return
-        self._optimizer = build_optimizer(model, config.optimizer, learning_rate(config, 0), self._dtype)
+        self._optimizer = build_optimizer(model, setup.optimizer, self._learning_rate(), self._dtype)
         wrapped = _TrainingWrapper(model, self._dtype, self._ctc)
         self._executor = poptorch.trainingModel(wrapped, options=options, optimizer=self._optimizer)
 
@@ -69,29 +69,32 @@ class IpuExecutor:
         return StepBatch([batches.map_tensors(batch.concatenated(), torch.clone)], batch.samples)
 
     def step(self, batch: StepBatch) -> None:
-        self._outcome = (self._train if self._config.benchmark.trains else self._infer)(batch.concatenated())
+        self._outcome = (self._train if self._setup.benchmark.trains else self._infer)(batch.concatenated())
 
     def _infer(self, batch: Any) -> StepOutcome:
         """One call returns the outputs of all its batches together, so its time is the latency of each."""
         start = time.perf_counter()
         output = batches.call_with(self._executor, batch)
         latency = time.perf_counter() - start
-        if not (self._steps or self._config.ipu_options.enable_synthetic_data):
+        if not (self._steps or self._setup.ipu_options.enable_synthetic_data):
             batches.check_output(output)
         self._steps += 1
         return StepOutcome(None, 0, 0, latencies=(latency,))
 
     def _train(self, batch: Any) -> StepOutcome:
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(self._config, self._steps)
+            group["lr"] = self._learning_rate()
         self._executor.setOptimizer(self._optimizer)
         self._steps += 1
         # Our barrier names an instance that has died or hung; the SDK's all-reduce would only block.
         waited = self._barrier()
         losses = batches.call_with(self._executor, batch)
-        options = self._config.ipu_options
+        options = self._setup.ipu_options
         loss = None if options.enable_synthetic_data else float(losses.float().mean())
         return StepOutcome(loss, options.device_iterations, 0, waited)
+
+    def _learning_rate(self) -> float:
+        return learning_rate(self._setup.optimizer, self._setup.scheduler, self._steps)
 
     def finish(self) -> StepOutcome:
         return self._outcome
@@ -100,9 +103,9 @@ class IpuExecutor:
         return None
 
     def facts(self) -> DeviceFacts:
-        config, options = self._config, self._config.ipu_options
+        setup, options = self._setup, self._setup.ipu_options
         notes = {
-            "The IPU Model ran on the host: this rate says nothing about an IPU's.": is_simulated(config),
+            "The IPU Model ran on the host: this rate says nothing about an IPU's.": is_simulated(options),
             "The IPU generated its own inputs, so no data was copied and no loss was returned.": (
                 options.enable_synthetic_data
             ),
@@ -110,13 +113,13 @@ class IpuExecutor:
                 self._ctc.was_applied
             ),
             "The stages ran one after another, because a pipeline needs at least as many "
-            "ipu_options.device_iterations as stages.": not is_pipelined(config),
+            "ipu_options.device_iterations as stages.": not is_pipelined(options, setup.benchmark.trains),
             f"Profiling slowed this run; its reports are in {options.profile_path}.": options.enable_profiling,
         }
-        kind = "IPU Model" if is_simulated(config) else "IPU"
+        kind = "IPU Model" if is_simulated(options) else "IPU"
         return DeviceFacts(
-            name=f"{ipus_per_replica(config) * options.num_replicas} x {kind}",
-            compute_dtype=config.trainer.dtype,
+            name=f"{ipus_per_replica(options) * options.num_replicas} x {kind}",
+            compute_dtype=setup.trainer.dtype,
             path="plain",
             notes=tuple(note for note, holds in notes.items() if holds),
         )

@@ -9,10 +9,9 @@ from typing import Any, Callable, Iterator
 from torch.utils.data import IterableDataset
 
 from ipubench.backends.batches import concatenate
-from ipubench.backends.ipu.sdk import import_poptorch, step_options
-from ipubench.config import Config
+from ipubench.backends.ipu.sdk import import_poptorch
+from ipubench.config.data_keys import TrainIterator
 from ipubench.errors import RunError
-from ipubench.launch.rank import RankInfo
 
 _ASYNC_FAILED = (
     "PopTorch's Async loader failed. Its batches must be flat sequences or dicts of tensors, always of the "
@@ -21,22 +20,27 @@ _ASYNC_FAILED = (
 
 
 @contextlib.contextmanager
-def open_poptorch_loader(config: Config, dataset: Any, rank: RankInfo, splits_itself: bool) -> Iterator[Any]:
+def open_poptorch_loader(
+    dataset: Any, iterator: TrainIterator, options: Any, timeout: float, splits_itself: bool
+) -> Iterator[Any]:
+    """`options` are PopTorch's."""
     with async_failures_explained():
-        loader = poptorch_loader(config, dataset, step_options(config, rank), splits_itself)
+        loader = _poptorch_loader(dataset, iterator, options, timeout, splits_itself)
         try:
             yield loader
         finally:
             close_poptorch_loader(loader)
 
 
-def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: bool = False) -> Any:
+def _poptorch_loader(
+    dataset: Any, iterator: TrainIterator, options: Any, timeout: float, splits_itself: bool
+) -> Any:
     """Return a loader whose batches are whole steps. It shards a map-style dataset among instances itself.
 
     In Async mode, each `iter()` call in mid-epoch restarts the epoch, and a batch is valid only until the
     next one is requested.
     """
-    poptorch, iterator = import_poptorch(), config.train_iterator
+    poptorch = import_poptorch()
     arguments: dict[str, Any] = {"mode": poptorch.DataLoaderMode.Sync}
     if iterator.async_mode:
         # These must be enums: given a string, PopTorch silently falls back to Sync and to spawn.
@@ -44,7 +48,7 @@ def poptorch_loader(config: Config, dataset: Any, options: Any, splits_itself: b
         async_options = {**iterator.async_options.model_dump(), "sharing_strategy": strategy}
         arguments = {"mode": poptorch.DataLoaderMode.Async, "async_options": async_options}
     if iterator.num_workers:
-        arguments["timeout"] = config.benchmark.timeout_seconds
+        arguments["timeout"] = timeout
     if splits_itself:
         # Silences PopTorch's warning that each worker repeats an IterableDataset: ours shard by worker.
         arguments["worker_init_fn"] = None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ipubench.config import Config
+from ipubench.config.run_keys import IpuOptions
+from ipubench.config.training_keys import Optimizer
 from ipubench.host.memory import size
 from ipubench.planning.model_info import ModelInfo
 from ipubench.results.formatting import counted
@@ -24,11 +25,12 @@ class ParameterBytes:
     optimizer_state: float
 
     @classmethod
-    def of(cls, config: Config) -> ParameterBytes:
-        options, weight = config.ipu_options, 2 if config.trainer.dtype == "FLOAT16" else 4
-        if not config.benchmark.trains:
+    def of(cls, options: IpuOptions, dtype: str, optimizer: Optimizer | None) -> ParameterBytes:
+        """`optimizer` is None in inference."""
+        weight = 2 if dtype == "FLOAT16" else 4
+        if optimizer is None:
             return cls(weight, 0, 0)
-        state = 0 if options.optimizer_state_offchip else _STATE_VALUE_BYTES * config.optimizer.state_values
+        state = 0 if options.optimizer_state_offchip else _STATE_VALUE_BYTES * optimizer.state_values
         shards = options.num_replicas if options.replicated_tensor_sharding else 1
         return cls(weight, weight if options.gradient_accumulation > 1 else 0, state / shards)
 
@@ -36,10 +38,10 @@ class ParameterBytes:
         return int(parameters * self.weight + trained * (self.accumulator + self.optimizer_state))
 
 
-def parameter_shortfall(config: Config, model: ModelInfo, ipus: int) -> str | None:
+def parameter_shortfall(each: ParameterBytes, model: ModelInfo, ipus: int) -> str | None:
     """A clause on why the parameters alone are too much for so many IPUs, wherever the cuts are."""
     parameters = model.parameters or 0
-    needed = ParameterBytes.of(config).total(parameters, parameters - model.frozen_parameters)
+    needed = each.total(parameters, parameters - model.frozen_parameters)
     if needed <= ipus * IPU_BYTES:
         return None
     return (
@@ -48,6 +50,6 @@ def parameter_shortfall(config: Config, model: ModelInfo, ipus: int) -> str | No
     )
 
 
-def memory_is_enforced(config: Config) -> bool:
+def memory_is_enforced(options: IpuOptions) -> bool:
     """The IPU Model runs a program that is too large, and profiling compiles one to show where the memory goes."""
-    return not (config.ipu_options.use_ipu_model or config.ipu_options.enable_profiling)
+    return not (options.use_ipu_model or options.enable_profiling)

@@ -4,42 +4,35 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ipubench.config import Config
-from ipubench.errors import InputError
+from ipubench.config.run_keys import IpuOptions
 from ipubench.launch.rank import RankInfo
 
 MAX_IPUS_PER_INSTANCE = 64
 
 
-def ipus_per_replica(config: Config) -> int:
-    return 1 + max((ipu for _, ipu in config.ipu_options.pipeline), default=0)
+def ipus_per_replica(options: IpuOptions) -> int:
+    return 1 + max((ipu for _, ipu in options.pipeline), default=0)
 
 
-def stage_count(config: Config) -> int:
-    ipu_order = _ipu_order(config)
+def stage_count(options: IpuOptions) -> int:
+    ipu_order = _ipu_order(options)
     return 1 + sum(before != after for before, after in zip(ipu_order, ipu_order[1:]))
 
 
-def is_pipelined(config: Config) -> bool:
+def is_pipelined(options: IpuOptions, trains: bool) -> bool:
     """An inference pipeline is filled by device iterations. With too few, the stages run one after another."""
-    return config.benchmark.trains or config.ipu_options.device_iterations >= stage_count(config)
+    return trains or options.device_iterations >= stage_count(options)
 
 
-def _ipu_order(config: Config) -> list[int]:
-    return [0, *(ipu for _, ipu in config.ipu_options.pipeline)]
+def _ipu_order(options: IpuOptions) -> list[int]:
+    return [0, *(ipu for _, ipu in options.pipeline)]
 
 
-def check_rules(config: Config, rank: RankInfo) -> None:
-    """Raise one InputError that lists every rule that the config or the launch breaks."""
-    problems = list(broken_rules(config, rank))
-    if problems:
-        raise InputError("\n".join(problems))
-
-
-def broken_rules(config: Config, rank: RankInfo) -> Iterator[str]:
-    options, ipus = config.ipu_options, ipus_per_replica(config)
-    ipu_order, stages = _ipu_order(config), stage_count(config)
-    if config.benchmark.trains and options.gradient_accumulation < 2 * stages - 1:
+def broken_rules(options: IpuOptions, trains: bool, rank: RankInfo) -> Iterator[str]:
+    """A sentence on each rule that the config or the launch breaks."""
+    ipus = ipus_per_replica(options)
+    ipu_order, stages = _ipu_order(options), stage_count(options)
+    if trains and options.gradient_accumulation < 2 * stages - 1:
         yield (
             f"ipu_options.gradient_accumulation is {options.gradient_accumulation}, but a pipeline of {stages} "
             f"stages needs at least {2 * stages - 1}"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
-from ipubench.config import Config
+from ipubench.config.run_keys import IpuOptions
 from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
 
@@ -38,30 +38,30 @@ def import_poptorch() -> Any:
     return poptorch
 
 
-def step_options(config: Config, rank: RankInfo) -> Any:
+def step_options(wanted: IpuOptions, rank: RankInfo) -> Any:
     """Options with only the step size and this instance's rank. They are enough for PopTorch's loader."""
     options = import_poptorch().Options()
-    options.replicationFactor(config.ipu_options.num_replicas)
+    options.replicationFactor(wanted.num_replicas)
     # PopTorch reads its rank only from Open MPI's variables, which other launchers do not set.
     options.Distributed.configureProcessId(rank.index, rank.world_size)
-    return _with_step_size(options, config)
+    return _with_step_size(options, wanted)
 
 
-def device_options(config: Config, rank: RankInfo) -> Any:
+def device_options(wanted: IpuOptions, rank: RankInfo, *, trains: bool, seed: int) -> Any:
     """Every option needed to compile and run the model."""
-    poptorch, wanted = import_poptorch(), config.ipu_options
+    poptorch = import_poptorch()
     # PopDist's options select a device by id, and PopTorch refuses to compile offline once an id is set.
     # Plain options with this instance's rank give the compiler the same replica counts without an id.
     if rank.launcher == "poprun" and not wanted.compile_only:
-        popdist_options = _popdist_options(rank.ipus_per_replica or ipus_per_replica(config))
-        options = _with_step_size(popdist_options, config)
+        popdist_options = _popdist_options(rank.ipus_per_replica or ipus_per_replica(wanted))
+        options = _with_step_size(popdist_options, wanted)
     else:
-        options = step_options(config, rank)
+        options = step_options(wanted, rank)
     options.autoRoundNumIPUs(True)
-    options.randomSeed(config.trainer.random_seed)
-    options.outputMode(poptorch.OutputMode.Final if config.benchmark.trains else poptorch.OutputMode.All)
+    options.randomSeed(seed)
+    options.outputMode(poptorch.OutputMode.Final if trains else poptorch.OutputMode.All)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
-    strategy = poptorch.PipelinedExecution if is_pipelined(config) else poptorch.ShardedExecution
+    strategy = poptorch.PipelinedExecution if is_pipelined(wanted, trains) else poptorch.ShardedExecution
     options.setExecutionStrategy(strategy(poptorch.AutoStage.AutoIncrement))
     options.Precision.setPartialsType(torch.half if wanted.enable_half_partials else torch.float)
     options.Precision.enableStochasticRounding(wanted.enable_stochastic_rounding)
@@ -73,7 +73,7 @@ def device_options(config: Config, rank: RankInfo) -> Any:
     )
     if proportions := wanted.available_memory_proportion:
         options.setAvailableMemoryProportion(
-            {f"IPU{ipu}": proportions[ipu % len(proportions)] for ipu in range(ipus_per_replica(config))}
+            {f"IPU{ipu}": proportions[ipu % len(proportions)] for ipu in range(ipus_per_replica(wanted))}
         )
     _set_popart_memory_options(options)
     # These are left unset rather than set to "off": 0 tiles is an error, and the others would override
@@ -101,9 +101,9 @@ def _set_popart_memory_options(options: Any) -> None:
     options._Popart.setPatterns({"UpdateInplacePrioritiesForIpu": True})
 
 
-def _with_step_size(options: Any, config: Config) -> Any:
-    options.deviceIterations(config.ipu_options.device_iterations)
-    options.Training.gradientAccumulation(config.ipu_options.gradient_accumulation)
+def _with_step_size(options: Any, wanted: IpuOptions) -> Any:
+    options.deviceIterations(wanted.device_iterations)
+    options.Training.gradientAccumulation(wanted.gradient_accumulation)
     return options
 
 

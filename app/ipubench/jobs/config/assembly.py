@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import random
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Iterator, Sequence
 
@@ -15,8 +16,9 @@ import torch
 from ipubench.backends.batches import StepBatch
 from ipubench.backends.idle import NoDevice
 from ipubench.backends.protocol import Backend, Executor, Setup
-from ipubench.backends.registry import choose_backend, usual_backend
+from ipubench.backends.registry import usual_backend
 from ipubench.config import Config, flatten
+from ipubench.config.run_keys import Benchmark
 from ipubench.errors import InputError, RunError
 from ipubench.host.allocator import keeping_freed_memory
 from ipubench.jobs.config import planted
@@ -27,39 +29,52 @@ from ipubench.jobs.config.observer import Observer
 from ipubench.jobs.config.preflight import Preflight, preflight, reported, under_launcher
 from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import RankInfo, find_rank
-from ipubench.planning.plan import make_plan
+from ipubench.planning.model_info import ModelInfo
 from ipubench.workloads.failures import Failure
 from ipubench.workloads.protocol import OpenDataset
-from ipubench.workloads.registry import select
+from ipubench.workloads.registry import Selection, select
 
 
 @contextlib.contextmanager
 def assemble(config: Config, observer: Observer, profile: bool = False) -> Iterator[Job]:
     """Whatever fails, here or in the caller's block, is raised as an InputError or a RunError."""
     rank = find_rank()
-    with reported(select(config)), contextlib.ExitStack() as stack:
+    config, notes = under_launcher(config, rank)
+    workload = select(config)
+    with reported(workload), contextlib.ExitStack() as stack:
         group = stack.enter_context(joined(rank, config.benchmark.timeout_seconds))
-        run, notes = _decide(config, group, profile)
+        group.check_same("config", flatten(config.to_dict()))
+        run = preflight(config, workload, group.rank, profile=profile)
+        if run.shortfall:
+            raise InputError(run.shortfall)
+        notes += [*filter(None, [run.backend_note, planted.note()]), *run.notes]
         yield _build(run, notes, group, observer, stack)
 
 
-def keeps_freed_memory(config: Config) -> bool:
+def keeps_freed_memory(config: Config, workload: Selection, backend: Backend | None = None) -> bool:
     """The same in every `benchmark.mode`, so that the loader alone can be compared with the whole job."""
-    if config.benchmark.keep_freed_memory is not None:
-        return config.benchmark.keep_freed_memory
-    is_tuned = config.benchmark.path == "tuned" and select(config).model.has_tuned_path
-    return is_tuned and usual_backend(config).computes_on_host
+    benchmark = config.benchmark
+    if benchmark.keep_freed_memory is not None:
+        return benchmark.keep_freed_memory
+    is_tuned = benchmark.path == "tuned" and workload.model.has_tuned_path
+    return is_tuned and (backend or usual_backend(benchmark.backend, config.ipu_options)).computes_on_host
 
 
-def _decide(config: Config, group: Group, profile: bool) -> tuple[Preflight, list[str]]:
-    """Everything that can refuse a run before any data is read, and the notes so far."""
-    config, notes = under_launcher(config, group.rank)
-    group.check_same("config", flatten(config.to_dict()))
-    backend, why = (None, None) if config.benchmark.mode == "loader" else choose_backend(config)
-    run = preflight(backend.with_profiling(config) if backend and profile else config, backend, group.rank)
-    if run.shortfall:
-        raise InputError(run.shortfall)
-    return run, [*notes, *filter(None, [why, planted.note()]), *run.notes]
+def make_setup(
+    model: torch.nn.Module, config: Config, info: ModelInfo, data_dtype: str | None = None
+) -> Setup:
+    """What a backend gets of the config, for a single instance."""
+    return Setup(
+        model,
+        config.benchmark,
+        config.ipu_options,
+        config.trainer,
+        config.optimizer,
+        config.scheduler,
+        config.train_iterator.batch_size,
+        model_info=info,
+        data_dtype=data_dtype if "dtype" in config.train_dataset.model_fields_set else None,
+    )
 
 
 def _build(
@@ -67,18 +82,18 @@ def _build(
 ) -> Job:
     config, backend, rank = run.config, run.backend, group.rank
     stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(_threads(config, group))
+    torch.set_num_threads(_threads(config.benchmark.threads, group))
     seed_everything(config.train_dataset.random_seed)
     data = run.workload.data.open(rank)
-    plan, notes = make_plan(config, rank.world_size, data.length), [*notes, *data.notes]
+    plan, notes = run.plan(rank.world_size, data.length), [*notes, *data.notes]
     name = backend.name if backend else None
     group.check_same("set-up", {"the backend": name, "the dataset's length": plan.dataset_length})
     observer.planned(plan, name, run.loader, notes, run.no_effect)
 
     setup = _set_up_model(run, backend, data, rank) if backend else None
-    check = backend.compile_check(setup, rank) if backend and setup else None
+    check = backend.compile_check(setup.model, config, rank) if backend and setup else None
     executor = stack.enter_context(_executor(backend, setup, group)) if backend and setup else None
-    if keeps_freed_memory(config):
+    if keeps_freed_memory(config, run.workload, backend):
         stack.enter_context(keeping_freed_memory())
 
     start = time.perf_counter()
@@ -139,10 +154,10 @@ def _explained_by(doubts: Sequence[str], run: Preflight) -> Iterator[None]:
         ) from error
 
 
-def _threads(config: Config, group: Group) -> int:
+def _threads(asked: int | None, group: Group) -> int:
     share = group.core_share()
     # torch's default honours OMP_NUM_THREADS. Launchers set that variable to 1 without the user asking.
-    return config.benchmark.threads or (share if group.rank.launcher else min(share, torch.get_num_threads()))
+    return asked or (share if group.rank.launcher else min(share, torch.get_num_threads()))
 
 
 def seed_everything(seed: int) -> None:
@@ -154,14 +169,14 @@ def seed_everything(seed: int) -> None:
 
 def _set_up_model(run: Preflight, backend: Backend, data: OpenDataset, rank: RankInfo) -> Setup:
     seed_everything(run.config.trainer.random_seed)
-    return Setup(
-        model=run.workload.model.build(run.workload.data, backend.runs_eagerly),
-        config=_with_whole_passes(run.config) if data.has_own_collate else run.config,
+    model = run.workload.model.build(run.workload.data, backend.runs_eagerly)
+    setup = make_setup(model, run.config, run.model_info, run.workload.data.dtype)
+    return replace(
+        setup,
+        benchmark=_with_whole_passes(setup) if data.has_own_collate else setup.benchmark,
         instances=rank.world_size,
         local_index=rank.local_index,
         local_instances=rank.local_world_size,
-        model_info=run.model_info,
-        data_dtype=run.workload.data.dtype,
     )
 
 
@@ -178,9 +193,9 @@ def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor
     executor.close()
 
 
-def _with_whole_passes(config: Config) -> Config:
+def _with_whole_passes(setup: Setup) -> Benchmark:
     """What a collate function makes cannot be cut or joined, so it must make whole passes of one size."""
-    in_update = config.ipu_options.gradient_accumulation * config.ipu_options.num_replicas
-    asked = min(config.benchmark.micro_batches_per_pass or 1, in_update)
+    in_update = setup.ipu_options.micro_batches_per_update
+    asked = min(setup.benchmark.micro_batches_per_pass or 1, in_update)
     dividing = next(count for count in range(asked, 0, -1) if in_update % count == 0)
-    return config.replace({"benchmark.micro_batches_per_pass": dividing})
+    return setup.benchmark.model_copy(update={"micro_batches_per_pass": dividing})

@@ -29,7 +29,9 @@ def check(config: Config, rank: RankInfo, ipus: int | None) -> Check:
         workload.model.check(workload.data)
         seed_everything(config.train_dataset.random_seed)
         count = 1 if workload.data.fixed_shapes else _COMPARED_MICRO_BATCHES
-        drawn = list(itertools.islice(micro_batches(config, workload.data, rank), count))
+        drawn = list(
+            itertools.islice(micro_batches(workload.data, rank, config.train_iterator.batch_size), count)
+        )
         if not drawn:
             raise InputError(f"{workload.data.label} has too few samples; lower train_iterator.batch_size")
         model = build_without_weights(lambda: workload.model.build(workload.data, eager=False))

@@ -10,16 +10,16 @@ from ipubench.config import Config
 from ipubench.config.data_keys import TrainIterator
 from ipubench.config.dotted import PARAMS
 from ipubench.config.fields import Mark
-from ipubench.workloads.registry import select, unread_keys
+from ipubench.workloads.registry import Selection, unread_keys
 
 
-def without_effect(config: Config, backend: Backend | None, loader: str) -> list[str]:
+def without_effect(config: Config, workload: Selection, backend: Backend | None, loader: str) -> list[str]:
     """The given keys that this run ignores; `backend` is None when there is no model.
 
     A section in which every given key is ignored appears as `section.*`.
     """
     given = list(config.given())
-    ignored = set(_under(given, _ignored_prefixes(config, backend, loader)))
+    ignored = set(_under(given, _ignored_prefixes(config, workload, backend, loader)))
     brief = []
     for key in given:
         if key in ignored:
@@ -35,10 +35,11 @@ def _under(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
     return [key for key in keys if f"{key}.".startswith(wanted)]
 
 
-def _ignored_prefixes(config: Config, backend: Backend | None, loader: str) -> Iterator[str]:
-    unread = unread_keys(config, with_model=backend is not None)
+def _ignored_prefixes(
+    config: Config, workload: Selection, backend: Backend | None, loader: str
+) -> Iterator[str]:
+    unread = unread_keys(workload, with_model=backend is not None)
     yield from (f"{key}." for key in [*unread, *config.marked(Mark.UNUSED)])
-    workload = select(config)
     if not _under([PARAMS], workload.data.keys + (workload.model.keys if backend else ())):
         yield f"{PARAMS}."
     if config.benchmark.steps is not None:
@@ -49,7 +50,7 @@ def _ignored_prefixes(config: Config, backend: Backend | None, loader: str) -> I
 
 def _of_backend(config: Config, backend: Backend | None) -> Iterator[str]:
     for other in all_backends():
-        yield from other.ignored_keys(config) if other is backend else other.own_keys
+        yield from other.ignored_keys(config.ipu_options) if other is backend else other.own_keys
     if not (backend and backend.runs_eagerly):
         eager = ("path", "micro_batches_per_pass", "compile", "bfloat16", "channels_last")
         yield from (f"benchmark.{key}" for key in eager)

@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ipubench.backends import batches
-from ipubench.config import Config
 from ipubench.jobs.config.arguments import argument_adapter
 from ipubench.jobs.config.flops import can_count_flops, count_flops
 from ipubench.launch.rank import RankInfo
@@ -21,14 +20,9 @@ from ipubench.workloads.protocol import DataSpec
 from ipubench.workloads.registry import Selection
 
 
-def first_micro_batch(config: Config, data: DataSpec, rank: RankInfo) -> Any:
-    """None for a stream that is too short."""
-    return next(micro_batches(config, data, rank), None)
-
-
-def micro_batches(config: Config, data: DataSpec, rank: RankInfo) -> Iterator[Any]:
+def micro_batches(data: DataSpec, rank: RankInfo, size: int) -> Iterator[Any]:
     """The dataset's whole micro-batches, in order, made in this process."""
-    dataset, size = data.open(rank).dataset, config.train_iterator.batch_size
+    dataset = data.open(rank).dataset
     collate = getattr(dataset, "collate_fn", None) or default_collate
     if isinstance(dataset, IterableDataset):
         yield from (collate(list(samples)) for samples in zip(*[iter(dataset)] * size))
@@ -39,12 +33,14 @@ def micro_batches(config: Config, data: DataSpec, rank: RankInfo) -> Iterator[An
         yield collate(fetch_many(indices) if fetch_many else [dataset[at] for at in indices])
 
 
-def sample_bytes(config: Config, micro_batch: Any) -> int | None:
+def sample_bytes(micro_batch: Any, size: int) -> int | None:
     total = sum(tensor.numel() * tensor.element_size() for tensor in batches.tensors_in(micro_batch))
-    return total // config.train_iterator.batch_size or None
+    return total // size or None
 
 
-def inspect_model(config: Config, workload: Selection, eager: bool, micro_batch: Any) -> ModelInfo:
+def inspect_model(
+    workload: Selection, micro_batch: Any, size: int, *, eager: bool, trains: bool
+) -> ModelInfo:
     """What cannot be found out stays unknown. `micro_batch` is None where none could be drawn."""
     model = _build(workload, eager)
     names = tuple(name for name, _ in model.named_modules())
@@ -56,11 +52,10 @@ def inspect_model(config: Config, workload: Selection, eager: bool, micro_batch:
     )
     try:
         with _silence():
-            flops, saved_values = _trace(model.train(config.benchmark.trains), micro_batch)
+            flops, saved_values = _trace(model.train(trains), micro_batch)
     except Exception:
         # The model branches on its data, or uses an operator that cannot run without storage.
         return info
-    size = config.train_iterator.batch_size
     return replace(
         info,
         flops_per_sample=round(flops / size) if flops else None,

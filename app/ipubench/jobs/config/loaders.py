@@ -36,7 +36,7 @@ def open_loader(
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "This DataLoader will create")
         if run.loader == "native":
-            device = run.backend.loader_device(config, rank) if run.backend else None
+            device = run.backend.loader_device(config.benchmark, rank) if run.backend else None
             yield stack.enter_context(
                 contextlib.closing(_native_loader(config, dataset, rank, batch_size, device))
             )
@@ -51,9 +51,15 @@ def open_loader(
             stack.callback(setattr, loader, "_iterator", None)
             yield loader
         else:
-            yield stack.enter_context(
-                provider_of(run.loader).open_loader(config, dataset, rank, data.splits_itself)
+            opened = provider_of(run.loader).open_loader(
+                dataset,
+                config.train_iterator,
+                config.ipu_options,
+                rank,
+                timeout=config.benchmark.timeout_seconds,
+                splits_itself=data.splits_itself,
             )
+            yield stack.enter_context(opened)
 
 
 def _allow_many_open_files() -> None:
@@ -111,7 +117,7 @@ def _loader_arguments(
     config: Config, dataset: Any, rank: RankInfo, batch_size: int, loader: str
 ) -> dict[str, Any]:
     """The keyword arguments that torch's loader and the native one share."""
-    iterator, step = config.train_iterator, samples_per_step(config)
+    iterator, step = config.train_iterator, samples_per_step(config.train_iterator, config.ipu_options)
     ahead = prefetch(iterator, loader)
     arguments = {
         "batch_size": batch_size,

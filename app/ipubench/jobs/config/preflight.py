@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from ipubench.backends.protocol import Backend
-from ipubench.backends.registry import loader_name
+from ipubench.backends.registry import choose_backend, likely_backend, loader_name
 from ipubench.config import Config
 from ipubench.jobs.config.effects import without_effect
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.memory import Memory, estimate_memory, shortfall
 from ipubench.planning.model_info import ModelInfo
+from ipubench.planning.plan import Plan, make_plan, samples_per_step
 from ipubench.workloads.failures import Failure
-from ipubench.workloads.registry import Selection, select
+from ipubench.workloads.registry import Selection
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Preflight:
     workload: Selection
     backend: Backend | None
     """None where the loader is measured alone."""
+    backend_note: str | None
+    """Why `auto` passed over other backends."""
     loader: str
     model_info: ModelInfo
     memory: Memory
@@ -30,6 +33,13 @@ class Preflight:
     """Why the run does not fit in this host's memory, if it does not."""
     notes: list[str]
     no_effect: list[str]
+
+    def plan(self, instances: int, dataset_length: int | None) -> Plan:
+        config = self.config
+        sections = config.benchmark, config.train_iterator, config.ipu_options
+        return make_plan(
+            *sections, epochs=config.trainer.num_epochs, instances=instances, dataset_length=dataset_length
+        )
 
 
 def under_launcher(config: Config, rank: RankInfo) -> tuple[Config, list[str]]:
@@ -44,50 +54,63 @@ def under_launcher(config: Config, rank: RankInfo) -> tuple[Config, list[str]]:
 
 
 def preflight(
-    config: Config, backend: Backend | None, rank: RankInfo, runs_user_code: bool = False
+    config: Config, workload: Selection, rank: RankInfo, *, only_plans: bool = False, profile: bool = False
 ) -> Preflight:
-    """Raises an InputError for a config that the backend or the workload cannot run.
+    """Choose the backend and the loader. Raises an InputError for a config that they or the workload cannot run.
 
-    With `runs_user_code`, the user's model is built and a micro-batch drawn, to find their sizes. A run does not
-    do that, since the user's code may not expect to be called twice.
+    With `only_plans`, no device is looked for, and the user's model is built and a micro-batch drawn, to find
+    their sizes. A run does not do that, since the user's code may not expect to be called twice.
     """
-    workload, loader, notes = select(config), loader_name(config, backend), []
-    data, info = workload.data, ModelInfo()
+    backend, backend_note = _backend(config, only_plans)
+    if backend and profile and backend.profiling_settings:
+        config = config.replace(backend.profiling_settings)
+    benchmark, iterator, options = config.benchmark, config.train_iterator, config.ipu_options
+    loader, data, info, notes = loader_name(benchmark.loader, backend), workload.data, ModelInfo(), []
     if backend:
-        backend.check(config, rank)
+        backend.check(options, benchmark.trains, rank)
         workload.model.check(data)
-        info, notes = workload.model.info(), [*backend.warnings(config), *workload.model.notes()]
-    inspects_model = backend and info.parameters is None and (runs_user_code or workload.model.can_be_rebuilt)
+        info, notes = workload.model.info(), [*backend.warnings(benchmark), *workload.model.notes()]
+    inspects_model = backend and info.parameters is None and (only_plans or workload.model.can_be_rebuilt)
     sample_bytes = data.sample_bytes
-    if inspects_model or (sample_bytes is None and runs_user_code):
+    if inspects_model or (sample_bytes is None and only_plans):
         from ipubench.jobs.config import inspection
 
         with reported(workload):
-            micro_batch = (
-                inspection.first_micro_batch(config, data, rank)
-                if runs_user_code or data.fixed_shapes
-                else None
-            )
-            sample_bytes = sample_bytes or inspection.sample_bytes(config, micro_batch)
+            size, may_draw = iterator.batch_size, only_plans or data.fixed_shapes
+            micro_batch = next(inspection.micro_batches(data, rank, size), None) if may_draw else None
+            sample_bytes = sample_bytes or inspection.sample_bytes(micro_batch, size)
             if backend and inspects_model:
-                info = inspection.inspect_model(config, workload, backend.runs_eagerly, micro_batch)
+                info = inspection.inspect_model(
+                    workload, micro_batch, size, eager=backend.runs_eagerly, trains=benchmark.trains
+                )
         if micro_batch is not None and not data.fixed_shapes:
             notes.append("Sizes and FLOPs are those of the dataset's first micro-batch.")
+    dtype, optimizer = config.trainer.dtype, config.optimizer_in_use
     if backend:
-        backend.check_model(config, info)
+        backend.check_model(info, options, dtype, optimizer)
     on_host = bool(backend and backend.computes_on_host)
-    memory = estimate_memory(config, loader, sample_bytes, info if backend else None, on_host)
+    step_bytes = sample_bytes and sample_bytes * samples_per_step(iterator, options)
+    value_bytes = 2 if benchmark.bfloat16 or (dtype == "FLOAT16" and not on_host) else 4
+    memory = estimate_memory(iterator, loader, step_bytes, info if backend else None, optimizer, value_bytes)
     return Preflight(
         config=config,
         workload=workload,
         backend=backend,
+        backend_note=backend_note,
         loader=loader,
         model_info=info,
         memory=memory,
         shortfall=shortfall(memory, info, on_host, rank.local_world_size),
         notes=notes,
-        no_effect=without_effect(config, backend, loader),
+        no_effect=without_effect(config, workload, backend, loader),
     )
+
+
+def _backend(config: Config, only_plans: bool) -> tuple[Backend | None, str | None]:
+    if config.benchmark.mode == "loader":
+        return None, None
+    choice, options = config.benchmark.backend, config.ipu_options
+    return (likely_backend(choice, options), None) if only_plans else choose_backend(choice, options)
 
 
 @contextlib.contextmanager

@@ -112,8 +112,10 @@ def _optimizer_use(job: Job, measurement: Measurement) -> OptimizerUse | None:
     first = sum(len(run.steps) for run in measurement.discarded)
     return OptimizerUse(
         name=job.config.optimizer.name,
-        first_learning_rate=learning_rate(job.config, first),
-        last_learning_rate=learning_rate(job.config, first + job.plan.steps - 1),
+        first_learning_rate=learning_rate(job.config.optimizer, job.config.scheduler, first),
+        last_learning_rate=learning_rate(
+            job.config.optimizer, job.config.scheduler, first + job.plan.steps - 1
+        ),
     )
 
 

@@ -16,6 +16,7 @@ from ipubench.jobs.config.results import make_compilation, make_result
 from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
 from ipubench.results.result import Compilation, Result
 from ipubench.workloads import load_config
+from ipubench.workloads.registry import select
 
 # For the estimate of a run's length before its first step: the MFU that the tuned step reaches on a CPU, and
 # the work from which a run takes minutes there.
@@ -33,7 +34,7 @@ def run(config: Config | Source = "train") -> Result | Compilation:
     Bad input raises a ValueError, and a failed or invalid run a RuntimeError.
     """
     checked = config if isinstance(config, Config) else load_config(config)
-    if checked.benchmark.keep_freed_memory is not None or not keeps_freed_memory(checked):
+    if checked.benchmark.keep_freed_memory is not None or not keeps_freed_memory(checked, select(checked)):
         return measure(checked, Observer())
     # glibc's setting cannot be fully undone, and this process is the caller's.
     result = measure(checked.replace({"benchmark.keep_freed_memory": False}), Observer())
@@ -44,7 +45,7 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
     """With `trace`, a few more steps are profiled after the measured ones, so the rate is not affected."""
     started = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     with assemble(config, observer, profile=trace is not None) as job:
-        if job.backend and job.backend.only_compiles(job.config):
+        if job.backend and job.backend.only_compiles(job.config.ipu_options):
             return make_compilation(job)
         _estimate_length(job, observer)
         result = make_result(job, started, take_measurement(job, observer))

@@ -54,7 +54,10 @@ def _serve(connection: Connection) -> None:
     config = load_config(request["config"], request["overrides"])
     if config.ipu_options.compile_only:
         raise InputError("ipu_options.compile_only is true, so there would be nothing to measure")
-    if config.benchmark.mode == "loader" or not choose_backend(config)[0].exclusive:
+    if (
+        config.benchmark.mode == "loader"
+        or not choose_backend(config.benchmark.backend, config.ipu_options)[0].exclusive
+    ):
         _take_turns(connection, config)
     send(connection, exclusive=True)
 

@@ -43,7 +43,7 @@ class SyntheticData(_PaddedFeatures):
         self.keys += SYNTHETIC_KEYS
 
     def length(self, instances: int) -> int:
-        return synthetic_length(self._config, instances)
+        return synthetic_length(self._config.train_iterator, self._config.ipu_options, instances)
 
     def open(self, rank: RankInfo) -> OpenDataset:
         from ipubench.workloads.conformer.synthetic import GenerateDataset

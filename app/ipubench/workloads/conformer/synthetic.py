@@ -53,7 +53,7 @@ class GenerateDataset(Dataset[Sample]):
         checked = validate(ConformerConfig, read_settings(ConformerConfig, relevant))
         for problem in checked.vocabulary_problems():
             raise InputError(problem)
-        self._length = synthetic_length(checked, _instances(given))
+        self._length = synthetic_length(checked.train_iterator, checked.ipu_options, _instances(given))
         self._data = data = checked.train_dataset
         self._vocabulary = checked.decoder.vocab_size
         generator = torch.Generator().manual_seed(data.random_seed)

@@ -69,7 +69,7 @@ class _UserData(_UserSpec, DataSpec):
             )
         with factory.reporting_errors(f"{factory.key}: len() of {factory.reference}"):
             length = len(dataset) if isinstance(dataset, Sized) else None
-        needed = samples_per_step(self._config) * rank.world_size
+        needed = samples_per_step(self._config.train_iterator, self._config.ipu_options) * rank.world_size
         if length is not None and length < needed:
             raise InputError(
                 f"{factory} has {length} samples, but one step takes {needed}; "

@@ -61,7 +61,7 @@ class _SyntheticInputs(_HuggingFaceSpec, DataSpec):
         self.keys += ("workload.sequence_length", *SYNTHETIC_KEYS)
 
     def length(self, instances: int) -> int:
-        return synthetic_length(self._config, instances)
+        return synthetic_length(self._config.train_iterator, self._config.ipu_options, instances)
 
     def open(self, rank: RankInfo) -> OpenDataset:
         from ipubench.workloads.huggingface.dataset import SyntheticSamples

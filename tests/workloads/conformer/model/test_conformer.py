@@ -141,4 +141,5 @@ def test_the_position_table_alternates_sines_and_cosines():
 def test_the_learning_rate_follows_the_warm_up_schedule(step):
     n = step + 2
     expected = 0.002 * 100**0.5 * min(n**-0.5, n * 100**-1.5)
-    assert learning_rate(tiny_config({"scheduler.warmup_steps": 100}), step) == pytest.approx(expected)
+    config = tiny_config({"scheduler.warmup_steps": 100})
+    assert learning_rate(config.optimizer, config.scheduler, step) == pytest.approx(expected)

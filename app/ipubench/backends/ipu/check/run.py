@@ -93,7 +93,7 @@ class Checker:
         # Where these cuts cannot fit, the layout already has another proposal.
         layout = {**_proposal(cuts, self._config), **layout}
         layout["notes"] = [f"In the config, {problem}." for problem in self._bad_paths]
-        if ipus == ipus_per_replica(self._config) and not self._bad_paths:
+        if ipus == ipus_per_replica(self._config.ipu_options) and not self._bad_paths:
             own = staging.stages_of(graph, staging.cuts_of(graph, self._starts), self._config)
             layout["configured_balance"] = staging.balance(staging.ipus_of(own))
         return layout, [*self._of_config(config, with_paths=False), *findings]
@@ -125,7 +125,8 @@ class Checker:
         )
 
     def _of_config(self, config: Config, with_paths: bool = True) -> Iterator[Finding]:
-        for sentence in (*(self._bad_paths if with_paths else ()), *broken_rules(config, self._rank)):
+        broken = broken_rules(config.ipu_options, config.benchmark.trains, self._rank)
+        for sentence in (*(self._bad_paths if with_paths else ()), *broken):
             yield Finding(Problem(what=f"{sentence}.", where="the config"), True)
 
     def _of_uncalled_modules(self, graph: Graph) -> Iterator[Finding]:
@@ -138,9 +139,9 @@ class Checker:
 
     def _of_parameter_count(self, ipus: int | None) -> Iterator[Finding]:
         """Without a whole trace, it is not known which parameters the model uses."""
-        if shortfall := parameter_shortfall(
-            self._config, self._sizes, ipus or ipus_per_replica(self._config)
-        ):
+        config = self._config
+        each = ParameterBytes.of(config.ipu_options, config.trainer.dtype, config.optimizer_in_use)
+        if shortfall := parameter_shortfall(each, self._sizes, ipus or ipus_per_replica(config.ipu_options)):
             what = f"The model cannot fit, if it uses all its parameters: {shortfall}."
             yield Finding(Problem(what=what, where=_PIPELINE), False)
 
@@ -155,7 +156,7 @@ def _best_cuts(cutter: Cutter, ipus: int) -> list[Cut]:
 
 
 def _fewest(graph: Graph, config: Config) -> list[Cut] | None:
-    each = ParameterBytes.of(config)
+    each = ParameterBytes.of(config.ipu_options, config.trainer.dtype, config.optimizer_in_use)
     sizes = [
         each.total(one.values, one.values * (one in graph.trained)) for one in staging.weight_uses(graph)
     ]
@@ -225,4 +226,4 @@ def _cannot_fit(ipu: Ipu, graph: Graph, config: Config, fewest: Sequence[Cut] | 
     }
     fix = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
     problem = Problem(what=what, where=_PIPELINE, fix=f"{fix[0].upper()}{fix[1:]}.")
-    return Finding(problem, memory_is_enforced(config) and not graph.doubt)
+    return Finding(problem, memory_is_enforced(options) and not graph.doubt)

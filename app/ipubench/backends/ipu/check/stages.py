@@ -28,7 +28,9 @@ class Costs:
     """Tables whose entry [i, j] describes a stage from the ith of some nodes up to the jth."""
 
     def __init__(self, graph: Graph, boundaries: Sequence[int], config: Config) -> None:
-        self.parameter_bytes = ParameterBytes.of(config)
+        self.parameter_bytes = ParameterBytes.of(
+            config.ipu_options, config.trainer.dtype, config.optimizer_in_use
+        )
         self._trains = config.benchmark.trains
         flops, values, parameters, trained = np.zeros((4, len(graph.nodes) + 1), np.int64)
         flops[1:] = [node.flops for node in graph.nodes]
@@ -139,4 +141,6 @@ def fill_share(stages: int, config: Config) -> float:
     options = config.ipu_options
     if config.benchmark.trains:
         return 2 * (stages - 1) / (options.gradient_accumulation + 2 * (stages - 1))
-    return (stages - 1) / ((options.device_iterations if is_pipelined(config) else 1) + stages - 1)
+    return (stages - 1) / (
+        (options.device_iterations if is_pipelined(options, trains=False) else 1) + stages - 1
+    )

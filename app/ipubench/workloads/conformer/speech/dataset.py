@@ -72,7 +72,9 @@ class SpeechDataset(IterableDataset[Item]):
         self._seed = config.train_dataset.random_seed
         self._skip = config.train_dataset.skip_unreadable
         self._speeds = _SPEEDS if self._conf.speed_perturb else (1.0,)
-        self._partition = Partition(instance_index, instances, samples_per_step(config))
+        self._partition = Partition(
+            instance_index, instances, samples_per_step(config.train_iterator, config.ipu_options)
+        )
         self._dictionary = Dictionary(config)
         self._features = Features(config, self._dictionary.sos_eos)
         self._source = ShardSource(listing, self._skip) if listing.sharded else RawSource(listing)
