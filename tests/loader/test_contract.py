@@ -124,7 +124,11 @@ def test_worker_init_fn_narrows_its_own_copy(worker_mode):
 WORKER_INFO = """
 import torch
 from torch.utils.data import Subset, TensorDataset, get_worker_info
+original = get_worker_info.__code__, get_worker_info.__defaults__
 from ipubench.loader import DataLoader
+
+def is_original():
+    return (get_worker_info.__code__, get_worker_info.__defaults__) == original
 
 class Silent(list):
     uses_worker_info = False
@@ -133,17 +137,21 @@ class Asking(Silent):
     def __getitem__(self, index):
         return get_worker_info().id
 
-original = get_worker_info.__code__
 for dataset in Subset(TensorDataset(torch.arange(4)), [1, 2]), Silent([5, 6]), Asking([0, 0]):
-    batches = list(DataLoader(dataset, num_workers=2, worker_mode="thread"))
-    print(get_worker_info.__code__ is original)
-print(torch.cat(batches).tolist())
+    print([is_original() for _ in DataLoader(dataset, num_workers=2, worker_mode="thread")], is_original())
+
+# The end of one loader's threads must not take the worker info from another's.
+running = iter(DataLoader(Asking([0] * 4), None, num_workers=2, worker_mode="thread", prefetch_factor=0))
+first = next(running), next(running)
+list(DataLoader(Asking([0]), num_workers=1, worker_mode="thread"))
+print([*first, *running], is_original())
 """
 
 
-def test_get_worker_info_is_replaced_only_for_a_dataset_that_may_call_it():
+def test_get_worker_info_is_replaced_only_while_a_thread_may_call_it():
     output, errors = start_script(WORKER_INFO).communicate(timeout=120)
-    assert output.splitlines() == ["True", "True", "False", "[0, 1]"], errors
+    expected = ["[True, True] True", "[True, True] True", "[False, False] True", "[0, 1, 0, 1] True"]
+    assert output.splitlines() == expected, errors
 
 
 def test_an_iterable_dataset_of_unknown_length():

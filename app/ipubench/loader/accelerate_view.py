@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from ipubench.loader.frameworks import accelerate_rebuilder
+from ipubench.loader.workarounds import accelerate_rebuilder
 
 if TYPE_CHECKING:
     from ipubench.loader.loader import DataLoader

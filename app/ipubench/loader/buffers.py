@@ -113,7 +113,10 @@ def on_garbage_collection(owner: object, action: Callable[..., None], *args: Any
     finalizer.atexit = False
 
 
-def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def tensor_over(memory: Bytes | None, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Return a tensor that uses this memory, or ordinary uninitialised memory for None."""
+    if memory is None:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     # set_ gives a tensor that is not a view, like the result of torch.stack.
     storage = torch.from_numpy(memory).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]

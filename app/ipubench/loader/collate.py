@@ -29,8 +29,8 @@ def choose_collation(
         return list
     if collate_fn is not None:
         return collate_fn
-    own = getattr(dataset, "collate_fn", None)
-    return own if callable(own) else default_collate
+    from_dataset = getattr(dataset, "collate_fn", None)
+    return from_dataset if callable(from_dataset) else default_collate
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -43,7 +43,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def stacks_as_usual() -> bool:
+def has_default_stacking() -> bool:
     """Return False if the user has registered another way to collate tensors or arrays with torch."""
     handlers = default_collate_fn_map
     return (
@@ -75,24 +75,21 @@ def _stack_tensors(allocate: Allocate, tensors: Sequence[torch.Tensor], **_: Any
 
 
 def _stack_arrays(allocate: Allocate, arrays: Sequence[Any], **handlers: Any) -> Any:
-    """Copy alike arrays in one NumPy call, where torch would first make a tensor of each."""
+    """Copy arrays of one type and shape in one NumPy call, where torch would first make a tensor of each."""
     first = arrays[0]
     kind, shape, dtype = first.dtype, first.shape, torch_dtype(first.dtype)
-    alike = all(type(a) in (np.ndarray, np.memmap) and a.dtype is kind and a.shape == shape for a in arrays)
-    if dtype is None or not (alike and first.ndim and first.size and first.flags.c_contiguous):
+    uniform = all(type(a) in (np.ndarray, np.memmap) and a.dtype is kind and a.shape == shape for a in arrays)
+    if dtype is None or not (uniform and first.ndim and first.size and first.flags.c_contiguous):
         return collate_numpy_array_fn(arrays, **handlers)
-    memory, shape = allocate(len(arrays) * first.nbytes), (len(arrays), *shape)
-    out = (
-        torch.empty(shape, dtype=dtype, device="cpu") if memory is None else tensor_over(memory, dtype, shape)
-    )
-    np.concatenate(arrays, out=out.numpy().reshape(-1, *shape[2:]))
+    out = tensor_over(allocate(len(arrays) * first.nbytes), dtype, (len(arrays), *shape))
+    np.concatenate(arrays, out=out.numpy().reshape(-1, *shape[1:]))
     return out
 
 
 def collate_into(samples: Any, allocate: Allocate, in_worker_process: bool = False) -> Any:
     # Copied for every batch, because users may register their own types in torch's table at any time.
     handlers = dict(default_collate_fn_map)
-    if stacks_as_usual():
+    if has_default_stacking():
         handlers[np.ndarray] = functools.partial(_stack_arrays, allocate)
     if handlers[torch.Tensor] in (collate_tensor_fn, _stack):
         handlers[torch.Tensor] = functools.partial(_stack_tensors, allocate)
@@ -115,15 +112,17 @@ def _stack(tensors: Any, **_: Any) -> Any:
 
 
 def _collate_with_tensorflow(tf: Any, samples: Any, handlers: dict[Any, Any], in_worker_process: bool) -> Any:
-    found = False
+    has_tensorflow = False
 
     def stack(tensors: Any, **_: Any) -> Any:
-        nonlocal found
+        nonlocal has_tensorflow
         if in_worker_process:
             raise TypeError("TensorFlow samples need worker_mode='thread': TensorFlow cannot survive a fork")
-        found = True
+        has_tensorflow = True
         return tf.stack(tensors)
 
     batch = collate(samples, collate_fn_map={**handlers, tf.Tensor: stack})
+    if not has_tensorflow:
+        return batch
     # Labels given as numbers or arrays beside TensorFlow tensors belong in TensorFlow too.
-    return map_leaves(batch, torch.is_tensor, lambda t: tf.convert_to_tensor(t.numpy())) if found else batch
+    return map_leaves(batch, torch.is_tensor, lambda tensor: tf.convert_to_tensor(tensor.numpy()))

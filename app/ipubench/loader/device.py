@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, Callable, Iterator, Protocol
 
 import torch
@@ -72,10 +73,8 @@ class DevicePlacement:
 
     def _move(self, batch: Batch) -> Batch:
         if self.device is None:
-            return batch._replace(
-                data=_map_fields(batch.data, "pin_memory", lambda field: field.pin_memory())
-            )
-        return batch._replace(data=_map_fields(batch.data, "to", lambda field: field.to(self.device)))
+            return batch._replace(data=_map_fields(batch.data, "pin_memory", methodcaller("pin_memory")))
+        return batch._replace(data=_map_fields(batch.data, "to", methodcaller("to", self.device)))
 
 
 class Transfer(Iterator[Batch]):

@@ -16,7 +16,7 @@ from ipubench.loader.errors import add_location, describe_samples
 from ipubench.loader.gather import SubsetIndices, gather_batch, may_gather
 from ipubench.loader.samplers import shard
 from ipubench.loader.seeding import SeededGenerators
-from ipubench.loader.worker_info import call_without_worker_info
+from ipubench.loader.workarounds import call_without_worker_info
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Fetch a whole batch with one gather per field, from datasets that only index tensors or arrays.
 
-The result equals `default_collate([dataset[i] for i in indices])`. Whenever that is in doubt, as with a
+The result equals `default_collate([dataset[i] for i in indices])`. Whenever that is uncertain, as with a
 subclass that overrides `__getitem__`, the answer is None and the samples are fetched one by one. The
 dataset is inspected anew for every batch; only the contents of a Subset's index list are kept for an epoch.
 """
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ipubench.loader.buffers import Allocate, tensor_over
-from ipubench.loader.collate import is_plain, stacks_as_usual, torch_dtype
+from ipubench.loader.collate import has_default_stacking, is_plain, torch_dtype
 from ipubench.loader.tree import leaves, map_leaves
 
 Indices = NDArray[np.int64]
@@ -24,6 +24,7 @@ Indices = NDArray[np.int64]
 _ARRAYS = (np.ndarray, np.memmap)
 _STACK_DATASET = getattr(torch.utils.data, "StackDataset", None)  # new in torch 2.1
 _WRAPPERS = [kind for kind in (TensorDataset, Subset, ConcatDataset, _STACK_DATASET) if kind is not None]
+_FETCHING_METHODS = ("__getitem__", "__getitems__", "__getattr__", "__getattribute__")
 # Merging a ConcatDataset's parts copies rows twice and has a fixed cost for each part. Past these limits,
 # stacking the samples one by one is faster.
 _MERGE_MAX_ROW_BYTES = 8 * 1024
@@ -50,16 +51,17 @@ class SubsetIndices:
         self._arrays: dict[int, tuple[Any, Indices]] = {}
         self._looked_up = 0
 
-    def look_up(self, chosen: Any, indices: Indices) -> Indices:
-        if type(chosen) in (torch.Tensor, *_ARRAYS):
-            return _as_array(np.asarray(chosen)[indices])
+    def look_up(self, subset: Any, indices: Indices) -> Indices:
+        if type(subset) in (torch.Tensor, *_ARRAYS):
+            return _as_array(np.asarray(subset)[indices])
         self._looked_up += len(indices)
         # A loop that stops after a few batches should not pay for converting the whole list.
-        if type(chosen) not in (list, tuple, range) or self._looked_up * _CONVERT_AFTER < len(chosen):
-            return _as_array([chosen[index] for index in indices.tolist()])
-        if id(chosen) not in self._arrays:
-            self._arrays[id(chosen)] = chosen, _as_array(chosen)  # holding `chosen` keeps its id unique
-        return self._arrays[id(chosen)][1][indices]
+        if type(subset) not in (list, tuple, range) or self._looked_up * _CONVERT_AFTER < len(subset):
+            return _as_array([subset[index] for index in indices.tolist()])
+        if id(subset) not in self._arrays:
+            # The list itself is stored too, so that its id cannot be reused.
+            self._arrays[id(subset)] = subset, _as_array(subset)
+        return self._arrays[id(subset)][1][indices]
 
 
 def may_gather(dataset: Any) -> bool:
@@ -73,7 +75,7 @@ def may_gather(dataset: Any) -> bool:
 
 
 def gather_batch(dataset: Any, indices: Any, allocate: Allocate, subsets: SubsetIndices) -> Any | None:
-    if not stacks_as_usual():
+    if not has_default_stacking():
         return None
     try:
         selection = _select(dataset, _as_array(indices), subsets)
@@ -116,8 +118,9 @@ def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices, subsets: S
     ]
     if len(parts) == 1:
         return selections[0]
-    forms = [map_leaves(selection, _is_rows, _row_form) for selection in selections]
-    if any(repr(form) != repr(forms[0]) for form in forms):  # unlike ==, repr also compares the keys' order
+    row_types = [map_leaves(selection, _is_rows, _row_type) for selection in selections]
+    # Unlike ==, repr also compares the order of a dict's keys.
+    if any(repr(row_type) != repr(row_types[0]) for row_type in row_types):
         raise _Unsupported
     order = np.argsort(np.concatenate(positions))
     fields = zip(*(leaves(selection, _is_rows) for selection in selections))
@@ -128,7 +131,7 @@ def _select_from_parts(dataset: ConcatDataset[Any], indices: Indices, subsets: S
     return map_leaves(selections[0], _is_rows, merge)
 
 
-def _row_form(rows: _Rows) -> tuple[Any, ...]:
+def _row_type(rows: _Rows) -> tuple[Any, ...]:
     if _row_bytes(rows.table) > _MERGE_MAX_ROW_BYTES:
         raise _Unsupported
     return rows.table.dtype, tuple(rows.table.shape[1:])
@@ -136,10 +139,10 @@ def _row_form(rows: _Rows) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _wrapper_class(kind: type) -> type | None:
-    """Return the dataset class of torch's whose way of fetching samples `kind` has, unchanged."""
+    """Return torch's dataset class that `kind` derives from, unless `kind` overrides how samples are fetched."""
     for base in _WRAPPERS:
-        methods = ("__getitem__", "__getitems__", "__getattr__", "__getattribute__")
-        if issubclass(kind, base) and all(getattr(kind, m, None) is getattr(base, m, None) for m in methods):
+        inherited = (getattr(kind, name, None) is getattr(base, name, None) for name in _FETCHING_METHODS)
+        if issubclass(kind, base) and all(inherited):
             return base
     return None
 
@@ -176,14 +179,11 @@ def _copy(rows: _Rows, allocate: Allocate) -> torch.Tensor:
     if type(table) is torch.Tensor and memory is None:
         return table.index_select(0, torch.from_numpy(indices))
     shape = (len(indices), *table.shape[1:])
-    if type(table) is torch.Tensor and memory is not None:
-        return torch.index_select(
-            table, 0, torch.from_numpy(indices), out=tensor_over(memory, table.dtype, shape)
-        )
+    if type(table) is torch.Tensor:
+        out = tensor_over(memory, table.dtype, shape)
+        return torch.index_select(table, 0, torch.from_numpy(indices), out=out)
     dtype: Any = torch_dtype(table.dtype)
-    out = (
-        torch.empty(shape, dtype=dtype, device="cpu") if memory is None else tensor_over(memory, dtype, shape)
-    )
+    out = tensor_over(memory, dtype, shape)
     if memory is None or not (table.flags.c_contiguous and table.flags.aligned):
         out.numpy()[...] = table[indices]  # `take` would first copy the whole of a strided table
     elif -len(table) <= indices.min() and indices.max() < len(table):

@@ -55,7 +55,8 @@ class LoaderIterator(Iterator[Any]):
             self.end(f"an error ({error})", healthy=False)
             raise
         except Exception:
-            self._failed += self._seekable
+            if self._seekable:
+                self._failed += 1
             raise
         except BaseException as error:
             # An interrupt can strike in the middle of a message, so these workers cannot be used again.

@@ -27,19 +27,19 @@ from ipubench.loader.config import (
 )
 from ipubench.loader.datapipes import datapipe_rank
 from ipubench.loader.fetch import EpochStart, WorkerSpec
-from ipubench.loader.frameworks import framework_epoch_reader
 from ipubench.loader.iterator import FrameworkIterator, LoaderIterator
 from ipubench.loader.pipeline import Pipeline
 from ipubench.loader.process_pool import resolve_context
 from ipubench.loader.sampling import EpochForwarder, Sampling, length_of
 from ipubench.loader.state import Epochs, Position
 from ipubench.loader.strategies import BatchStrategy, describe, resolve_batching
+from ipubench.loader.workarounds import framework_epoch_reader
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _SEED_FOR_RANKS = 42
 # Samples per task under a batch strategy. Fixed, so that random draws do not depend on the worker count.
-_CHUNK = 16
+_CHUNK_SIZE = 16
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(LoaderConfig))
 _READ_ONLY = (_SETTINGS - set(ASSIGNABLE)) | {"dataset", "sampler", "batch_sampler", "batch_strategy"}
 
@@ -95,6 +95,8 @@ class DataLoader(TorchLoader[T_co]):
         dp_rank, dp_world_size = validate_rank(dp_rank, dp_world_size)
         if prefetch_factor is None and (num_workers or use_background_prefetcher):
             prefetch_factor = DEFAULT_PREFETCH
+        if prefetch_factor is not None:
+            prefetch_factor = integer("prefetch_factor", prefetch_factor, 0)
         if seed is None and dp_world_size > 1:
             seed = _SEED_FOR_RANKS
         config = LoaderConfig(
@@ -104,9 +106,7 @@ class DataLoader(TorchLoader[T_co]):
             collate_batches=bool(collate_batches),
             num_workers=num_workers,
             worker_mode=resolve_worker_mode(worker_mode, dataset),
-            prefetch_factor=None
-            if prefetch_factor is None
-            else integer("prefetch_factor", prefetch_factor, 0),
+            prefetch_factor=prefetch_factor,
             persistent_workers=bool(persistent_workers),
             use_background_prefetcher=bool(use_background_prefetcher),
             timeout=seconds("timeout", timeout),
@@ -118,7 +118,7 @@ class DataLoader(TorchLoader[T_co]):
             pin_memory_device=pin_memory_device,
             target_device=target_device,
         )
-        grouping = (config.batch_size, config.drop_last) if batch_strategy is None else (_CHUNK, False)
+        grouping = (config.batch_size, config.drop_last) if batch_strategy is None else (_CHUNK_SIZE, False)
         self._sampling = sampling = Sampling(dataset, config, sampler, batch_sampler, generator, *grouping)
         if batch_strategy is not None and max(dp_world_size, getattr(sampler, "num_replicas", 1)) > 1:
             warnings.warn("under a batch_strategy, ranks may get different numbers of batches", stacklevel=2)
@@ -165,10 +165,10 @@ class DataLoader(TorchLoader[T_co]):
         return accelerate_must_skip(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        made = "_config" in vars(self)
-        if made and name in _READ_ONLY:
+        is_initialised = "_config" in vars(self)
+        if is_initialised and name in _READ_ONLY:
             raise ValueError(f"{name} cannot be set after the DataLoader is made; make another one")
-        if made and name in ASSIGNABLE:
+        if is_initialised and name in ASSIGNABLE:
             self._configure(with_setting(self._config, name, value))
         elif name != "_is_accelerate_prepared":
             super().__setattr__(name, resolve_context(value) if name == "multiprocessing_context" else value)
@@ -186,11 +186,7 @@ class DataLoader(TorchLoader[T_co]):
 
     def __iter__(self) -> LoaderIterator | FrameworkIterator:  # type: ignore[override]
         read_epoch = framework_epoch_reader()
-        return (
-            self._start_epoch(None)
-            if read_epoch is None
-            else FrameworkIterator(self._start_epoch, read_epoch)
-        )
+        return FrameworkIterator(self._start_epoch, read_epoch) if read_epoch else self._start_epoch(None)
 
     def _start_epoch(self, epoch: int | None) -> LoaderIterator:
         """`epoch` is the framework's, if one is iterating."""
@@ -265,7 +261,7 @@ class DataLoader(TorchLoader[T_co]):
             config=config,
             iterable=sampling.iterable,
             batched=sampling.batched,
-            group_size=_CHUNK if rebatched else config.batch_size or 1,
+            group_size=_CHUNK_SIZE if rebatched else config.batch_size or 1,
             drop_short=config.drop_last and not rebatched,
             collate_fn=None if collate_fn is default_collate and sampling.batched else collate_fn,
             worker_init_fn=self.worker_init_fn,

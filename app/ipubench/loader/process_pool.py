@@ -68,19 +68,19 @@ class ProcessPool(WorkerPool):
             raise
 
     def _start(self, context: Any, spec: WorkerSpec, worker: int, seed: int) -> _WorkerHandle:
-        ours, theirs = socket.socketpair()
+        parent_end, child_end = socket.socketpair()
         watched, parent_pipe = multiprocessing.Pipe(duplex=False)
-        _parent_ends.update((ours, parent_pipe))
-        arguments = (spec, worker, seed, theirs, watched, self._arena.file)
+        _parent_ends.update((parent_end, parent_pipe))
+        arguments = (spec, worker, seed, child_end, watched, self._arena.file)
         process = context.Process(target=worker_loop, args=arguments, name=f"loader-{worker}", daemon=True)
-        with theirs, watched:
+        with child_end, watched:
             try:
                 process.start()
             except BaseException:
-                ours.close()
+                parent_end.close()
                 parent_pipe.close()
                 raise
-        return _WorkerHandle(process, Channel(ours), parent_pipe)
+        return _WorkerHandle(process, Channel(parent_end), parent_pipe)
 
     def _send(self, worker: int, message: EpochStart | Task) -> None:
         offered = {}
@@ -106,11 +106,10 @@ class ProcessPool(WorkerPool):
             raise self._death_error(worker) from None
 
     def _collect(self, worker: int) -> Reply:
-        message, appended = self._workers[worker].channel.take()
+        handle = self._workers[worker]
+        message, appended = handle.channel.take()
         try:
-            reply = deserialize(
-                message, appended, self._workers[worker].offers.popleft(), self._arena, self._pool
-            )
+            reply = deserialize(message, appended, handle.offers.popleft(), self._arena, self._pool)
         except Exception as error:
             return error
         return reply.rebuild() if isinstance(reply, RemoteError) else reply

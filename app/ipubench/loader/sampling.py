@@ -65,16 +65,16 @@ class Sampling:
         self._config = config
         self._group_size = group_size
         self._drop_short = drop_short
-        self._custom = sampler is not None or self.given_batches
+        self._has_user_sampler = sampler is not None or self.given_batches
         self._datapipe = isinstance(dataset, IterDataPipe)
-        if self.iterable and (self._custom or (config.shuffle and not self._datapipe)):
+        if self.iterable and (self._has_user_sampler or (config.shuffle and not self._datapipe)):
             raise ValueError("an iterable dataset has its own order: drop shuffle, sampler and batch_sampler")
         if sampler is not None and config.shuffle:
             raise ValueError("sampler option is mutually exclusive with shuffle")
-        self._inner = inner = getattr(batch_sampler, "sampler", sampler)
+        self._index_sampler = inner = getattr(batch_sampler, "sampler", sampler)
         self._shard = _remaining_shard(inner, config)
         self.rank = config.dp_rank if config.dp_world_size > 1 else _rank_of(inner, batch_sampler)
-        if self._custom:
+        if self._has_user_sampler:
             sampler = SequentialSampler(dataset) if sampler is None else sampler
             if self._shard[1] > 1:
                 sampler = ShardedSampler(sampler, *self._shard)
@@ -86,7 +86,7 @@ class Sampling:
         self.batch_sampler = batch_sampler
         self._forwarders = [EpochForwarder(batch_sampler), EpochForwarder(inner)]
         # The generator whose state decides the order; None for the global one.
-        source = getattr(inner, "generator", None) if self._custom else generator
+        source = getattr(inner, "generator", None) if self._has_user_sampler else generator
         self.generator = source if isinstance(source, torch.Generator) else None
 
     def set_epoch(self, epoch: int, fixed: bool) -> None:
@@ -97,7 +97,7 @@ class Sampling:
         """Draw an epoch's order, or draw it again from the generator state that `position` has saved."""
         config, source = self._config, self.generator or torch.default_generator
         resumed, callers_state = position.generator is not None, source.get_state()
-        may_shuffle = config.shuffle or self._custom or self._datapipe
+        may_shuffle = config.shuffle or self._has_user_sampler or self._datapipe
         if position.generator is not None:
             source.set_state(position.generator)
         elif self.generator is not None or (config.seed is None and may_shuffle):
@@ -130,17 +130,17 @@ class Sampling:
             return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
         datapipe_seed = broadcast_seed(draw()) if self._datapipe else None
-        if not position.reused_workers:
+        if position.reused_workers:
+            # Reused workers need no seed, but new ones do if they resume this epoch in another run.
+            worker_seed = derive_seed(torch.initial_seed(), position.epoch, self.rank) if resumed else 0
+        else:
             worker_seed = draw()
             if self._datapipe and self._config.num_workers:
                 draw()  # torch draws a second seed for the DataPipe here, which its workers never use
-            return EpochOrder(self._started_tasks(), worker_seed, datapipe_seed)
-        # Reused workers need no seed, but those that resume their epoch in another run do.
-        worker_seed = derive_seed(torch.initial_seed(), position.epoch, self.rank) if resumed else 0
         return EpochOrder(self._started_tasks(), worker_seed, datapipe_seed)
 
     def _seeded_order(self, seed: int, epoch: int) -> EpochOrder:
-        if self._custom:
+        if self._has_user_sampler:
             indices = SeededGenerators(seed, epoch, ORDER).call(0, self._started_tasks)
         else:
             indices = self._started_tasks()
@@ -155,7 +155,7 @@ class Sampling:
                 return sum(map(len, shard(batches, *self._shard)))
             if type(batches) is not BatchSampler or self._shard[1] > 1:
                 raise TypeError("the number of samples is unknown until this batch sampler has run")
-            count, size, drop_short = len(self._inner), batches.batch_size, batches.drop_last
+            count, size, drop_short = len(self._index_sampler), batches.batch_size, batches.drop_last
         else:
             count = self._per_rank(self._dataset) if self.iterable else len(self.sampler)
         return count - count % size if drop_short else count
@@ -199,10 +199,10 @@ class EpochForwarder:
         """Forward the epoch, and return the target's epoch, or None if it has no `set_epoch`."""
         if not callable(getattr(self._target, "set_epoch", None)):
             return None
-        own = getattr(self._target, "epoch", None)
-        if isinstance(own, int) and not fixed and (self._set_by_user or own not in (self._sent, -1)):
+        current = getattr(self._target, "epoch", None)
+        if isinstance(current, int) and not fixed and (self._set_by_user or current not in (self._sent, -1)):
             self._set_by_user = True
-            return own
+            return current
         self._target.set_epoch(epoch)
         self._sent = getattr(self._target, "epoch", epoch)
         return epoch

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.fetch import Batch, Fetcher, Task
 from ipubench.loader.strategies import BatchStrategy
-from ipubench.loader.worker_pool import WorkerPool
+from ipubench.loader.worker_pool import Reply, WorkerPool
 
 
 class InProcess(Iterator[Batch]):
@@ -39,12 +39,10 @@ class Prefetcher(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         while self._round_robin:
-            worker = self._round_robin.popleft()
-            if not self._depth:
-                self._submit(worker)
-            # Held in a list and popped: an exception left in a local variable would form a reference cycle
-            # that keeps the workers alive until the next garbage collection.
-            reply = [self._workers.receive([worker])[1] if self._workers.pending[worker] else None]
+            # The reply is held in a list and popped: an exception left in a local variable would form a
+            # reference cycle that keeps the workers alive until the next garbage collection.
+            worker, *reply = self._receive()
+            self._round_robin.remove(worker)
             if reply[0] is None:
                 continue
             self._round_robin.append(worker)
@@ -56,6 +54,13 @@ class Prefetcher(Iterator[Batch]):
         if self._sampler_errors:
             raise self._sampler_errors.pop()
         raise StopIteration
+
+    def _receive(self) -> tuple[int, Reply]:
+        """Return the worker whose turn it is, and its reply, which is None if it has no more to give."""
+        worker = self._round_robin[0]
+        if not self._depth:
+            self._submit(worker)
+        return self._workers.receive([worker]) if self._workers.pending[worker] else (worker, None)
 
     def _submit(self, worker: int) -> None:
         try:
@@ -78,20 +83,9 @@ class UnorderedPrefetcher(Prefetcher):
         self._numbers = [itertools.count(worker, count) for worker in range(count)] if iterable else None
         super().__init__(workers, tasks, depth)
 
-    def __next__(self) -> Batch:
-        while busy := [worker for worker in self._round_robin if self._workers.pending[worker]]:
-            worker, *reply = self._workers.receive(busy)  # in a list for the same reason as above
-            self._round_robin.remove(worker)
-            if reply[0] is None:
-                continue
-            self._round_robin.append(worker)
-            self._submit(worker)
-            if isinstance(reply[0], Batch):
-                return reply[0]
-            raise reply.pop()  # type: ignore[misc]
-        if self._sampler_errors:
-            raise self._sampler_errors.pop()
-        raise StopIteration
+    def _receive(self) -> tuple[int, Reply]:
+        busy = [worker for worker in self._round_robin if self._workers.pending[worker]]
+        return self._workers.receive(busy) if busy else (self._round_robin[0], None)
 
     def _submit(self, worker: int) -> None:
         if self._numbers is None:

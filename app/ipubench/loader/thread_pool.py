@@ -10,15 +10,17 @@ import queue
 import threading
 import time
 from collections import deque
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
+import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ipubench.loader.buffers import Allocate
 from ipubench.loader.datapipes import is_datapipe
 from ipubench.loader.errors import WorkerError
 from ipubench.loader.fetch import EpochStart, Fetcher, Task, WorkerSpec
-from ipubench.loader.worker_info import may_ask_for_worker_info, set_thread_worker_info
+from ipubench.loader.workarounds import thread_worker_info, warn_if_untested
 from ipubench.loader.worker_pool import Reply, WorkerPool
 
 
@@ -26,6 +28,11 @@ class ThreadPool(WorkerPool):
     def __init__(self, spec: WorkerSpec, seed: int, allocator: Callable[[], Allocate]) -> None:
         super().__init__(spec)
         self._allocator = allocator
+        self._sets_worker_info = spec.config.num_workers > 0 and bool(
+            spec.worker_init_fn or _may_call_get_worker_info(spec.dataset)
+        )
+        if self._sets_worker_info:
+            warn_if_untested("torch")
         workers = range(len(self.pending))
         self._inboxes: list[queue.SimpleQueue[EpochStart | Task | None]] = [
             queue.SimpleQueue() for _ in workers
@@ -36,30 +43,29 @@ class ThreadPool(WorkerPool):
         self._threads = [
             threading.Thread(
                 target=self._worker_loop,
-                args=(spec, _dataset_for_thread(spec), n, seed + n),
-                name=f"loader-{n}",
+                args=(spec, _dataset_for_thread(spec), worker, seed + worker),
+                name=f"loader-{worker}",
                 daemon=True,
             )
-            for n in workers
+            for worker in workers
         ]
         for thread in self._threads:
             thread.start()
 
     def _worker_loop(self, spec: WorkerSpec, dataset: object, worker: int, seed: int) -> None:
         _use_one_core()
-        own_copy = dataset is not spec.dataset
-        spec = dataclasses.replace(spec, dataset=dataset)
-        fetcher = Fetcher(spec, worker)
-        if spec.config.num_workers and (spec.worker_init_fn or may_ask_for_worker_info(spec.dataset)):
-            set_thread_worker_info(worker, spec.config.num_workers, seed, spec.dataset)
-            fetcher.initialise_worker()
-        while (message := self._inboxes[worker].get()) is not None and not self.stopped:
-            if isinstance(message, Task):
-                self._outbox.put((worker, self._run_task(fetcher, message)))
-                continue
-            if own_copy:
-                fetcher.set_dataset_epoch(message)
-            fetcher.begin(message)
+        fetcher = Fetcher(dataclasses.replace(spec, dataset=dataset), worker)
+        with contextlib.ExitStack() as stack:
+            if self._sets_worker_info:
+                stack.enter_context(thread_worker_info(worker, spec.config.num_workers, seed, dataset))
+                fetcher.initialise_worker()
+            while (message := self._inboxes[worker].get()) is not None and not self.stopped:
+                if isinstance(message, Task):
+                    self._outbox.put((worker, self._run_task(fetcher, message)))
+                    continue
+                if dataset is not spec.dataset:  # the loader has set the epoch of the original
+                    fetcher.set_dataset_epoch(message)
+                fetcher.begin(message)
 
     def _run_task(self, fetcher: Fetcher, task: Task) -> Reply:
         try:
@@ -102,6 +108,18 @@ class ThreadPool(WorkerPool):
             ready.clear()
         while not self._outbox.empty():
             self._outbox.get()
+
+
+def _may_call_get_worker_info(dataset: Any) -> bool:
+    """Return False only if loading a sample certainly never calls it."""
+    if type(dataset) is Subset:
+        return _may_call_get_worker_info(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return any(map(_may_call_get_worker_info, dataset.datasets))
+    if type(dataset) in (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset):
+        return False
+    # The flag is not inherited, because a subclass may add code that does call it.
+    return vars(type(dataset)).get("uses_worker_info") is not False
 
 
 def _dataset_for_thread(spec: WorkerSpec) -> object:

@@ -20,7 +20,7 @@ from ipubench.loader.errors import RemoteError, add_location
 from ipubench.loader.fetch import EpochStart, Fetcher, Task, WorkerSpec
 from ipubench.loader.seeding import seed_worker
 from ipubench.loader.serialization import Message, Serializer
-from ipubench.loader.worker_info import set_process_worker_info
+from ipubench.loader.workarounds import set_process_worker_info
 
 
 def worker_loop(
