@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import Subset, TensorDataset
 
 from benchmarks.loader_rig import best_ratio, race
-from benchmarks.turns import Targets
+from benchmarks.turns import Targets, ratio
 from ipubench.host.cores import usable_cores
 from ipubench.loader import DataLoader
 
@@ -165,8 +165,11 @@ def main():
             targets.at_least(
                 f"{case}: {name} / torch", best_ratio(rates, groups[name], groups["torch"]), target
             )
-            in_process = best_ratio(rates, [f"{name}, 0 workers"], ["torch, 0 workers"])
-            print(f"       with no workers on either side: {in_process:.3g}")
+            # In the race above, the first and the last contender often run twice in a row, on warm caches.
+            # That would bias a ratio so close to 1, so these two race alone.
+            pair = {f"{side}, 0 workers": groups[side][f"{side}, 0 workers"] for side in (name, "torch")}
+            in_process = ratio(race(pair, 2 * arguments.rounds), *pair)
+            targets.at_least(f"{case}: {name} / torch, with no workers", in_process, target)
     return targets.exit_code
 
 

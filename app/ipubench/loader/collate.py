@@ -19,6 +19,10 @@ from torch.utils.data._utils.collate import (
 from ipubench.loader.buffers import Allocate, tensor_over
 from ipubench.loader.tree import map_leaves
 
+# Stacking into a buffer needs a check of each tensor, which costs about as much as one page fault. Tensors
+# smaller than a page would lose more by that than the buffer saves.
+_MIN_POOLED_ROW_BYTES = 4096
+
 
 def choose_collation(
     collate_fn: Callable[[Any], Any] | None, dataset: Any, batched: bool, collate_batches: bool
@@ -64,7 +68,9 @@ def _stack_tensors(allocate: Allocate, tensors: Sequence[torch.Tensor], **_: Any
     first = tensors[0]
     if not is_plain(first):
         return _stack(tensors)
-    memory = allocate(len(tensors) * first.numel() * first.element_size())
+    row_bytes = first.numel() * first.element_size()
+    # Even a field that takes no buffer takes its slot, so that the later fields keep theirs.
+    memory = allocate(len(tensors) * row_bytes if row_bytes >= _MIN_POOLED_ROW_BYTES else 0)
     # `out=` would cast mixed types where torch promotes them.
     if memory is None or not all(
         type(t) is torch.Tensor and t.dtype is first.dtype and not t.requires_grad for t in tensors
