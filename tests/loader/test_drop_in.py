@@ -116,6 +116,25 @@ def test_datapipes_are_shuffled_and_sharded_as_in_torch(worker_mode, workers, sh
     assert (ours[0] == ours[1]) == (shuffle is False)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: IterableWrapper(range(9)).shuffle().sharding_filter(), id="iterable"),
+        pytest.param(lambda: SequenceWrapper(range(9)), id="map", marks=pytest.mark.slow),
+    ],
+)
+def test_a_datapipe_with_a_lambda_reaches_spawned_workers_through_dill(make):
+    pytest.importorskip("dill")
+
+    def run(kind, method):
+        torch.manual_seed(0)
+        pipe = make().map(lambda number: 10 * number)
+        return lists(kind(pipe, 2, True, num_workers=2, multiprocessing_context=method))
+
+    batches = run(DataLoader, "spawn")
+    assert batches == run(TorchLoader, "fork") and sorted(itertools.chain(*batches)) == list(range(0, 90, 10))
+
+
 @pytest.mark.parametrize("seed", [None, 1])
 def test_a_shuffled_datapipe_resumes(seed):
     first, second = (DataLoader(IterableWrapper(range(20)).shuffle(), 3, True, seed=seed) for _ in range(2))

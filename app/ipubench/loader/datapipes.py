@@ -1,18 +1,30 @@
-"""Seed and shard DataPipes as torch's loader does."""
+"""Seed, shard and pickle DataPipes as torch's loader does."""
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 from ipubench.loader.config import LoaderConfig
 
 
 def is_datapipe(dataset: object) -> bool:
     return isinstance(dataset, (IterDataPipe, MapDataPipe))
+
+
+class PickledWithDill:
+    """Unpickles as the DataPipe itself. torch's wrapper falls back on dill, if installed, for a lambda."""
+
+    def __init__(self, datapipe: Any) -> None:
+        self._wrapper = _DataPipeSerializationWrapper(datapipe)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return attrgetter("_datapipe"), (self._wrapper,)
 
 
 def datapipe_rank(dataset: object, config: LoaderConfig) -> tuple[int, int]:

@@ -34,6 +34,11 @@ class WorkerSpec:
     rank: int  # for random draws: `dp_rank`, or the rank for which a framework has sharded the data
     datapipe_rank: tuple[int, int]  # the rank and world size for a DataPipe's `sharding_filter`
 
+    def __getstate__(self) -> dict[str, Any]:
+        if datapipes.is_datapipe(self.dataset):
+            return {**vars(self), "dataset": datapipes.PickledWithDill(self.dataset)}
+        return vars(self)
+
 
 class EpochStart(NamedTuple):
     epoch: int
