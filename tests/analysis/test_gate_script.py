@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ipubench.analysis.gate.checkout import Restorer, check_out
+from ipubench.analysis.gate.checkout import check_out
 from ipubench.analysis.gate.script_side import command_in
 from tests.analysis.repositories import commit, new_repository, snapshot, write
 from tests.support import IPUBENCH, ROOT, Processes
@@ -14,7 +14,7 @@ SCRIPT = """\
 import os, socket, time, torch
 from torch.utils.data import DataLoader
 
-assert not os.path.exists("checkpoints/last.pt"), "resumed from an earlier run"
+assert open("checkpoints/last.pt").read() == "mine", "resumed from an earlier run"
 os.makedirs("checkpoints", exist_ok=True)
 for name in ("checkpoints/last.pt", "large.log", "tracked.txt"):
     open(name, "w").write("overwritten")
@@ -59,18 +59,11 @@ def test_a_slower_script_is_caught_and_the_user_s_files_are_left_alone(cli, proj
     write(project, script(load=0.02))
     before = snapshot(project)
     # By its absolute path, which must not make both sides run the working tree's file.
-    done = cli(
-        *GATE, "--steps=16", "--share=data", "--no-explain", "--", sys.executable, project / "train.py"
-    )
+    done = cli(*GATE, "--steps=16", "--no-explain", "--", sys.executable, project / "train.py")
     assert (done.code, done.json["cause"], done.json["method"]) == (1, "loader", "turns"), done.err
     assert done.json["loss"]["difference_percent"] == 0 and "host" in done.json["memory"]
     assert not any("imported no module" in note for note in done.json["notes"])
     assert snapshot(project) == before
-
-
-def test_a_missing_path_is_named_with_the_flag_that_shares_it(cli, project):
-    done = cli(*GATE, "--", sys.executable, "train.py")
-    assert done.code == 5 and "FileNotFoundError" in done.err and "--share data" in done.err
 
 
 @pytest.mark.slow
@@ -80,7 +73,7 @@ def test_workers_cannot_hide_a_slower_dataset_and_its_function_is_named(cli, pro
     (project / "large.log").unlink()
     commit(project, "workers")
     write(project, script(workers=1, epochs=5, load=0.03))
-    done = cli(*GATE, "--share=data", "--steps=16", "--", sys.executable, "train.py")
+    done = cli(*GATE, "--steps=16", "--", sys.executable, "train.py")
     assert done.code == 1, done.err
     assert "augment (train.py:9)" in [row["name"] for row in done.json["explanation"][:3]], done.out
 
@@ -95,7 +88,7 @@ def test_a_script_that_cannot_run_twice_at_once_is_gated_in_whole_runs(cli, proj
     (project / "large.log").unlink()
     commit(project, "a lock")
     write(project, script(setup=setup, load=0.03))
-    done = cli(*GATE, "--steps=10", "--share=data", "--", sys.executable, "train.py")
+    done = cli(*GATE, "--steps=10", "--", sys.executable, "train.py")
     assert (done.code, done.json["method"]) == (1, "whole runs"), done.err
 
 
@@ -104,34 +97,22 @@ def test_two_copies_of_a_distributed_script_take_turns(cli, project, few_pairs):
     few_pairs(1)
     setup = "torch.distributed.init_process_group('gloo')"
     for load in (0, 0.03):
-        write(project, {"train.py": script(setup=setup, load=load)["train.py"].replace("assert not ", "")})
+        write(project, {"train.py": script(setup=setup, load=load)["train.py"].replace("assert ", "")})
         if not load:
             commit(project, "distributed")
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"
-    done = cli(*GATE, "--share=data", "--no-explain", "--", *torchrun, "train.py")
+    done = cli(*GATE, "--no-explain", "--", *torchrun, "train.py")
     assert done.code == 1 and done.json["method"] == "turns", done.err
     assert 2 / 0.07 < done.json["candidate"]["samples_per_sec"] < 4 / 0.07
-
-
-def test_a_shared_folder_keeps_the_revision_s_own_files(tmp_path, monkeypatch):
-    folder = new_repository(tmp_path / "project", {"data/load.py": "old", ".gitignore": "*.bin\n"}).resolve()
-    write(folder, {"data/load.py": "new", "data/corpus.bin": "rows"})
-    monkeypatch.chdir(folder)
-    checkout = check_out(folder, "HEAD", tmp_path / "a", [folder.joinpath("data").relative_to(folder)])
-    restore = Restorer(checkout)
-    write(checkout.root, {"data/load.py": "changed by the script", "out/log": ""})
-    restore()
-    found = {path.name: path.read_text() for path in (checkout.root / "data").iterdir()}
-    assert found == {"load.py": "old", "corpus.bin": "rows"} and not (checkout.root / "out").exists()
-    assert (folder / "data/corpus.bin").exists()
 
 
 def test_a_command_s_paths_follow_the_revision(tmp_path, monkeypatch):
     folder = new_repository(tmp_path / "project", {"train.py": "", ".gitignore": ".venv\n"}).resolve()
     write(tmp_path, {"project/.venv/pyvenv.cfg": "", "project/.venv/bin/python": "", "corpus/a": ""})
     monkeypatch.chdir(folder)
-    checkout = check_out(folder, "HEAD", tmp_path / "a", [])
+    checkout = check_out(folder, "HEAD", tmp_path / "a", links_others=False)
     command = [".venv/bin/python", "train.py", f"--out={folder}/runs", "../corpus", f"{folder}-2", "a=1"]
+    command += [f"-o{folder}/out", f"file://{folder}/a.db", f"sqlite:///{folder}/b.db", f"/mirror{folder}"]
     assert command_in(checkout, command) == [
         f"{folder}/.venv/bin/python",
         "train.py",
@@ -139,6 +120,10 @@ def test_a_command_s_paths_follow_the_revision(tmp_path, monkeypatch):
         f"{folder.parent}/corpus",
         f"{folder}-2",
         "a=1",
+        f"-o{checkout.root}/out",
+        f"file://{checkout.root}/a.db",
+        f"sqlite:///{checkout.root}/b.db",
+        f"/mirror{folder}",
     ]
 
 

@@ -98,7 +98,7 @@ def test_the_probe_changes_no_weight_and_ends_the_script_cleanly(tmp_path):
             [*IPUBENCH, "watch", "--steps=12", "--output=a.json", "--", *command], WORKERS="1"
         )
         assert code == 0 and not processes.alive(), output
-        assert output.startswith("throughput: ") and "of the script" not in output
+        assert output.splitlines()[1].startswith("throughput: ") and "of the script" not in output
         watched = torch.load(tmp_path / "weights.2.pt")
         assert all(alone[name].equal(watched[name]) for name in alone)
         assert (tmp_path / "finally").exists()
@@ -242,7 +242,15 @@ def test_a_script_that_hangs_is_ended(cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_ipubench(tmp_path, number):
     with Processes(tmp_path) as processes:
-        command = [*IPUBENCH, "watch", "--steps=100000", "--", sys.executable, SCRIPTS / "plain.py"]
+        command = [
+            *IPUBENCH,
+            "watch",
+            "--in-place",
+            "--steps=100000",
+            "--",
+            sys.executable,
+            SCRIPTS / "plain.py",
+        ]
         process = processes.start(command, WORKERS="1", FORWARD_SECONDS="0.01")
         while not (tmp_path / "weights.1.pt").exists():
             assert process.poll() is None

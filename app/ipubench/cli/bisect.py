@@ -29,7 +29,7 @@ def execute(arguments: argparse.Namespace) -> int:
     specs = sides.specs_from(arguments)
     outputs.check(trials.input_files(specs[0]), arguments.output, arguments.markdown)
     with trials.budget(arguments) as (deadline, log):
-        options = GateOptions(arguments.threshold, deadline, log, share=arguments.share or ())
+        options = GateOptions(arguments.threshold, deadline, log)
         found = bisect(specs, arguments.good, arguments.bad, options)
     summary = of_bisection(found)
     outputs.publish(

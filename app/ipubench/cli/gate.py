@@ -68,7 +68,6 @@ def execute(arguments: argparse.Namespace) -> int:
                 options,
                 explain=not arguments.no_explain,
                 limits=verdicts.limits(arguments),
-                share=arguments.share or (),
             )
             found = gate_revisions((base, candidate), arguments.base, arguments.candidate, options)
     return verdicts.deliver(arguments, found)

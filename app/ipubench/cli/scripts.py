@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
 import shutil
+import sys
+from pathlib import Path
 
+from ipubench.analysis.gate.revisions import repository
 from ipubench.cli import arguments as shared
 from ipubench.errors import InputError
+from ipubench.jobs.script import files
 from ipubench.jobs.trial import Script, TrialSpec
 from ipubench.launch.rank import find_rank
 
 _MOST_STEPS = 1_000_000
-_FLAGS = ("steps", "warmup_steps", "samples_per_step", "share")
+_FLAGS = ("steps", "warmup_steps", "samples_per_step", "share", "in_place")
+_ONE_REVISION = ("watch", "diagnose")
 
 
-def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> argparse._ArgumentGroup:
+def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     parser.usage = "%(prog)s [options] " + (
         "-- COMMAND..." if parser.prog.endswith("watch") else "[-- COMMAND...]"
     )
-    group = parser.add_argument_group("for a training script, whose command follows --")
+    group = parser.add_argument_group("for a training script, whose command follows --", files.GUARANTEE)
     group.add_argument("--steps", type=shared.whole_number(1, _MOST_STEPS), metavar="N", help=steps_help)
     group.add_argument(
         "--warmup-steps",
@@ -32,7 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> argparse.
         metavar="N",
         help="the samples behind one weight update in each rank, where ipubench cannot count them",
     )
-    return group
+    group.add_argument(
+        "--share", action="append", metavar="PATH", help="let it change this file or folder; may be repeated"
+    )
+    if parser.prog.endswith(_ONE_REVISION):
+        group.add_argument("--in-place", action="store_true", default=None, help="let it change any file")
 
 
 def refuse_script_flags(arguments: argparse.Namespace) -> None:
@@ -59,9 +70,26 @@ def spec_from(arguments: argparse.Namespace) -> TrialSpec:
         raise InputError(
             f"--{next(iter(arguments.overrides))} is a config key; put the script's own flags after --"
         )
-    program = arguments.script[0]
-    if not shutil.which(program):
-        hint = f"; did you mean `-- python {program}`?" if program.endswith(".py") else ""
-        raise InputError(f"cannot start {program}: no such program{hint}")
-    script = Script(arguments.script, arguments.steps, arguments.warmup_steps, arguments.samples_per_step)
+    _check_program(arguments.script)
+    rules = None
+    if not getattr(arguments, "in_place", None):
+        folder = Path.cwd() if arguments.command in _ONE_REVISION else repository()
+        rules, limits = files.protect(
+            folder, arguments.script, arguments.share or (), arguments.command == "watch"
+        )
+        print(limits, file=sys.stderr, flush=True)
+    script = Script(
+        arguments.script, arguments.steps, arguments.warmup_steps, arguments.samples_per_step, files=rules
+    )
     return TrialSpec("the script", None, {}, script=script)
+
+
+def _check_program(command: list[str]) -> None:
+    program, hint = command[0], ""
+    if shutil.which(program):
+        return
+    if len(program.split()) > 1 and not os.path.exists(program):
+        hint = f"; leave out the quotes, as in `-- {' '.join([program, *map(shlex.quote, command[1:])])}`"
+    elif program.endswith(".py"):
+        hint = f"; did you mean `-- python {shlex.join(command)}`?"
+    raise InputError(f"cannot start {program}: no such program{hint}")

@@ -20,14 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
     parser.add_argument(
         "--cores", type=shared.count, metavar="N", help="pin both sides to the same N cores (default: all)"
     )
-    group = scripts.add_arguments(
+    scripts.add_arguments(
         parser, "the weight updates that a verdict should cover (default: whole epochs, about 600 steps)"
-    )
-    group.add_argument(
-        "--share",
-        action="append",
-        metavar="PATH",
-        help="link this ignored or untracked path into both sides' temporary copies; may be repeated",
     )
 
 

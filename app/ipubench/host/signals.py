@@ -1,8 +1,19 @@
-"""One wording for how a child process ended."""
+"""Sending signals to processes, and one wording for how a process ended."""
 
 from __future__ import annotations
 
+import contextlib
 import signal
+from typing import Iterable
+
+import psutil
+
+
+def signal_each(processes: Iterable[psutil.Process], number: int) -> None:
+    """Those that have ended meanwhile are passed over."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def how_it_ended(returncode: int) -> str:

@@ -7,15 +7,14 @@ import json
 import os
 import signal
 import subprocess
-import tempfile
 import time
-from pathlib import Path
-from typing import Iterable, Protocol, Sequence
+from typing import Protocol, Sequence
 
 import psutil
 
 from ipubench.errors import Exit, InputError
-from ipubench.host.signals import how_it_ended
+from ipubench.host.scratch import scratch_folder
+from ipubench.host.signals import how_it_ended, signal_each
 from ipubench.jobs.config.trial_protocol import ERROR_FILE
 from ipubench.jobs.trial import TrialError, TrialInputError, TrialRunError, TrialSpec, error_from
 from ipubench.launch.children import child_variables
@@ -43,8 +42,8 @@ class ProcessGroup:
     def __init__(self, spec: TrialSpec) -> None:
         self.spec = spec
         self.leader: Handle | None = None
-        self._folder = tempfile.TemporaryDirectory(prefix="ipubench-trial-")
-        self.folder = Path(self._folder.name)
+        self._cleanup = contextlib.ExitStack()
+        self.folder = self._cleanup.enter_context(scratch_folder("trial"))
         self.log = self.folder / "log"
         self.log.touch()
         self._error_file = self.folder / "error.json"
@@ -81,7 +80,7 @@ class ProcessGroup:
             raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
         except KeyboardInterrupt:
             # The process may have started, although Popen had not yet returned it.
-            _kill(child for child in psutil.Process().children() if child not in earlier)
+            signal_each(set(psutil.Process().children()) - set(earlier), signal.SIGKILL)
             raise
 
     def exit_code(self) -> int | None:
@@ -128,21 +127,15 @@ class ProcessGroup:
         kind = TrialInputError if code == Exit.BAD_INPUT else TrialRunError
         return kind(self.spec.name, f"the process {how_it_ended(code)}\n{self.log_tail()}".rstrip())
 
-    def close(self, earlier_members: Sequence[psutil.Process] = ()) -> None:
+    def close(self) -> None:
         # Launchers put their ranks in process groups of their own.
-        members = [*self.members(), *earlier_members]
+        members = self.members()
         if members and self.spec.launcher:
             # Some ranks, such as srun's, are no descendants of ours; only their launcher can end them.
             self.signal(signal.SIGTERM)
             self.wait(time.monotonic() + _LAUNCHER_EXIT_SECONDS)
         self.signal(signal.SIGKILL)
-        _kill(members)
+        signal_each(members, signal.SIGKILL)
         self.wait()
         self.leader = None
-        self._folder.cleanup()
-
-
-def _kill(processes: Iterable[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        self._cleanup.close()

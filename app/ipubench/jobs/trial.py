@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping, Protocol, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.probe.costs import Cost
+from ipubench.probe.files.rules import FileRules
 from ipubench.results.statistics import Percentiles
 
 KEPT_LOSSES = 20
@@ -28,6 +29,8 @@ class Script:
     replays_batches: bool = False
     loads_in_process: bool = False
     before_start: Callable[[], None] | None = None
+    files: FileRules | None = None
+    """None lets it change files in place."""
 
 
 @dataclass(frozen=True)

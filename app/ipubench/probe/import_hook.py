@@ -1,6 +1,6 @@
 """Make a process import its own revision's code, and log where every module came from.
 
-A gate puts this file on PYTHONPATH as `sitecustomize`, so it also reaches loader workers and launched ranks.
+startup.py installs this in every Python process, so it also reaches loader workers and launched ranks.
 The variable IPUBENCH_IMPORTS holds its settings as JSON:
 
     repository  the user's working tree, whose modules are replaced by those in `checkout`
@@ -14,8 +14,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from types import TracebackType
 from typing import Any, Iterable
 
@@ -86,17 +86,3 @@ def _report_missing_module(kind: type[BaseException], error: BaseException, at: 
         with open(os.environ["IPUBENCH_ERROR_FILE"], "w") as file:
             json.dump({"error": message, "bad_input": True}, file)
     sys.__excepthook__(kind, error, at)
-
-
-def _run_shadowed_sitecustomize() -> None:
-    # Only later ones: the probe's comes earlier, and has just run this one.
-    spec = PathFinder.find_spec(__name__, sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :])
-    if spec and spec.loader:
-        spec.loader.exec_module(module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    _run_shadowed_sitecustomize()
-    if VARIABLE in os.environ:
-        # A script's own file is run, not imported.
-        install().log(os.path.abspath(path) for path in sys.argv[:1] if os.path.isfile(path))

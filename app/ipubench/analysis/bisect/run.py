@@ -126,6 +126,6 @@ def _state_file(spec: TrialSpec, good: str, bad: str, options: GateOptions) -> P
     """In the user's cache folder, because the working tree is never written to."""
 
     files = [file.read_bytes() for file in config_files(spec.config)] if spec.config else []
-    search = good, bad, options.threshold, options.share, spec, files, cpu_name()
+    search = good, bad, options.threshold, spec, files, cpu_name()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache, "ipubench", f"bisect-{hashlib.sha256(ascii(search).encode()).hexdigest()[:16]}.json")

@@ -7,7 +7,7 @@ import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from ipubench.errors import InputError
 from ipubench.host.git import GitError, git
@@ -22,8 +22,8 @@ class Checkout:
     original: Path
     """The user's working tree."""
     commit: str | None = None
-    shared: Sequence[Path] | None = None
-    """If given, only these paths link to the working tree, so that a script cannot write to the others."""
+    links_others: bool = True
+    """Whether the files of no revision are links to the working tree's. A script could write through those."""
     files: set[Path] = field(default_factory=set)
     """The revision's own files, relative to the root. Ignored files are only links to the working tree's."""
     absent_submodules: dict[Path, str] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Checkout:
     def copy_if_missing(self, path: Path) -> None:
         """Copy a file from the working tree, unless this revision has its own."""
         if self.original in path.resolve().parents:
-            _place(path.resolve(), self.root / path.resolve().relative_to(self.original), copy=True)
+            place(path.resolve(), self.root / path.resolve().relative_to(self.original), copy=True)
 
     def working_folder(self) -> Path:
         folder = self.root / Path.cwd().resolve().relative_to(self.original)
@@ -50,72 +50,21 @@ class Checkout:
 
 
 def check_out(
-    original: Path, commit: str | None, root: Path, shared: Sequence[Path] | None = None
+    original: Path, commit: str | None, root: Path, links_others: bool = True, runs_at_root: bool = True
 ) -> Checkout:
-    """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records."""
+    """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records.
+
+    `runs_at_root` is false for a copy that will be shown in the working tree's place.
+    """
     root.mkdir()
-    checkout = Checkout(root.resolve(), original, commit, shared)
+    checkout = Checkout(root.resolve(), original, commit, links_others)
     if commit is None:
         _copy_working_tree(checkout, Path())
     else:
         _write_commit(checkout, Path(), _git_folder(original), commit)
-    for name in checkout.files:
+    for name in checkout.files if runs_at_root else ():
         _retarget_link(checkout, name)
-    for name in shared or ():
-        _link_missing(original / name, checkout.root / name)
     return checkout
-
-
-def unshared_paths(checkout: Checkout) -> list[Path]:
-    """The ignored and untracked files and folders of the working tree that this checkout lacks."""
-    names = map(
-        Path, git("ls-files", "-z", "--others", "--directory", folder=checkout.original).split("\0")[:-1]
-    )
-    return [
-        name
-        for name in names
-        if not (name in checkout.files or _is_shared(checkout, name) or name.name == "__pycache__")
-    ]
-
-
-class Restorer:
-    """Undoes what a script wrote to a checkout, so that its next run does not resume from a checkpoint."""
-
-    def __init__(self, checkout: Checkout) -> None:
-        self._checkout = checkout
-        checkout.working_folder()
-        self._state = _state(checkout.root)
-
-    def __call__(self) -> None:
-        checkout = self._checkout
-        if _state(checkout.root) != self._state:
-            shutil.rmtree(checkout.root)
-            check_out(checkout.original, checkout.commit, checkout.root, checkout.shared).working_folder()
-            self._state = _state(checkout.root)
-
-
-def _state(root: Path) -> dict[str, tuple[int, int] | None]:
-    found: dict[str, tuple[int, int] | None] = {}
-    for folder, folders, files in os.walk(root):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        found[folder] = None
-        for path in (os.path.join(folder, name) for name in files):
-            status = os.lstat(path)
-            found[path] = status.st_size, status.st_mtime_ns
-    return found
-
-
-def _is_shared(checkout: Checkout, name: Path) -> bool:
-    return any(path in (name, *name.parents) for path in checkout.shared or ())
-
-
-def _link_missing(source: Path, target: Path) -> None:
-    """A shared folder may hold some of the revision's own files, which stay."""
-    if source.is_dir() and target.is_dir() and not target.is_symlink():
-        for child in source.iterdir():
-            _link_missing(child, target / child.name)
-    else:
-        _place(source, target, copy=False)
 
 
 def changed_files(base: Checkout, candidate: Checkout) -> set[Path]:
@@ -137,19 +86,20 @@ def changed_files(base: Checkout, candidate: Checkout) -> set[Path]:
 def _copy_working_tree(checkout: Checkout, inside: Path) -> None:
     folder = checkout.original / inside
     submodules = dict(_submodules(git("ls-files", "-z", "--stage", folder=folder)))
-    tracked = set(_list_files(folder, "--cached"))
-    for name in _list_files(folder, "--cached", "--others"):
+    tracked = set(list_files(folder, "--cached"))
+    for name in list_files(folder, "--cached", "--others"):
         source = folder / name
         if not source.is_symlink() and (source / ".git").exists():
             _copy_working_tree(checkout, inside / name)
         elif name in submodules:
             checkout.absent_submodules[inside / name] = submodules[name]
         elif os.path.lexists(source):
-            is_small = source.is_symlink() or (source.is_file() and source.stat().st_size <= _LARGEST_COPY)
-            is_linked = checkout.shared is None and not is_small
-            if not (is_linked or name in tracked) and (not is_small or _is_shared(checkout, inside / name)):
+            if checkout.links_others:
+                place(source, checkout.root / inside / name, copy=is_small(source))
+            elif name in tracked or name.endswith(".py"):
+                place(source, checkout.root / inside / name, copy=True)
+            else:
                 continue
-            _place(source, checkout.root / inside / name, copy=not is_linked)
             checkout.files.add(inside / name)
     _link_ignored(checkout, inside)
 
@@ -206,14 +156,14 @@ def _git_folder(folder: Path) -> Path:
 
 def _link_ignored(checkout: Checkout, inside: Path) -> None:
     """Ignored files, such as a corpus, belong to no revision, so both sides of a config share them."""
-    if checkout.shared is not None:
+    if not checkout.links_others:
         return
     folder = checkout.original / inside
-    for name in _list_files(folder, "--others", "--ignored", "--directory"):
+    for name in list_files(folder, "--others", "--ignored", "--directory"):
         source = folder / name
         only_bytecode = source.is_dir() and os.listdir(source) == ["__pycache__"]
         if source.name != "__pycache__" and not only_bytecode:
-            _place(source, checkout.root / inside / name, copy=False)
+            place(source, checkout.root / inside / name, copy=False)
 
 
 def _retarget_link(checkout: Checkout, name: Path) -> None:
@@ -228,7 +178,11 @@ def _retarget_link(checkout: Checkout, name: Path) -> None:
     link.symlink_to(target)
 
 
-def _place(source: Path, target: Path, copy: bool) -> None:
+def is_small(path: Path) -> bool:
+    return path.is_symlink() or (path.is_file() and path.stat().st_size <= _LARGEST_COPY)
+
+
+def place(source: Path, target: Path, copy: bool) -> None:
     if os.path.lexists(target):
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -238,5 +192,5 @@ def _place(source: Path, target: Path, copy: bool) -> None:
         target.symlink_to(source)
 
 
-def _list_files(folder: Path, *which: str) -> list[str]:
+def list_files(folder: Path, *which: str) -> list[str]:
     return git("ls-files", "-z", "--exclude-standard", *which, folder=folder).split("\0")[:-1]

@@ -33,7 +33,7 @@ class OriginCheck:
             lines = set(side.import_log.read_bytes().splitlines()) - seen
             side.import_log.write_bytes(b"")
             seen |= lines
-            for path in (Path(os.path.realpath(os.fsdecode(line))) for line in sorted(lines)):
+            for path in (_real_path(side, Path(os.fsdecode(line))) for line in sorted(lines)):
                 if name := _own_file(side, path):
                     self._swapped.add(name)
                 elif side.checkout.root not in path.parents:
@@ -106,6 +106,14 @@ class OriginCheck:
                 f"the revisions differ in {_some(touched)}, but the {side.spec.name} imports {path}, which the "
                 f"gate cannot swap, so both sides would run the same code; {fix}"
             )
+
+
+def _real_path(side: GateSide, path: Path) -> Path:
+    """The file that a side's processes saw at this path."""
+    for seen in (path, Path(os.path.realpath(path))):
+        if side.root in seen.parents and seen.relative_to(side.root) in side.checkout.files:
+            return Path(os.path.realpath(side.checkout.root / seen.relative_to(side.root)))
+    return seen
 
 
 def _own_file(side: GateSide, path: Path) -> Path | None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable
 
 from ipubench.analysis.comparison import of_evidence, pair_line
 from ipubench.analysis.evidence import until_clear
@@ -17,11 +15,12 @@ from ipubench.analysis.gate.environment import inspect_environment, package_diff
 from ipubench.analysis.gate.explain import Explanation, explain
 from ipubench.analysis.gate.origins import OriginCheck
 from ipubench.analysis.gate.pass_size import pin_pass_size
-from ipubench.analysis.gate.script_side import shared_paths, sharing_hint
+from ipubench.analysis.gate.script_side import sharing_hint
 from ipubench.analysis.gate.sides import prepare_side
 from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.errors import InputError, RunError
+from ipubench.host.scratch import scratch_folder
 from ipubench.jobs.config import planted
 from ipubench.jobs.trial import OutOfTime, TrialError, TrialSpec
 from ipubench.trials.pairs import FreshPairs
@@ -37,8 +36,6 @@ class GateOptions:
     log: Callable[[str], None]
     explain: bool = False
     limits: Limits = field(default_factory=Limits)
-    share: Sequence[str] = ()
-    """For a script, the paths to link into both sides' checkouts."""
 
 
 def gate_revisions(
@@ -52,11 +49,12 @@ def gate_revisions(
         python: inspect_environment(python, original) for python in {spec.python for spec in specs}
     }
     script = specs[0].script
-    shared = shared_paths(options.share, original) if script else None
-    with tempfile.TemporaryDirectory(prefix="ipubench-gate-") as folder:
+    is_overlaid = bool(script and script.files and script.files.uses_overlay)
+    with scratch_folder("gate") as folder:
         # The names have one length, since even the size of a process's environment can shift its speed.
         checkouts = [
-            check_out(original, commit, Path(folder, name), shared) for commit, name in zip(commits, "ab")
+            check_out(original, commit, folder / name, not script, not is_overlaid)
+            for commit, name in zip(commits, "ab")
         ]
         sides = [prepare_side(spec, one, environments[spec.python]) for spec, one in zip(specs, checkouts)]
         origins = OriginCheck(sides, changed_files(*checkouts))
@@ -73,7 +71,7 @@ def gate_revisions(
             failed = checkouts[error.name == specs[1].name]
             hint = (
                 sharing_hint(error.reason, script.command, failed)
-                if script and isinstance(error, RunError)
+                if script and not is_overlaid and isinstance(error, RunError)
                 else ""
             )
             raise type(error)(error.name, in_repository(error.reason) + hint) from error

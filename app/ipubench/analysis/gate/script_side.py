@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Sequence
 
-from ipubench.analysis.gate.checkout import Checkout, unshared_paths
-from ipubench.errors import InputError
+from ipubench.analysis.gate.checkout import Checkout
+from ipubench.host.git import git
+from ipubench.jobs.script.reach import is_environment
 from ipubench.jobs.trial import TrialSpec
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -43,35 +44,19 @@ def with_python(spec: TrialSpec, python: str) -> TrialSpec:
     )
 
 
-def shared_paths(names: Sequence[str], repository: Path) -> list[Path]:
-    """The arguments of --share, relative to the repository."""
-    paths = []
-    for name in names:
-        path = Path(os.path.abspath(os.path.expanduser(name)))
-        path = path.parent.resolve() / path.name  # the last part may be a link to data elsewhere
-        if not path.exists():
-            raise InputError(f"--share {name}: no such file or folder")
-        if repository not in path.parents:
-            raise InputError(
-                f"--share {name} is not inside the repository; a script reaches other files by their absolute paths"
-            )
-        paths.append(path.relative_to(repository))
-    return paths
-
-
 def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
     """Absolute paths into the repository become the checkout's. Relative paths out of it keep their meaning."""
     # Through a link, the shell may know the repository by another name.
     inside = Path.cwd().resolve().relative_to(checkout.original)
     by_shell = Path(os.environ.get("PWD", ".")).joinpath(*[".."] * len(inside.parts))
     names = {str(checkout.original), *[os.path.abspath(by_shell)] * (by_shell.resolve() == checkout.original)}
-    repository = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, names))})(?![\w.-])")
+    repository = re.compile(rf"(^-\w|://+?|(?<![\w./-]))({'|'.join(map(re.escape, names))})(?![\w.-])")
 
     def moved(word: str) -> str:
         flag, equals, value = word.partition("=") if "=" in word else ("", "", word)
         path = Path(os.path.abspath(value))
         folders = set(path.parents) - {checkout.original, *checkout.original.parents}
-        if "/" in value and os.path.exists(value) and any(map(_is_environment, folders)):
+        if "/" in value and os.path.exists(value) and any(map(is_environment, folders)):
             return f"{flag}{equals}{path}"
         if (
             value.startswith("..")
@@ -79,7 +64,7 @@ def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
             and os.path.exists(path.parent)
         ):
             return f"{flag}{equals}{path}"
-        return repository.sub(lambda _: str(checkout.root), word)
+        return repository.sub(lambda match: f"{match[1]}{checkout.root}", word)
 
     program = command[0] if "/" in command[0] else shutil.which(command[0]) or command[0]
     return [moved(program), *map(moved, command[1:])]
@@ -87,7 +72,12 @@ def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
 
 def sharing_hint(error: str, command: Sequence[str], checkout: Checkout) -> str:
     """What to add to the message of a script that failed in a checkout."""
-    absent = [os.path.relpath(checkout.original / path) for path in unshared_paths(checkout)]
+    others = git("ls-files", "-z", "--others", "--directory", folder=checkout.original).split("\0")[:-1]
+    absent = [
+        os.path.relpath(checkout.original / name)
+        for name in others
+        if not (os.path.lexists(checkout.root / name) or Path(name).name == "__pycache__")
+    ]
     text = " ".join([error, *command])
     named = [
         path
@@ -98,10 +88,6 @@ def sharing_hint(error: str, command: Sequence[str], checkout: Checkout) -> str:
         return ""
     shown = (named or absent)[:_MOST_NAMED]
     return (
-        f"\nEach side runs in a temporary copy of its revision, which lacks {', '.join(shown)}. If the script "
-        f"reads such a path, add --share {shown[0]}; it can then write there too."
+        f"\nWithout overlay mounts, each side runs in a copy of its revision, which lacks {', '.join(shown)}. "
+        f"If the script reads such a path, add --share {shown[0]}; it can then write there too."
     )
-
-
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir()

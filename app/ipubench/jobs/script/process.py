@@ -9,15 +9,17 @@ import signal
 import socket
 import textwrap
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Callable
 
-from ipubench import probe
+from ipubench.backends.registry import all_backends
 from ipubench.errors import InputError
+from ipubench.host.scratch import check_space
 from ipubench.host.signals import how_it_ended
-from ipubench.jobs.process import ProcessGroup
+from ipubench.jobs.script.files import Writes
+from ipubench.jobs.script.supervised import EXIT_SECONDS, SupervisedGroup
 from ipubench.jobs.trial import OutOfTime, Script, TrialError, TrialInputError, TrialRunError, TrialSpec
 from ipubench.launch.rank import rank_from
 from ipubench.probe import startup
@@ -25,11 +27,8 @@ from ipubench.probe.messages import Answer, Introduction, Progress, Refusal, Req
 from ipubench.probe.settings import Settings
 
 _POLL_SECONDS = 0.2
-_EXIT_SECONDS = 10
-"""For a script's `finally` blocks and exit handlers."""
 _LATEST_RANK_SECONDS = 60
 _TRACEBACK_LINES = 12
-_TIMED_BACKENDS = ("cpu", "cuda", "ipu")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ScriptProcess:
         self.silence_seconds = float("inf")
         """How long to wait for any message, where that ends before the deadline."""
         self._script = script
-        self._group = ProcessGroup(replace(spec, launcher=()))
+        self._group = SupervisedGroup(spec, script.files)
         self.settings = Settings(str(self._group.folder), is_paired, script.loads_in_process)
         self._error_file = Path(self.settings.error_file)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -63,12 +62,11 @@ class ScriptProcess:
                 f"cannot make {self.settings.socket}: {error}; set TMPDIR to a shorter path"
             ) from None
         self._listener.listen(socket.SOMAXCONN)
-        spec, links = self._group.spec, self._group.folder / "startup"
-        links.mkdir()
-        (links / "sitecustomize.py").symlink_to(Path(startup.__file__).resolve())
-        (links / startup.PACKAGE).symlink_to(Path(probe.__file__).resolve().parent)
+        spec, probe_folder = self._group.spec, self._group.folder / "startup"
+        startup.write_startup(str(probe_folder))
         path = filter(
-            None, [links, *spec.imports, spec.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
+            None,
+            [probe_folder, *spec.imports, spec.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))],
         )
         self._group.variables = {
             # So that the end of its output is there to be shown, even if it is killed.
@@ -137,10 +135,11 @@ class ScriptProcess:
 
     def has_failed(self) -> bool:
         """Call this once the script has stopped taking steps."""
-        return bool(self._group.wait(time.monotonic() + _EXIT_SECONDS))
+        return bool(self._group.wait(time.monotonic() + EXIT_SECONDS))
 
     def failure(self, steps: int) -> TrialError:
         """Why the script ended after that many steps."""
+        check_space(self._group.folder)
         if self.has_failed():
             when = f"after step {steps:,}" if steps else "before its first step"
             return TrialRunError(
@@ -170,22 +169,24 @@ class ScriptProcess:
         tail = textwrap.indent(tail.replace("Traceback (most recent call last):\n", ""), "  | ")
         return f"{reason}\nThe end of its output:\n{tail}" if tail else reason
 
+    @property
+    def writes(self) -> Writes:
+        """Known after `close`."""
+        return self._group.writes
+
     def close(self) -> None:
-        """Closing the connections makes the probe raise SystemExit. What is still there after that is killed."""
-        members = self._group.members()
+        """The probe raises SystemExit in each rank. Then everything that the command started is killed."""
         try:
+            self._group.end_ranks({rank.introduction.pid: rank.connection for rank in self.ranks})
+        finally:
+            self._group.close()
             self._listener.close()
             for rank in self.ranks:
                 rank.connection.close()
-            self._signal(signal.SIGCONT)
-            if self.ranks:
-                self._group.wait(time.monotonic() + _EXIT_SECONDS)
-        finally:
-            self._signal(signal.SIGKILL)
-            self._group.close(members)
 
     def _accept(self) -> None:
         connection = Connection(self._listener.accept()[0].detach())
+        self._group.hold(connection.fileno())
         message = receive(connection)
         if message is None:
             return
@@ -202,7 +203,7 @@ class ScriptProcess:
             raise self._refusal(
                 "several of its processes update weights, but they are not the ranks of one job"
             )
-        if message.backend not in _TIMED_BACKENDS:
+        if message.backend not in [backend.name for backend in all_backends()]:
             raise self._refusal(
                 f"it trains on {message.backend}, and ipubench can time only CPUs, CUDA and IPUs"
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Sequence
 
+from ipubench.backends.registry import backend_named
 from ipubench.jobs.script.run import Ranks, ScriptRun
 from ipubench.jobs.script.steps import ScriptStep
 from ipubench.jobs.trial import (
@@ -52,7 +53,7 @@ class ScriptTrial:
 
     def await_first_step(self, deadline: float, alone: bool = False) -> None:
         self._run.first_step(deadline)
-        if self._run.process.ranks[0].introduction.backend == "ipu" and not alone:
+        if backend_named(self._run.process.ranks[0].introduction.backend).exclusive and not alone:
             raise Exclusive
 
     def warm_up(self, deadline: float) -> None:

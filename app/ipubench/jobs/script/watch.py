@@ -35,11 +35,12 @@ def watch(spec: TrialSpec, timeout: float, progressed: Callable[[int, int], None
     with contextlib.closing(run.process):
         try:
             run.process.start()
-            return _measure(run, started, progressed)
+            result = _measure(run, started, progressed)
         except OutOfTime:
             what = "took no step" if run.steps_taken else "never took a step"
             reason = f"{spec.name}: it {what} in {duration(timeout)}; if it needs that long, raise --timeout"
             raise RunError(run.process.with_output(reason)) from None
+    return result.with_notes(*run.process.writes.notes())
 
 
 def _measure(run: ScriptRun, started: str, progressed: Callable[[int, int], None]) -> Result:

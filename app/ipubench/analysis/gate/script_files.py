@@ -1,0 +1,141 @@
+"""Give a script's side of a gate its revision's files, together with those that belong to no revision."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator
+
+from ipubench.analysis.gate.checkout import Checkout, is_small, list_files, place
+from ipubench.host.git import GitError, git
+from ipubench.jobs.script import overlay, reach
+from ipubench.probe.files.rules import FileRules, is_within
+
+_MOST_COPIED = 1000
+"""Files of no revision are copied too, so that an edit during the gate changes nothing, but a dataset is not."""
+
+
+def with_revision(rules: FileRules, checkout: Checkout) -> FileRules:
+    """Finish a checkout for a script, and return the rules under which the script sees it."""
+    root, original = checkout.root, checkout.original
+    _add_repository(checkout)
+    links = [name for name in checkout.files if (root / name).is_symlink()]
+    targets = [os.path.realpath((original / name).parent / os.readlink(root / name)) for name in links]
+    outside = [target for target in targets if not is_within(target, str(root))]
+    # The gate's own folder holds the checkout, and the log of imports.
+    shared = [str(root.parent)]
+    for path in map(Path, rules.shared):
+        shared += map(str, _without_revision(path, checkout) if original in path.parents else [path])
+    rules = rules._replace(folders=reach.covering_folders([*rules.folders, *outside]), shared=shared)
+    if rules.uses_overlay:
+        _hide_other_code(checkout, shared)
+        ignored = list_files(original, "--others", "--ignored", "--directory")
+        _copy_small(checkout, [*ignored, *list_files(original, "--others")], shared)
+        return rules._replace(revision=(str(root), str(original)))
+    # Without an overlay mount, a shell could write through a link, so only what is shared gets one.
+    _copy_small(checkout, [name for name in list_files(original, "--others") if not _is_source(name)], shared)
+    for path in map(Path, shared[1:]):
+        if original in path.parents:
+            place(path, root / path.relative_to(original), copy=False)
+    return rules
+
+
+def _without_revision(path: Path, checkout: Checkout) -> Iterator[Path]:
+    """A shared folder may hold some of the revision's own files, which stay."""
+    own = checkout.root / path.relative_to(checkout.original)
+    if not os.path.lexists(own):
+        yield path
+    elif path.is_dir() and own.is_dir() and not own.is_symlink():
+        for child in path.iterdir():
+            yield from _without_revision(child, checkout)
+
+
+def _missing(checkout: Checkout, names: list[str], shared: list[str]) -> Iterator[tuple[Path, Path]]:
+    """The path in the working tree and in the checkout of each file that the checkout lacks."""
+    for name in names:
+        source, target = checkout.original / name, checkout.root / name
+        is_shared = any(is_within(str(source), path) for path in shared)
+        # Nothing may be written behind a link of the revision's, which can lead anywhere.
+        if not (is_shared or os.path.lexists(target)) and os.path.realpath(target) == str(target):
+            yield source, target
+
+
+def _hide_other_code(checkout: Checkout, shared: list[str]) -> None:
+    """The working tree shows through the checkout, but its tracked files and its modules must not."""
+    tracked = git("ls-files", "-z", "--recurse-submodules", folder=checkout.original).split("\0")[:-1]
+    untracked = filter(_is_source, list_files(checkout.original, "--others"))
+    for source, target in _missing(checkout, [*tracked, *untracked], shared):
+        if source.is_symlink() or not source.is_dir():
+            with contextlib.suppress(FileExistsError, NotADirectoryError):  # the revision has a file above it
+                target.parent.mkdir(parents=True, exist_ok=True)
+                overlay.hide(target)
+
+
+def _copy_small(checkout: Checkout, names: list[str], shared: list[str]) -> None:
+    nearest = sorted(names, key=lambda name: name.count("/"))[:_MOST_COPIED]
+    for source, target in _missing(checkout, nearest, shared):
+        if is_small(source):
+            with contextlib.suppress(FileExistsError, NotADirectoryError, PermissionError):
+                place(source, target, copy=True)
+
+
+def _is_source(name: str) -> bool:
+    return name.endswith(".py")
+
+
+def _add_repository(checkout: Checkout) -> None:
+    """A repository that borrows the user's objects, so that git gives a script its side's commit."""
+    root, original = checkout.root, checkout.original
+    try:
+        head = git("rev-parse", "--verify", checkout.commit or "HEAD", folder=original).strip()
+    except GitError:  # there is no commit yet
+        return
+    common = (original / git("rev-parse", "--git-common-dir", folder=original).rstrip("\n")).resolve()
+    variables = {
+        "GIT_DIR": str(root / ".git"),
+        "GIT_INDEX_FILE": str(root / ".git/index"),
+        "GIT_DEFAULT_HASH": "sha1" if len(head) == 40 else "sha256",
+    }
+    git("init", "--quiet", "--template=", folder=root, variables=variables)
+    borrowed = common / "objects/info/alternates"
+    (root / ".git/objects/info/alternates").write_bytes(
+        os.fsencode(f"{common}/objects\n") + (borrowed.read_bytes() if borrowed.exists() else b"")
+    )
+    (root / ".git/HEAD").write_text(f"{head}\n")
+    refs = git("for-each-ref", "--format=%(objectname) %(refname)", folder=original)
+    (root / ".git/packed-refs").write_bytes(os.fsencode(refs))
+    if (common / "shallow").exists():
+        shutil.copy(common / "shallow", root / ".git")
+    git("-c", "core.splitIndex=false", "read-tree", head, folder=root, variables=variables)
+
+
+@dataclass
+class Restorer:
+    """Without an overlay mount, a script writes to its checkout. This undoes that before each start."""
+
+    root: Path
+
+    def __post_init__(self) -> None:
+        self._clean = shutil.copytree(self.root, f"{self.root}.clean", symlinks=True)
+        self._state = _state(self.root)
+
+    def __call__(self) -> None:
+        if _state(self.root) != self._state:
+            shutil.rmtree(self.root)
+            shutil.copytree(self._clean, self.root, symlinks=True)
+            self._state = _state(self.root)
+
+
+def _state(root: Path) -> dict[str, tuple[int, int] | None]:
+    """Each folder, and each file with its size and time."""
+    state: dict[str, tuple[int, int] | None] = {}
+    for folder, folders, files in os.walk(root):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        state.update(dict.fromkeys(os.path.join(folder, name) for name in folders))
+        for path in (os.path.join(folder, name) for name in files):
+            status = os.lstat(path)
+            state[path] = status.st_size, status.st_mtime_ns
+    return state

@@ -1,0 +1,245 @@
+"""The files as a script sees them: its own writes, laid over the user's files, which never change.
+
+All state is on disk, so the script's processes share one view. This module calls `posix`, because the functions
+of `os` are redirected to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import posix
+import stat
+from enum import Enum, auto
+from io import FileIO
+
+from .rules import CREATED_MARK, DELETED_MARK, FileRules
+
+_MOST_LINKS = 40
+"""As in Linux."""
+_COPY_BYTES = 2**20
+
+
+class _State(Enum):
+    WRITABLE = auto()
+    """Not protected, or made at its real place by the script."""
+    UNTOUCHED = auto()
+    DELETED = auto()
+    PRIVATE = auto()
+    """It is among the script's writes. A folder may also have entries at its real place."""
+
+
+class FileView:
+    def __init__(self, rules: FileRules) -> None:
+        self._writes, self._keeps_new_files = rules.writes, rules.keeps_new_files
+        self._protected = tuple(os.path.join(path, "") for path in rules.folders)
+        self._shared = tuple(os.path.join(path, "") for path in (*rules.shared, rules.scratch))
+        self._real_folder = functools.lru_cache(maxsize=4096)(lambda path: self._find(path, True)[0])
+
+    def visible_name(self, path: str) -> str:
+        """The name under which the script knows a path that may be among its writes."""
+        return path[len(self._writes) :] if path.startswith(self._writes + "/") else path
+
+    def for_reading(self, path: str, follow: bool = True) -> str:
+        """Where the file really is."""
+        path, state = self._find(path, follow)
+        if state is _State.DELETED:
+            raise _error(errno.ENOENT, path)
+        is_private = state is _State.PRIVATE and not (_is_folder(path) and _is_folder(self._writes + path))
+        return self._writes + path if is_private else path
+
+    def for_writing(
+        self, path: str, follow: bool = True, creates: bool = False, truncates: bool = False
+    ) -> str:
+        """Where the file may be changed. An existing file is first copied there."""
+        try:
+            return self._make_writable(path, follow, creates, truncates)
+        except (FileExistsError, NotADirectoryError):  # another rank got there first
+            return self._make_writable(path, follow, creates, truncates)
+
+    def for_creating(self, path: str) -> str:
+        """Where to make a link or a folder, which must not exist yet."""
+        self._real_folder.cache_clear()
+        if self._exists(path):
+            raise _error(errno.EEXIST, path)
+        return self.for_writing(path, follow=False, creates=True)
+
+    def mkdir(self, path: str, mode: int = 0o777) -> None:
+        target = self.for_creating(path)
+        posix.mkdir(target, mode)
+        if (real := self.visible_name(target)) != target:  # a folder that was deleted comes back empty
+            for name in _names_in(real):
+                self._mark(f"{real}/{name}", DELETED_MARK)
+
+    def changed_listing(self, path: str) -> list[str] | None:
+        """The names in a folder; None if the script has changed nothing in it."""
+        path, state = self._find(path, True)
+        if state is not _State.PRIVATE:
+            return None
+        written = set(posix.listdir(self._writes + path))
+        untouched = [name for name in _names_in(path) if name not in written]
+        return untouched + [name for name in sorted(written) if self._exists(f"{path}/{name}")]
+
+    def remove(self, path: str) -> None:
+        path, state = self._find(path, False)
+        self._real_folder.cache_clear()
+        if state is _State.WRITABLE:
+            return posix.unlink(path)
+        if stat.S_ISDIR(posix.lstat(self.for_reading(path, False)).st_mode):
+            raise _error(errno.EISDIR, path)
+        if state is _State.PRIVATE:
+            posix.unlink(self._writes + path)
+        self._hide(path)
+
+    def rmdir(self, path: str) -> None:
+        path, state = self._find(path, False)
+        if state is _State.WRITABLE:
+            return posix.rmdir(path)
+        if not _is_folder(self.for_reading(path, False)):
+            posix.lstat(self.for_reading(path, False))
+            raise _error(errno.ENOTDIR, path)
+        if self.changed_listing(path) if state is _State.PRIVATE else posix.listdir(path):
+            raise _error(errno.ENOTEMPTY, path)
+        if state is _State.PRIVATE:
+            for mark in posix.listdir(self._writes + path):
+                posix.unlink(f"{self._writes}{path}/{mark}")
+            posix.rmdir(self._writes + path)
+        self._hide(path)
+
+    def rename(self, source: str, target: str) -> None:
+        """Like an overlay mount, this refuses with EXDEV where the source would have to be copied."""
+        (source, state), (target, target_state) = self._find(source, False), self._find(target, False)
+        self._real_folder.cache_clear()
+        is_folder = stat.S_ISDIR(posix.lstat(self.for_reading(source, False)).st_mode)
+        if source == target:
+            return
+        if state is _State.UNTOUCHED or (is_folder and {state, target_state} != {_State.WRITABLE}):
+            raise _error(errno.EXDEV, source)
+        posix.rename(self.for_reading(source, False), self.for_writing(target, False, True, True))
+        if state is _State.PRIVATE:
+            self._hide(source)
+
+    def _find(self, path: str, follow: bool, links: int = 0) -> tuple[str, _State]:
+        """The absolute path without symbolic links, of which some may be the script's own, and its state."""
+        path = self.visible_name(path if path.startswith("/") else f"{posix.getcwd()}/{path}")
+        parent, _, name = path.rpartition("/")
+        parent = self._real_folder(parent).rstrip("/") if parent else ""
+        if name in ("", ".", ".."):
+            path = (parent.rpartition("/")[0] if name == ".." else parent) or "/"
+            return path, self._state(path)
+        path = f"{parent}/{name}"
+        # The links in /proc and /dev stand for open files, and only the kernel can follow them.
+        if path.startswith(("/proc/", "/dev/", "/sys/")) and not path.startswith("/dev/shm/"):
+            return path, _State.WRITABLE
+        state = self._state(path)
+        if not follow or state is _State.DELETED:
+            return path, state
+        try:
+            target = posix.readlink(self._writes + path if state is _State.PRIVATE else path)
+        except OSError:
+            return path, state
+        if links > _MOST_LINKS:
+            raise _error(errno.ELOOP, path)
+        return self._find(os.path.join(parent or "/", target), True, links + 1)
+
+    def _state(self, path: str) -> _State:
+        as_folder = path + "/"
+        if not as_folder.startswith(self._protected) or as_folder.startswith(self._shared):
+            return _State.WRITABLE
+        try:
+            mode = posix.lstat(self._writes + path).st_mode
+        except FileNotFoundError:
+            return _State.UNTOUCHED
+        except NotADirectoryError:  # a folder above it has a mark
+            is_created = self._state(os.path.dirname(path)) is _State.WRITABLE
+            return _State.WRITABLE if is_created else _State.DELETED
+        return {CREATED_MARK: _State.WRITABLE, DELETED_MARK: _State.DELETED}.get(mode, _State.PRIVATE)
+
+    def _exists(self, path: str) -> bool:
+        try:
+            return bool(_mode(self.for_reading(path, False)))
+        except FileNotFoundError:
+            return False
+
+    def _make_writable(self, path: str, follow: bool, creates: bool, truncates: bool) -> str:
+        path, state = self._find(path, follow)
+        private, parent = self._writes + path, os.path.dirname(path)
+        if state in (_State.WRITABLE, _State.PRIVATE):
+            return private if state is _State.PRIVATE else path
+        if state is _State.UNTOUCHED and (mode := _mode(path)):
+            if stat.S_IFMT(mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                return path  # a pipe, a socket or a device holds no data
+            _make_folders(os.path.dirname(private))
+            _copy(path, private, mode, truncates)
+            return private
+        if not (creates and _is_folder(self.for_reading(parent))):
+            raise _error(errno.ENOENT, path)
+        if state is _State.DELETED:
+            with contextlib.suppress(FileNotFoundError):
+                posix.unlink(private)
+        elif self._keeps_new_files and self.for_reading(parent) == parent:
+            # At its real place, programs that are not Python find it too.
+            self._mark(path, CREATED_MARK)
+            return path
+        _make_folders(os.path.dirname(private))
+        return private
+
+    def _hide(self, path: str) -> None:
+        if _mode(path):
+            self._mark(path, DELETED_MARK)
+
+    def _mark(self, path: str, mark: int) -> None:
+        _make_folders(os.path.dirname(self._writes + path))
+        posix.mkfifo(self._writes + path, stat.S_IMODE(mark))
+
+
+def _error(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
+
+
+def _mode(path: str) -> int:
+    """0 if there is no such file."""
+    try:
+        return posix.lstat(path).st_mode
+    except OSError:
+        return 0
+
+
+def _is_folder(path: str) -> bool:
+    return stat.S_ISDIR(_mode(path))
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _make_folders(folder: str) -> None:
+    if not _mode(folder):
+        _make_folders(os.path.dirname(folder))
+        with contextlib.suppress(FileExistsError):
+            posix.mkdir(folder)
+
+
+def _copy(source: str, target: str, mode: int, truncates: bool) -> None:
+    """Raises FileExistsError if another process has copied it meanwhile. None ever sees half of a copy."""
+    if stat.S_ISDIR(mode):
+        return posix.mkdir(target)
+    if stat.S_ISLNK(mode):
+        return posix.symlink(posix.readlink(source), target)
+    partial = f"{os.path.dirname(target)}/.{os.urandom(8).hex()}"
+    try:
+        with FileIO(partial, "x") as copy:
+            if not truncates:
+                with FileIO(source) as original:
+                    while block := original.read(_COPY_BYTES):
+                        if copy.write(block) != len(block):
+                            raise _error(errno.ENOSPC, target)
+        posix.chmod(partial, stat.S_IMODE(mode))
+        posix.link(partial, target)
+    finally:
+        posix.unlink(partial)

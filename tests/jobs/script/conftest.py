@@ -1,0 +1,73 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.analysis.repositories import write
+from tests.jobs.script import confined
+from tests.support import IPUBENCH, Processes
+
+slow = pytest.mark.slow
+
+
+class Machine:
+    """A user's home with a project in it, on a machine that allows or refuses namespaces."""
+
+    def __init__(self, home, who, namespaces, processes):
+        self.home, self.project, self.temporary = home, home / "project", home / "tmp"
+        self.has_overlay, self.is_nobody = namespaces == "allowed", who == "nobody"
+        self.processes = processes
+        self._prefix = [sys.executable, confined.__file__, who, namespaces]
+
+    def write(self, files):
+        write(self.project, files)
+
+    def start(self, *words, **variables):
+        if self.is_nobody:
+            subprocess.run(["chown", "-hR", f"{confined.NOBODY}:{confined.NOBODY}", self.home], check=True)
+        variables = {
+            "HOME": str(self.home),
+            "TMPDIR": str(self.temporary),
+            "HF_HUB_OFFLINE": "1",
+            **variables,
+        }
+        return self.processes.start([*self._prefix, *IPUBENCH, *words], **variables)
+
+    def run(self, command, *words, **variables):
+        result = self.home / "result.json"
+        result.unlink(missing_ok=True)
+        process = self.start(command, f"--output={result}", *words, **variables)
+        out = process.communicate(timeout=280)[0]
+        assert "Traceback" not in out and not self.processes.alive(), out
+        assert not list(self.temporary.glob("ipubench-*"))
+        written = json.loads(result.read_text()) if result.exists() else None
+        return SimpleNamespace(code=process.returncode, out=out, json=written)
+
+
+def machines(*quick):
+    """Parametrises the `machine` fixture. Only the combinations named here run outside the slow tests."""
+    names = [f"{who}-{namespaces}" for who in ("self", "nobody") for namespaces in ("allowed", "refused")]
+    cases = [pytest.param(name, marks=() if name in quick else slow) for name in names]
+    return pytest.mark.parametrize("machine", cases, indirect=True)
+
+
+@pytest.fixture
+def machine(request):
+    who, namespaces = request.param.split("-")
+    if who == "nobody" and os.geteuid():
+        pytest.skip("only root can become another user")
+    if (namespaces, who) != ("refused", "self") and subprocess.run(["unshare", "-Urm", "true"]).returncode:
+        pytest.skip("this machine refuses namespaces")
+    # Another user could not enter pytest's own temporary folders.
+    home = Path(tempfile.mkdtemp(prefix="home-")).resolve()
+    for name in ("project", "tmp"):
+        (home / name).mkdir()
+    with Processes(home / "project") as processes:
+        yield Machine(home, who, namespaces, processes)
+    shutil.rmtree(home)
