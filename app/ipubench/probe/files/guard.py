@@ -180,8 +180,10 @@ class _Guard:
 
     def _changed_listing(self, path: Any) -> list[Any] | None:
         name = _text(".", path) if isinstance(path, int) else _text("." if path is None else path)
-        self._call(self._view.for_reading, name)  # raises for a folder that was deleted
+        location = self._call(self._view.for_reading, name)
         names = self._view.changed_listing(name)
+        if names is None and not _leads_to(name, location):  # the script has changed a link on the way
+            names = posix.listdir(location)
         return [*map(os.fsencode, names)] if names and isinstance(path, bytes) else names
 
     def _listdir(self, path: Any = None) -> list[Any]:
@@ -225,6 +227,13 @@ class _Guard:
                 self._view.for_writing(path + journal)
         path = self._view.for_writing(path, creates=True)
         return f"file:{quote(path)}?{address.query}" if address else path
+
+
+def _leads_to(path: str, location: str) -> bool:
+    try:
+        return os.path.samestat(posix.stat(path), posix.stat(location))
+    except OSError:
+        return False
 
 
 def _link_or_copy(source: str, target: str) -> None:
