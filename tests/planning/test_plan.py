@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -81,3 +82,8 @@ assert "torch" not in sys.modules
     with Processes(tmp_path) as processes:
         code, output = processes.run([sys.executable, "-c", script])
     assert code == 0, output
+
+
+def test_host_memory_is_a_lower_bound_that_says_what_it_leaves_out(cli, tiny):
+    out = cli("plan", "--config", tiny).out
+    assert re.search(r"host memory +at least", out) and re.search(r"not counted +Python, torch", out)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ipubench import load_config
-from ipubench.jobs.config.flops import can_count_flops
 from ipubench.launch.rank import RankInfo
+from ipubench.probe.flops import can_count_flops
 from ipubench.workloads.registry import select
 from tests.support import IPUBENCH, Processes, workload
 

@@ -97,8 +97,7 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     if backend:
         yield "model", model_size(model.parameters, model.flops_per_sample)
         yield from backend.plan_rows(options, plan.instances)
-    is_partial = None in (memory.loader, memory.model, memory.activations if on_host else 0)
-    yield "host memory", f"{'at least ' * is_partial}{size(memory.on_host(on_host))} in each instance"
+    yield "host memory", f"at least {size(memory.on_host(on_host))} in each instance"
     in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""
     yield (
         "  loader",
@@ -110,6 +109,10 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
             _size(memory.model),
         )
         yield "  activations", _size(memory.activations) + ("" if on_host else ", on the device")
+    yield (
+        "  not counted",
+        "Python, torch and other libraries, which take hundreds of MiB, and temporary tensors",
+    )
 
 
 def _size(count: int | None) -> str:

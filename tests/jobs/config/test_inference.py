@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ipubench.jobs.config.flops import can_count_flops, count_flops
+from ipubench.probe.flops import can_count_flops, count_flops
 from ipubench.results.statistics import latency_percentiles
 from ipubench.workloads.conformer import costs
 from ipubench.workloads.conformer.model.conformer import encode
@@ -59,7 +59,7 @@ def test_the_conformer_decodes_greedily():
         assert found[found != 0].tolist() == collapsed[collapsed != 0].tolist() != []
     assert costs.parameters(config) == sum(parameter.numel() for parameter in model.parameters())
     if can_count_flops():
-        assert count_flops(lambda: model(*batch), backward=False) == 2 * costs.flops_per_sample(config)
+        assert count_flops(lambda: model(*batch), backward=False).flops == 2 * costs.flops_per_sample(config)
 
 
 @pytest.mark.parametrize("iterations", [1, 2])

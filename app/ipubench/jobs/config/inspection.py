@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset, default_collate
 
 from ipubench.backends import batches
 from ipubench.jobs.config.arguments import argument_adapter
-from ipubench.jobs.config.flops import can_count_flops, count_flops
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.model_info import ModelInfo
+from ipubench.probe.flops import can_count_flops, count_flops
 from ipubench.workloads.protocol import DataSpec
 from ipubench.workloads.registry import Selection
 
@@ -109,8 +109,10 @@ def _trace(model: torch.nn.Module, micro_batch: Any) -> tuple[int | None, int]:
     with FakeTensorMode(allow_non_fake_inputs=True):
         state = {name: fake(one) for name, one in [*model.named_parameters(), *model.named_buffers()]}
         inputs = batches.map_tensors(micro_batch, fake)
-        flops = count_flops(forward, backward=model.training)
+        count = count_flops(forward, backward=model.training)
         weights = {tensor.untyped_storage() for tensor in state.values()}
+    # Without storage nothing is timed, so any operator without a formula could be the main one.
+    flops = None if count.uncounted else count.flops
     return flops, sum(storage.nbytes() for storage in saved if storage not in weights) // 4
 
 

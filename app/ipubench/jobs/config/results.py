@@ -14,8 +14,8 @@ from ipubench.jobs.config.assembled import Job
 from ipubench.jobs.config.caveats import caveats
 from ipubench.jobs.config.inspection import with_parameter_counts
 from ipubench.jobs.config.measurement import Measurement
-from ipubench.jobs.config.sampled_flops import FlopCount
 from ipubench.jobs.config.tokens import PADDED, REAL
+from ipubench.probe.flops import FlopCount
 from ipubench.results.machine import environment
 from ipubench.results.rank import Step
 from ipubench.results.records import Part
@@ -50,7 +50,7 @@ def make_result(job: Job, started: str, measurement: Measurement) -> Result:
         if sampler and job.model is not None
         else FlopCount(job.model_info.flops_per_sample)
     )
-    sample_flops = flops.per_sample
+    sample_flops = flops.flops
     has_tokens = bool(measured.get(PADDED))
     peak = executor.matmul_peak() if executor and sample_flops else None
     result = Result(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Hashable
 
@@ -10,16 +9,10 @@ import torch
 
 from ipubench.backends import batches
 from ipubench.backends.batches import StepBatch
-from ipubench.jobs.config.flops import can_count_flops, count_flops
+from ipubench.probe.flops import FlopCount, count_flops, unknown_flops
 
 # Each costs one more pass after the run, unless its shapes are those of an earlier one.
 _MOST_SAMPLES = 8
-
-
-@dataclass(frozen=True)
-class FlopCount:
-    per_sample: int | None
-    note: str | None = None
 
 
 class FlopSampler:
@@ -43,16 +36,16 @@ class FlopSampler:
         self._seen += 1
 
     def count(self, model: torch.nn.Module) -> FlopCount:
-        if not can_count_flops():
-            return FlopCount(
-                None, f"FLOPs are unknown, because torch {torch.__version__} has no FLOP counter."
-            )
-        try:
-            flops = {shapes: _count(model, part) for shapes, part in self._by_shapes.items()}
-        except Exception as error:
-            return FlopCount(
-                None, f"FLOPs are unknown, because torch's FLOP counter failed on this model: {error}"
-            )
+        """For one sample."""
+        flops = {}
+        for shapes, part in self._by_shapes.items():
+            try:
+                count = _count(model, part)
+            except Exception as error:
+                return unknown_flops(f"counting them failed on this model: {error}")
+            if count.flops is None:
+                return count
+            flops[shapes] = count.flops
         per_sample = round(fmean(flops[shapes] for shapes in self._picked) / self._pass_samples)
         if len(set(flops.values())) == 1:
             return FlopCount(per_sample or None)
@@ -60,7 +53,7 @@ class FlopSampler:
         return FlopCount(per_sample, note)
 
 
-def _count(model: torch.nn.Module, part: Any) -> int:
+def _count(model: torch.nn.Module, part: Any) -> FlopCount:
     device = next(model.parameters(), torch.empty(0)).device
     inputs = batches.with_float_type(batches.to_device(part, device), torch.float32)
     try:
