@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipubench import load_config
-from ipubench.analysis.diagnose.advice import Measurements, advise
-from ipubench.analysis.diagnose.run import _variant
+from ipubench.analysis.diagnose import _variant
 from ipubench.backends.registry import backend_named
+from ipubench.jobs.config.advice import Measurements, advise
 from ipubench.jobs.config.assembly import keeps_freed_memory
-from ipubench.jobs.trial import TrialSpec
+from ipubench.jobs.config.job import ConfigJob
 from ipubench.report.findings import of_diagnosis
 from ipubench.workloads.registry import select
 from tests.support import workload
@@ -22,7 +22,7 @@ WORKERS = "train_iterator.num_workers"
     [("SAMPLE_SECONDS", "loader", 1 / 0.02, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.02, [])],
 )
 def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
-    monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
+    monkeypatch.setattr("ipubench.analysis.diagnose._ROUNDS", 1)
     monkeypatch.setenv(variable, "0.02")
     done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
     assert done.json["bottleneck"] == bottleneck
@@ -85,7 +85,7 @@ def test_a_fast_loader_that_does_not_overlap_the_model_is_the_bottleneck():
 
 def test_every_part_is_measured_with_the_same_allocator_setting(tiny):
     for model, expected in (({}, True), ({"workload.model": "tests.user_code:Linear"}, False)):
-        spec = TrialSpec("run", tiny, {**model, "benchmark.loader": "torch"})
+        spec = ConfigJob("run", file=tiny, overrides={**model, "benchmark.loader": "torch"})
         config = load_config(tiny, spec.overrides)
         parts = [_variant(spec, config, mode, mode, "torch") for mode in ("train", "device", "loader")]
         configs = [load_config(tiny, part.overrides) for part in parts]

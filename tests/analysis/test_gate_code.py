@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from ipubench import load_config
-from ipubench.analysis.gate.checkout import changed_files, check_out
 from ipubench.analysis.gate.environment import PythonEnvironment
 from ipubench.analysis.gate.sides import prepare_side
 from ipubench.errors import InputError
-from ipubench.jobs.trial import TrialSpec
+from ipubench.host.checkout import changed_files, check_out
+from ipubench.jobs.config.job import ConfigJob
 from tests.analysis.repositories import (
     CONFIG,
     FAST,
@@ -171,7 +171,7 @@ def test_a_new_config_extends_each_revisions_own(repo, tmp_path):
         {"new.yaml": "extends: bench.yaml", "bench.yaml": CONFIG.replace("batch_size: 1", "batch_size: 9")},
     )
     checkout = check_out(repo, "HEAD", tmp_path / "a")
-    side = prepare_side(TrialSpec("base", repo / "new.yaml", {}), checkout, PythonEnvironment({}, []))
+    side = prepare_side(ConfigJob("base", file=repo / "new.yaml"), checkout, PythonEnvironment({}, []))
     assert load_config(side.spec.config).train_iterator.batch_size == 1
 
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ipubench.analysis.gate.checkout import check_out
-from ipubench.analysis.gate.script_side import command_in
+from ipubench.host.checkout import check_out
+from ipubench.jobs.script.command import command_in
 from tests.analysis.repositories import commit, new_repository, snapshot, write
 from tests.support import IPUBENCH, ROOT, Processes
 

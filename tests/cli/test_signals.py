@@ -9,7 +9,7 @@ import pytest
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import defer_ignored_interrupts
 from ipubench.jobs.config.client import LiveTrial
-from ipubench.jobs.trial import TrialSpec
+from ipubench.jobs.config.job import ConfigJob
 from tests.support import IPUBENCH, Processes
 
 # The signal arrives while Python runs a hook, whose exceptions it ignores.
@@ -52,7 +52,9 @@ def test_a_trial_whose_start_is_interrupted_is_not_left_running(tiny, monkeypatc
 
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", interrupted)
-    with pytest.raises(KeyboardInterrupt), contextlib.closing(LiveTrial(TrialSpec("run", tiny, {}))) as trial:
+    with pytest.raises(KeyboardInterrupt), contextlib.closing(
+        LiveTrial(ConfigJob("run", file=tiny))
+    ) as trial:
         trial.start(None, 0)
     assert started[0].wait(30) == -signal.SIGKILL
 

@@ -5,12 +5,13 @@ import psutil
 import pytest
 
 from ipubench.errors import RunError
-from ipubench.jobs.trial import OutOfTime, TrialSpec
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.trial import OutOfTime
 from ipubench.trials.runner import TrialRunner
 
 
 def test_trials_are_fresh_children_of_one_server_and_leave_nothing(tiny):
-    spec, deadline = TrialSpec("base", tiny, {}), time.monotonic() + 200
+    spec, deadline = ConfigJob("base", file=tiny), time.monotonic() + 200
     earlier, seen = psutil.Process().children(), set()
     with contextlib.closing(TrialRunner([spec])) as runner:
         (server,) = set(psutil.Process().children()) - set(earlier)
@@ -29,7 +30,10 @@ def test_trials_are_fresh_children_of_one_server_and_leave_nothing(tiny):
 
 
 def test_an_ipu_is_never_held_by_two_processes(tiny, sdk):
-    spec, deadline = TrialSpec("base", tiny, {"benchmark.backend": "ipu"}), time.monotonic() + 200
+    spec, deadline = (
+        ConfigJob("base", file=tiny, overrides={"benchmark.backend": "ipu"}),
+        time.monotonic() + 200,
+    )
     with contextlib.closing(TrialRunner([spec])) as runner, runner.open([spec, spec], deadline) as (trial, _):
         assert runner.whole_runs and trial.turn(1, deadline).samples == 10
         assert (trial.info.backend, trial.info.run_steps) == ("ipu", 5)

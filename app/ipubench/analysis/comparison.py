@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Callable, Literal, Mapping, Sequence
 
 from ipubench.analysis.evidence import Evidence
-from ipubench.analysis.records import Comparison, Coverage, Side, Verdict
+from ipubench.analysis.records import Comparison, Side, Verdict
 from ipubench.analysis.verdict import Estimate, percent
 from ipubench.config import flatten
 from ipubench.config.dotted import is_param
 from ipubench.jobs.trial import TrialInfo, Turn, total
+from ipubench.results.diagnosis import Coverage
 
 
 def side(label: str, runs: Sequence[Turn]) -> Side:

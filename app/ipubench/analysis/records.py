@@ -1,4 +1,4 @@
-"""What gate, compare, diagnose and tune store."""
+"""What gate, compare, bisect and tune store."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Dict, List, Literal, Optional, Tuple
 from pydantic import Field
 
 from ipubench.probe.costs import CostKind
+from ipubench.results.diagnosis import Coverage
 from ipubench.results.records import Part, Record
 from ipubench.results.statistics import Percentiles
 
@@ -20,15 +21,6 @@ class Side(Part):
     runs: int
     samples_per_sec: Optional[float]
     loader_wait_fraction: Optional[float]
-
-
-class Coverage(Part):
-    """How much of the job the longest measurement ran through."""
-
-    steps: int
-    epochs: Optional[float]
-    """None if the length of an epoch is unknown."""
-    configured_steps: Optional[int]
 
 
 class ExplanationRow(Part):
@@ -129,24 +121,6 @@ class SelfTest(Record):
     planted_percent: float
     unchanged: Comparison
     planted: Comparison
-
-
-class Diagnosis(Record):
-    kind: str = "diagnosis"
-    bottleneck: Literal["loader", "device", "balanced"]
-    rates: Dict[str, float]
-    perfect_loader_gain_percent: float
-    busy_cores: Dict[str, float]
-    usable_cores: int
-    fight_over_cores: bool
-    loaders: Dict[str, float]
-    advice: str
-    try_next: Dict[str, Any]
-    notes: List[str]
-    config: Dict[str, Any]
-    coverage: Optional[Coverage] = None
-    phases: Optional[Dict[str, float]] = None
-    """For a script, the mean seconds of a step in each phase."""
 
 
 class TrialRow(Part):

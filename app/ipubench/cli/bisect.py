@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    specs = sides.specs_from(arguments)
-    outputs.check(trials.input_files(specs[0]), arguments.output, arguments.markdown)
+    jobs = sides.jobs_from(arguments)
+    outputs.check(jobs[0].input_files(), arguments.output, arguments.markdown)
     with trials.budget(arguments) as (deadline, log):
         options = GateOptions(arguments.threshold, deadline, log)
-        found = bisect(specs, arguments.good, arguments.bad, options)
+        found = bisect(jobs, arguments.good, arguments.bad, options)
     summary = of_bisection(found)
     outputs.publish(
         summary_lines(summary),

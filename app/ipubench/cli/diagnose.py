@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
+from ipubench.analysis.diagnose import diagnose
 from ipubench.cli import outputs, scripts, trials
 from ipubench.errors import Exit
 from ipubench.report.findings import of_diagnosis
 from ipubench.report.terminal import summary_lines
-from ipubench.workloads import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,17 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    spec = trials.spec_from(arguments)
-    config = load_config(spec.config, spec.overrides) if spec.config else None
-    outputs.check(trials.input_files(spec), arguments.output)
+    job = trials.job_from(arguments)
+    outputs.check(job.input_files(), arguments.output)
     with trials.budget(arguments) as (deadline, log):
-        from ipubench.analysis.diagnose.run import diagnose
-        from ipubench.analysis.diagnose.script import diagnose_script
-
-        found = (
-            diagnose(spec, config, arguments.race, deadline, log)
-            if config
-            else diagnose_script(spec, deadline, log)
-        )
+        found = diagnose(job, deadline, log)
     outputs.publish(summary_lines(of_diagnosis(found)), (arguments.output, found.to_json))
     return Exit.OK

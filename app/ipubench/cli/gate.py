@@ -56,8 +56,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("--self-test runs the same settings on both sides, so it takes no --base.KEY")
     if arguments.self_test and arguments.script:
         raise InputError("--self-test plants its slowdown in a config's job, so it takes no script")
-    base, candidate = sides.specs_from(arguments)
-    verdicts.check_outputs(arguments, trials.input_files(base))
+    base, candidate = sides.jobs_from(arguments)
+    verdicts.check_outputs(arguments, base.input_files())
     with trials.budget(arguments) as (deadline, log):
         found: Comparison | SelfTest
         options = GateOptions(arguments.threshold, deadline, log)

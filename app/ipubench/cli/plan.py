@@ -16,9 +16,8 @@ from ipubench.jobs.config.preflight import Preflight, preflight, under_launcher
 from ipubench.launch.rank import find_rank
 from ipubench.planning.memory import Memory
 from ipubench.planning.plan import Plan
-from ipubench.report.figures import model_size
 from ipubench.report.terminal import columns, note_lines
-from ipubench.results.formatting import counted
+from ipubench.results.formatting import counted, model_size
 from ipubench.results.records import Record
 from ipubench.workloads import load_config
 from ipubench.workloads.registry import select

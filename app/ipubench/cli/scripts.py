@@ -13,7 +13,7 @@ from ipubench.analysis.gate.revisions import repository
 from ipubench.cli import arguments as shared
 from ipubench.errors import InputError
 from ipubench.jobs.script import files
-from ipubench.jobs.trial import Script, TrialSpec
+from ipubench.jobs.script.job import ScriptJob
 from ipubench.launch.rank import find_rank
 
 _MOST_STEPS = 1_000_000
@@ -53,7 +53,7 @@ def refuse_script_flags(arguments: argparse.Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} is for a script, whose command follows --{key}")
 
 
-def spec_from(arguments: argparse.Namespace) -> TrialSpec:
+def job_from(arguments: argparse.Namespace) -> ScriptJob:
     if launcher := find_rank().launcher:
         raise InputError(
             f"ipubench starts the script itself, so put {launcher} after --, in the script's command"
@@ -78,10 +78,15 @@ def spec_from(arguments: argparse.Namespace) -> TrialSpec:
             folder, arguments.script, arguments.share or (), arguments.command == "watch"
         )
         print(limits, file=sys.stderr, flush=True)
-    script = Script(
-        arguments.script, arguments.steps, arguments.warmup_steps, arguments.samples_per_step, files=rules
+    return ScriptJob(
+        "the script",
+        command=arguments.script,
+        steps=arguments.steps,
+        warmup_steps=arguments.warmup_steps,
+        samples_per_step=arguments.samples_per_step,
+        share=arguments.share or (),
+        files=rules,
     )
-    return TrialSpec("the script", None, {}, script=script)
 
 
 def _check_program(command: list[str]) -> None:

@@ -6,11 +6,13 @@ import argparse
 import os
 from dataclasses import replace
 
-from ipubench.analysis.gate.script_side import script_python, with_python
 from ipubench.cli import arguments as shared
 from ipubench.cli import scripts, trials
 from ipubench.errors import InputError
-from ipubench.jobs.trial import TrialSpec
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.script.command import script_python, with_python
+from ipubench.jobs.script.job import ScriptJob
 
 SIDES = ("base", "candidate")
 
@@ -25,24 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
     )
 
 
-def specs_from(arguments: argparse.Namespace) -> tuple[TrialSpec, TrialSpec]:
+def jobs_from(arguments: argparse.Namespace) -> tuple[Job, Job]:
     # OpenMP threads spin while they wait for each other, which beside a busy neighbour can cost ten times
     # the step. Spinning less costs both sides a few per cent.
     variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
-    spec = replace(trials.spec_from(arguments), cores=_cores(arguments.cores), variables=variables)
-    base, candidate = (_side(spec, name, getattr(arguments, f"{name}_python", None)) for name in SIDES)
+    job = replace(trials.job_from(arguments), cores=_cores(arguments.cores), variables=variables)
+    base, candidate = (_side(job, name, getattr(arguments, f"{name}_python", None)) for name in SIDES)
     return base, candidate
 
 
-def _side(spec: TrialSpec, name: str, python: str | None) -> TrialSpec:
-    if spec.script:
-        spec = replace(spec, name=name, python=script_python(spec.script.command))
-        return with_python(spec, python) if python else spec
-    both = {key: value for key, value in spec.overrides.items() if key.partition(".")[0] not in SIDES}
-    own = {
-        key.partition(".")[2]: value for key, value in spec.overrides.items() if key.startswith(f"{name}.")
-    }
-    return replace(spec, name=name, overrides={**both, **own}, python=python or spec.python)
+def _side(job: ConfigJob | ScriptJob, name: str, python: str | None) -> Job:
+    if isinstance(job, ScriptJob):
+        job = replace(job, name=name, python=script_python(job.command))
+        return with_python(job, python) if python else job
+    both = {key: value for key, value in job.overrides.items() if key.partition(".")[0] not in SIDES}
+    own = {key.partition(".")[2]: value for key, value in job.overrides.items() if key.startswith(f"{name}.")}
+    return replace(job, name=name, overrides={**both, **own}, python=python or job.python)
 
 
 def _cores(count: int | None) -> list[int]:

@@ -7,16 +7,16 @@ import contextlib
 import math
 import shlex
 import time
-from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator
 
 from ipubench.cli import arguments as shared
 from ipubench.cli import scripts
 from ipubench.cli.progress import progress
 from ipubench.cli.signals import termination_as_interrupt
-from ipubench.config import config_files, find_config
+from ipubench.config import find_config
 from ipubench.errors import InputError
-from ipubench.jobs.trial import TrialSpec
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.script.job import ScriptJob
 from ipubench.launch.rank import find_rank
 
 
@@ -39,23 +39,25 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
     )
 
 
-def spec_from(arguments: argparse.Namespace) -> TrialSpec:
-    if arguments.script:
-        return scripts.spec_from(arguments)
+def job_from(arguments: argparse.Namespace) -> ConfigJob | ScriptJob:
+    return scripts.job_from(arguments) if arguments.script else config_job(arguments)
+
+
+def config_job(arguments: argparse.Namespace) -> ConfigJob:
     scripts.refuse_script_flags(arguments)
     if launcher := find_rank().launcher:
         raise InputError(
             f"{arguments.command} starts its own runs, so it cannot run under {launcher}; "
             f"give it --launcher '{launcher} ...' or --instances N"
         )
-    config = find_config(arguments.config).absolute()
-    return TrialSpec(
-        "run", config, arguments.overrides, instances=arguments.instances, launcher=arguments.launcher
+    return ConfigJob(
+        "run",
+        file=find_config(arguments.config).absolute(),
+        overrides=arguments.overrides,
+        instances=arguments.instances,
+        launcher=arguments.launcher,
+        races_loaders=getattr(arguments, "race", False),
     )
-
-
-def input_files(spec: TrialSpec) -> Sequence[Path]:
-    return config_files(spec.config) if spec.config else ()
 
 
 @contextlib.contextmanager

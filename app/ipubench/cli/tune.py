@@ -19,7 +19,7 @@ from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, nest
 from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
-from ipubench.jobs.trial import TrialSpec
+from ipubench.jobs.config.job import ConfigJob
 from ipubench.report.ci import trials_csv
 from ipubench.report.findings import of_tuning, trial_cells
 from ipubench.report.terminal import summary_lines
@@ -64,22 +64,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    spec = trials.spec_from(arguments)
-    config = load_config(spec.config_file, spec.overrides)
+    job = trials.config_job(arguments)
+    config = job.load()
     if arguments.max_latency_ms and (config.benchmark.trains or config.benchmark.mode == "loader"):
         raise InputError(
             "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference"
         )
-    vary = dict(_choices(spec, text) for text in arguments.vary)
+    vary = dict(_choices(job, text) for text in arguments.vary)
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
-    tuned, state = _config_and_state(arguments, spec.config_file.stem)
-    outputs.check(
-        config_files(spec.config_file), tuned, state, arguments.output, arguments.csv, arguments.html
-    )
+    tuned, state = _config_and_state(arguments, job.file.stem)
+    outputs.check(config_files(job.file), tuned, state, arguments.output, arguments.csv, arguments.html)
     with trials.budget(arguments) as (deadline, log):
         request = Request(
-            spec=spec,
+            job=job,
             config=config,
             vary=vary,
             threshold=arguments.threshold,
@@ -96,14 +94,14 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.publish(
         summary_lines(replace(section, tables=section.tables[1:])),
         (arguments.output, found.to_json),
-        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, spec, found, tuned.path)),
+        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, job, found, tuned.path)),
         (arguments.csv, lambda: trials_csv(found)),
         (arguments.html, lambda: _page(arguments.config, found)),
     )
     return Exit.OK if has_pick else Exit.INCONCLUSIVE
 
 
-def _choices(spec: TrialSpec, text: str) -> tuple[str, list[Any]]:
+def _choices(job: ConfigJob, text: str) -> tuple[str, list[Any]]:
     key, _, listed = text.partition("=")
     key, values = normal_key(key), [value.strip() for value in listed.split(",") if value.strip()]
     if not values:
@@ -113,9 +111,7 @@ def _choices(spec: TrialSpec, text: str) -> tuple[str, list[Any]]:
             return key, list(map(shared.count, values))
         except argparse.ArgumentTypeError as error:
             raise InputError(f"--vary {INSTANCES}: {error}") from None
-    configs = [
-        flatten(load_config(spec.config_file, {**spec.overrides, key: value}).to_dict()) for value in values
-    ]
+    configs = [flatten(load_config(job.file, {**job.overrides, key: value}).to_dict()) for value in values]
     if key not in configs[0]:
         raise InputError(f"--vary: {key} is a section; name one of its keys")
     return key, [config[key] for config in configs]
@@ -138,22 +134,18 @@ def _page(name: str, found: Tuning) -> str:
     return page([(name, found)])
 
 
-def _tuned_config(name: str, spec: TrialSpec, found: Tuning, path: Path) -> str:
+def _tuned_config(name: str, job: ConfigJob, found: Tuning, path: Path) -> str:
     """It holds the command line's overrides too, since the search ran with them."""
     changes = {key: value for key, value in found.changes.items() if key != INSTANCES}
-    settings = {**spec.overrides, **changes}
-    resolved = flatten(load_config(spec.config_file, settings).to_dict())
+    settings = {**job.overrides, **changes}
+    resolved = flatten(load_config(job.file, settings).to_dict())
     own = {
         key: value
         for key, value in resolved.items()
         if any(f"{key}.".startswith(f"{given}.") for given in settings)
     }
     is_bundled = not os.path.exists(os.path.expanduser(name))
-    extends = (
-        spec.config_file.stem
-        if is_bundled
-        else os.path.relpath(spec.config_file.resolve(), path.resolve().parent)
-    )
+    extends = job.file.stem if is_bundled else os.path.relpath(job.file.resolve(), path.resolve().parent)
     advice = f"# Run it with --instances {found.changes[INSTANCES]}.\n" if INSTANCES in found.changes else ""
     return (
         _HEADER

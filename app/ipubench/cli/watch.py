@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not arguments.script:
         raise InputError("watch needs a command after --, as in `ipubench watch -- python train.py`")
-    spec = scripts.spec_from(arguments)
+    job = scripts.job_from(arguments)
     outputs.check((), arguments.output)
     with termination_as_interrupt(), progress() as advance:
 
@@ -37,6 +37,6 @@ def execute(arguments: argparse.Namespace) -> int:
             if is_terminal():
                 advance(steps / wanted, f"step {steps}/{wanted}")
 
-        result = watch(spec, arguments.timeout, progressed)
+        result = watch(job, arguments.timeout, progressed)
     outputs.publish([*result_lines(result), *note_lines(result.notes)], (arguments.output, result.to_json))
     return Exit.OK

@@ -44,7 +44,7 @@ def peak_memory_bytes(pid: int | None = None) -> int:
     return total
 
 
-def core_wait_seconds() -> float:
-    """How long this process's threads have been ready to run but had no core; 0 where the system does not say."""
-    counts = (read_setting(path).split() for path in Path("/proc/self/task").glob("*/schedstat"))
+def core_wait_seconds(pid: int) -> float:
+    """How long a process's threads have been ready to run but had no core; 0 where the system does not say."""
+    counts = (read_setting(path).split() for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(words[1]) for words in counts if words) / 1e9

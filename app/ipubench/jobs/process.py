@@ -16,7 +16,8 @@ from ipubench.errors import Exit, InputError
 from ipubench.host.scratch import scratch_folder
 from ipubench.host.signals import how_it_ended, signal_each
 from ipubench.jobs.config.trial_protocol import ERROR_FILE
-from ipubench.jobs.trial import TrialError, TrialInputError, TrialRunError, TrialSpec, error_from
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import TrialError, TrialInputError, TrialRunError, error_from
 from ipubench.launch.children import child_variables
 
 _LOG_LINES, _LOG_BYTES = 40, 6000
@@ -39,8 +40,8 @@ class ProcessGroup:
     frozen when this process is killed.
     """
 
-    def __init__(self, spec: TrialSpec) -> None:
-        self.spec = spec
+    def __init__(self, job: Job, launcher: Sequence[str] = ()) -> None:
+        self.job, self._launcher = job, launcher
         self.leader: Handle | None = None
         self._cleanup = contextlib.ExitStack()
         self.folder = self._cleanup.enter_context(scratch_folder("trial"))
@@ -48,27 +49,27 @@ class ProcessGroup:
         self.log.touch()
         self._error_file = self.folder / "error.json"
         self.variables = {
-            **child_variables(*spec.imports),
-            **spec.variables,
+            **child_variables(*job.imports),
+            **job.variables,
             ERROR_FILE: str(self._error_file),
         }
 
     def start_python(self, arguments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
-        self.start([*self.spec.launcher, self.spec.python, *arguments], descriptors)
+        self.start([*self._launcher, self.job.python, *arguments], descriptors)
 
     def start(self, command: Sequence[str], descriptors: Sequence[int] = ()) -> None:
-        spec, earlier = self.spec, psutil.Process().children()
+        job, earlier = self.job, psutil.Process().children()
 
         def prepare() -> None:
             os.setpgrp()
-            if spec.cores:  # before any thread or worker exists, so that all of them inherit it
-                os.sched_setaffinity(0, spec.cores)
+            if job.cores:  # before any thread or worker exists, so that all of them inherit it
+                os.sched_setaffinity(0, job.cores)
 
         try:
             with self.log.open("ab") as log:
                 self.leader = subprocess.Popen(
                     command,
-                    cwd=spec.folder,
+                    cwd=job.folder,
                     env={**os.environ, **self.variables},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -122,15 +123,15 @@ class ProcessGroup:
         """Why the process ended."""
         code = self.wait() or 0
         with contextlib.suppress(OSError, ValueError):
-            return error_from(self.spec.name, json.loads(self._error_file.read_bytes()))
+            return error_from(self.job.name, json.loads(self._error_file.read_bytes()))
         # A crash leaves no error file, and neither does an older revision.
         kind = TrialInputError if code == Exit.BAD_INPUT else TrialRunError
-        return kind(self.spec.name, f"the process {how_it_ended(code)}\n{self.log_tail()}".rstrip())
+        return kind(self.job.name, f"the process {how_it_ended(code)}\n{self.log_tail()}".rstrip())
 
     def close(self) -> None:
         # Launchers put their ranks in process groups of their own.
         members = self.members()
-        if members and self.spec.launcher:
+        if members and self._launcher:
             # Some ranks, such as srun's, are no descendants of ours; only their launcher can end them.
             self.signal(signal.SIGTERM)
             self.wait(time.monotonic() + _LAUNCHER_EXIT_SECONDS)

@@ -2,62 +2,19 @@
 
 from __future__ import annotations
 
-import sys
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Callable, Mapping, Protocol, Sequence
+from typing import Any, Mapping, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.probe.costs import Cost
-from ipubench.probe.files.rules import FileRules
+from ipubench.results.rank import Counts, total_phases
 from ipubench.results.statistics import Percentiles
 
 KEPT_LOSSES = 20
 """A trial reports the losses of its first steps only, since rounding errors grow as training goes on."""
 LOADER_MATTERS = 0.5
 """From this ratio of loading time to step time, batches prefetched between turns could change the rate."""
-
-
-@dataclass(frozen=True)
-class Script:
-    """A user's training command, and how to measure it."""
-
-    command: Sequence[str]
-    steps: int | None = None
-    warmup_steps: int | None = None
-    samples_per_step: int | None = None
-    replays_batches: bool = False
-    loads_in_process: bool = False
-    before_start: Callable[[], None] | None = None
-    files: FileRules | None = None
-    """None lets it change files in place."""
-
-
-@dataclass(frozen=True)
-class TrialSpec:
-    """A job to measure, and how to start it."""
-
-    name: str
-    config: Path | None
-    """None for a script."""
-    overrides: Mapping[str, Any]
-    folder: Path = field(default_factory=Path.cwd)
-    imports: Sequence[Path] = ()
-    """Folders to import from before any other."""
-    variables: Mapping[str, str] = field(default_factory=dict)
-    instances: int = 1
-    launcher: Sequence[str] = ()
-    cores: Sequence[int] = ()
-    """The cores to pin it to, if any."""
-    python: str = sys.executable
-    whole_run_steps: int | None = None
-    """If the trial turns out to need whole runs, their length in place of the config's."""
-    script: Script | None = None
-
-    @property
-    def config_file(self) -> Path:
-        assert self.config, "a script has no config"
-        return self.config
 
 
 @dataclass(frozen=True)
@@ -74,6 +31,7 @@ class TrialInfo:
     workers: int | None = None
     """The processes or threads that load in the background."""
     matmul_library: str | None = None
+    persistent_workers: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +63,8 @@ class Turn:
     """In their place, for a whole run."""
     costs: Sequence[Cost] = ()
     """What the profiler found, if one was asked for."""
+    phases: Counts = field(default_factory=dict)
+    """The seconds in each phase, from a trial that always times them."""
 
     @property
     def rate(self) -> float:
@@ -119,29 +79,36 @@ def total(turns: Sequence[Turn]) -> Turn:
         sum(turn.steps for turn in turns),
         sum(turn.untimed_seconds for turn in turns),
         latencies=[latency for turn in turns for latency in turn.latencies],
+        phases=total_phases(turn.phases for turn in turns),
     )
 
 
-class Trial(Protocol):
+class Trial(ABC):
     """All that pairs and their statistics need. Between turns, a trial must use no processor time."""
 
-    name: str
-    info: TrialInfo
-    stride: int
-    """A turn should be a multiple of this many steps, because loader workers deliver in bursts."""
-    step_seconds: float
-    """The latest estimate; infinite if every turn is a whole run, whatever steps are asked for."""
+    def __init__(self, name: str) -> None:
+        self.name, self.info = name, TrialInfo()
+        self.stride = 1
+        """A turn should be a multiple of this many steps, because loader workers deliver in bursts."""
+        self.step_seconds = 0.0
+        """The latest estimate; infinite if every turn is a whole run, whatever steps are asked for."""
+        self.longest_answer = 0.0
+        """The most seconds for which it has kept its caller waiting."""
 
+    @abstractmethod
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         """Raises OutOfTime at the deadline, which is a `time.monotonic()`, and TrialError if the job fails.
 
         `profile` is `phases`, `functions` or `operators`. A trial that cannot profile returns no costs.
         """
 
+    @abstractmethod
     def observed(self) -> Observed: ...
 
+    @abstractmethod
     def processor_seconds(self) -> float: ...
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -153,7 +120,7 @@ class OutOfTime(Exception):
 
 
 class Exclusive(Exception):
-    """No second process could hold this job's device."""
+    """No second process of this job could be alive, because of its device, its memory, a port or a lock."""
 
 
 class JobEnded(Exception):

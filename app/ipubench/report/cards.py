@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Callable, Mapping, Sequence
 
 from ipubench.analysis.history.series import Series
-from ipubench.analysis.records import Bisection, Comparison, Diagnosis, SelfTest, Tuning
+from ipubench.analysis.records import Bisection, Comparison, SelfTest, Tuning
 from ipubench.backends.ipu.check.record import Check
 from ipubench.config import as_text, flatten
 from ipubench.report import bars, charts, findings, history
@@ -15,6 +15,7 @@ from ipubench.report.charts import Chart
 from ipubench.report.check import check_bars, of_check
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
+from ipubench.results.diagnosis import Diagnosis
 from ipubench.results.formatting import counted, number
 from ipubench.results.records import Record
 from ipubench.results.result import Result

@@ -7,7 +7,8 @@ from typing import Iterator, Mapping, Sequence
 
 from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
-from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number, significant
+from ipubench.jobs.metrics import all_metrics
+from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number
 from ipubench.results.result import OptimizerUse, ProfileRow, Result
 from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
@@ -76,11 +77,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     )
     for workload in all_workloads():
         yield from workload.result_rows(result)
-    if result.padded_tokens_per_sec:
-        real = "unknown" if result.tokens_per_sec is None else number(result.tokens_per_sec)
-        yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
-    if result.backend and result.data != "script":
-        yield "compute", f"{_compute(result)}; {model_size(result.parameters, result.flops_per_sample)}"
+    for metric in all_metrics():
+        yield from metric.rows(result)
 
 
 def phase_times(phases: Mapping[str, float]) -> str:
@@ -104,28 +102,6 @@ def cost_name(row: ProfileRow | ExplanationRow) -> str:
 
 def milliseconds(value: float) -> str:
     return f"{value:,.2f}"
-
-
-def model_size(parameters: int | None, flops_per_sample: int | None) -> str:
-    flops = significant(flops_per_sample / 1e9) if flops_per_sample else "unknown"
-    return (
-        f"{'unknown' if parameters is None else format(parameters, ',')} parameters, {flops} GFLOP a sample"
-    )
-
-
-def _compute(result: Result) -> str:
-    if not result.tflops:
-        return "MFU unknown"
-    peak = result.matmul_tflops or 0
-    # A peak below the run's own rate means that other work disturbed the probe.
-    source = result.matmul_peak_library or "torch.mm"
-    mfu = (
-        f", MFU {result.tflops / peak:.0%} of the peak measured with {source}"
-        if peak >= result.tflops
-        else ""
-    )
-    library = f" with {result.matmul_library}" if result.matmul_library else ""
-    return f"{significant(result.tflops)} TFLOP/s{library}{mfu}"
 
 
 def _latency(percentiles: Mapping[str, float | None]) -> str:

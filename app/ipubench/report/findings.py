@@ -7,18 +7,10 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-from ipubench.analysis.records import (
-    Bisection,
-    Comparison,
-    Coverage,
-    Diagnosis,
-    SelfTest,
-    Side,
-    TrialRow,
-    Tuning,
-)
+from ipubench.analysis.records import Bisection, Comparison, SelfTest, Side, TrialRow, Tuning
 from ipubench.config import as_text
 from ipubench.report.figures import cost_name, milliseconds, phase_times
+from ipubench.results.diagnosis import Coverage, Diagnosis
 from ipubench.results.formatting import counted, in_ms, mebibytes, number
 
 Table = Sequence[Sequence[str]]

@@ -35,3 +35,10 @@ def counted(count: int, noun: str) -> str:
 def significant(value: float) -> str:
     """At least one decimal and three digits, with separators but never an exponent."""
     return f"{value:,.{max(1, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
+
+
+def model_size(parameters: int | None, flops_per_sample: int | None) -> str:
+    flops = significant(flops_per_sample / 1e9) if flops_per_sample else "unknown"
+    return (
+        f"{'unknown' if parameters is None else format(parameters, ',')} parameters, {flops} GFLOP a sample"
+    )

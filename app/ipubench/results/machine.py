@@ -6,6 +6,7 @@ import os
 import platform
 import socket
 import sys
+from typing import Mapping
 
 import psutil
 
@@ -16,11 +17,13 @@ from ipubench.host.machine import cpu_name
 from ipubench.results.result import Commit, Environment
 
 
-def environment(device: str | None, threads: int, launcher: str | None) -> Environment:
-    loaded = [name for name in ("torch", "numpy", "poptorch", "transformers") if name in sys.modules]
-    versions: dict[str, str] = {
-        name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded
-    }
+def environment(
+    device: str | None, threads: int, launcher: str | None, versions: Mapping[str, str] | None = None
+) -> Environment:
+    """`versions` are those of Python and the libraries, by default in this process."""
+    if versions is None:
+        loaded = [name for name in ("torch", "numpy", "poptorch", "transformers") if name in sys.modules]
+        versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
     return Environment(
         host=socket.gethostname(),
         cpu=cpu_name(),

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Optional, Tuple
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Iterable, Mapping, Optional, Sequence, Tuple
+
+Counts = Mapping[str, float]
+PHASES = ("loader_wait", "forward", "backward", "optimizer", "device", "other")
 
 
 @dataclass(frozen=True)
@@ -18,3 +23,34 @@ class Step:
     peer_seconds: Optional[float]
     """None where the wait for other instances cannot be told from the backward pass."""
     latencies: Tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """Consecutive steps of one rank, of a config or of a script."""
+
+    host: str
+    steps: Sequence[Step]
+    counts: Counts = field(default_factory=dict)
+    """Named metrics that add up over steps and over ranks, such as tokens."""
+    peak_memory_bytes: int = 0
+    phases: Counts = field(default_factory=dict)
+    """The seconds in each phase, where phases were timed."""
+    validation_seconds: Optional[float] = None
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(step.seconds for step in self.steps)
+
+
+def total_phases(parts: Iterable[Counts]) -> dict[str, float]:
+    seconds: Counter[str] = Counter()
+    for part in parts:
+        seconds.update(part)
+    return dict(seconds)
+
+
+def mean_phases(seconds: Counts, steps: int) -> dict[str, float]:
+    """In the order of a step, without those that were never seen. An epoch's start counts as loader wait."""
+    merged = total_phases([seconds, {"loader_wait": seconds.get("epoch_start", 0.0)}])
+    return {name: merged[name] / steps for name in PHASES if merged.get(name)}

@@ -81,53 +81,58 @@ class Timing(Part):
     loader_seconds: List[float]
 
 
-class Result(Timing, Record, extra="allow"):
-    """A workload may add fields of its own."""
+class Facts(Part, extra="allow"):
+    """The fields of a result that a job gives about itself. A workload may add fields of its own."""
 
-    kind: str = "train"
-    started: str
     task: str = "train"
     mode: str
     backend: Optional[str]
     loader: str
     data: str
-    path: Optional[str]
+    path: Optional[str] = None
     compute_dtype: Optional[str]
     parameters: Optional[int]
-    micro_batches_per_pass: Optional[int]
+    micro_batches_per_pass: Optional[int] = None
     optimizer: Optional[OptimizerUse] = None
     plan: Plan
-    compile_seconds: Optional[float]
-    first_batch_seconds: Optional[float]
+    compile_seconds: Optional[float] = None
+    first_batch_seconds: Optional[float] = None
     """For a script, both are part of the warm-up."""
-    warmup_seconds: float
-    peak_memory_bytes: int
     peak_device_memory_bytes: Optional[int]
     audio_seconds_per_sec: Optional[float] = None
     real_time_factor: Optional[float] = None
-    tokens_per_sec: Optional[float] = None
-    padded_tokens_per_sec: Optional[float] = None
+    speech: Optional[Speech] = None
     flops_per_sample: Optional[int] = None
-    tflops: Optional[float]
-    matmul_tflops: Optional[float]
+    matmul_tflops: Optional[float] = None
     matmul_peak_library: Optional[str] = None
     """The library that reached `matmul_tflops`. None in older results, whose peak is that of `torch.mm`."""
     matmul_library: Optional[str] = None
     """The library that ran the model's large matrix products."""
     tf32: Optional[Dict[str, bool]] = None
     """On a GPU that has TF32, whether FLOAT32 `matmul` and `convolution` may use it."""
-    speech: Optional[Speech] = None
+    notes: List[str]
+    no_effect: List[str] = Field(default_factory=list)
+    environment: Environment
+    config: Dict[str, Any]
+
+
+class Result(Facts, Timing, Record, extra="allow"):
+    """A metric may add fields of its own."""
+
+    kind: str = "train"
+    started: str
+    warmup_seconds: float
+    steps_before: Optional[int] = None
+    """The steps that came before the measured ones."""
+    peak_memory_bytes: int
+    tokens_per_sec: Optional[float] = None
+    padded_tokens_per_sec: Optional[float] = None
+    tflops: Optional[float] = None
     phases: Optional[Dict[str, float]] = None
     """The mean seconds of a step in each phase."""
     validation_seconds: Optional[float] = None
     """A script's validation passes between the measured steps, which `seconds` leaves out."""
     profile: List[ProfileRow] = Field(default_factory=list)
-    steps_before: Optional[int] = None
-    """The steps that came before the measured ones."""
-    notes: List[str]
-    no_effect: List[str]
-    environment: Environment
-    config: Dict[str, Any]
 
     def with_notes(self, *notes: str) -> Result:
         return self.model_copy(update={"notes": [*self.notes, *notes]})

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Sequence
 
 import numpy as np
 
-from ipubench.errors import RunError
-from ipubench.results.rank import Step
+from ipubench.results.rank import RankRecord
 from ipubench.results.result import Instance, Timing
 from ipubench.results.statistics import latency_percentiles, rate_interval
 
@@ -18,27 +16,19 @@ _STRAGGLER_RATIO = 1.2
 """An instance is a straggler when its own work takes this many times as long as the others'."""
 
 
-@dataclass(frozen=True)
-class Window:
-    """One instance's measured steps."""
-
-    host: str
-    steps: Sequence[Step]
-
-
-def timing(windows: Sequence[Window]) -> Timing:
+def timing(ranks: Sequence[RankRecord]) -> Timing:
     """The rate is all instances' samples over the slowest instance's time."""
-    instances = [_instance(index, window) for index, window in enumerate(windows)]
+    instances = [_instance(index, rank) for index, rank in enumerate(ranks)]
     slowest = max(instances, key=lambda instance: instance.seconds)
-    steps = windows[slowest.index].steps
+    steps = ranks[slowest.index].steps
     step_seconds = [step.seconds for step in steps]
     samples = sum(instance.samples for instance in instances)
     rate = samples / slowest.seconds
-    together = zip(*(window.steps for window in windows))
+    together = zip(*(rank.steps for rank in ranks))
     losses = ([step.loss for step in across if step.loss is not None] for across in together)
     # The all-reduce keeps instances in lockstep, so the one that waits longest for data sets the job's wait.
     most_waiting = max(instances, key=lambda instance: instance.loader_wait_seconds)
-    latencies = [latency for window in windows for step in window.steps for latency in step.latencies]
+    latencies = [latency for rank in ranks for step in rank.steps for latency in step.latencies]
     return Timing(
         samples=samples,
         seconds=slowest.seconds,
@@ -53,37 +43,21 @@ def timing(windows: Sequence[Window]) -> Timing:
         straggler=_straggler(instances),
         losses=[fmean(across) for across in losses if across],
         step_seconds=step_seconds,
-        loader_seconds=[step.loader_seconds for step in windows[most_waiting.index].steps],
+        loader_seconds=[step.loader_seconds for step in ranks[most_waiting.index].steps],
     )
 
 
-def check_loss(step: Step) -> None:
-    if step.loss is not None and not math.isfinite(step.loss):
-        raise RunError(
-            f"invalid run: the loss became {step.loss}; lower optimizer.lr or optimizer.loss_scaling, "
-            "or look for samples that the model cannot score"
-        )
-
-
-def check_updates(steps: Sequence[Step]) -> None:
-    skipped = sum(step.skipped for step in steps)
-    if skipped and not any(step.applied for step in steps):
-        raise RunError(
-            f"invalid run: all {skipped} weight updates overflowed and were skipped; lower optimizer.loss_scaling"
-        )
-
-
-def _instance(index: int, window: Window) -> Instance:
-    samples = sum(step.samples for step in window.steps)
-    seconds = math.fsum(step.seconds for step in window.steps)
-    waits = [step.peer_seconds for step in window.steps]
+def _instance(index: int, rank: RankRecord) -> Instance:
+    samples = sum(step.samples for step in rank.steps)
+    seconds = rank.seconds
+    waits = [step.peer_seconds for step in rank.steps]
     return Instance(
         index=index,
-        host=window.host,
+        host=rank.host,
         samples=samples,
         seconds=seconds,
         samples_per_sec=samples / seconds,
-        loader_wait_seconds=math.fsum(step.loader_seconds for step in window.steps),
+        loader_wait_seconds=math.fsum(step.loader_seconds for step in rank.steps),
         peer_wait_seconds=None if None in waits else math.fsum(filter(None, waits)),
     )
 

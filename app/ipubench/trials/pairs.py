@@ -13,7 +13,8 @@ from dataclasses import replace
 from statistics import median
 from typing import Callable, Protocol, Sequence
 
-from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialInfo, TrialSpec
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialInfo
 from ipubench.trials.coverage import steps_to_cover
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
@@ -39,14 +40,12 @@ class FreshPairs:
     def __init__(
         self,
         runner: TrialRunner,
-        specs: tuple[TrialSpec, TrialSpec],
+        jobs: tuple[Job, Job],
         deadline: float,
         check: Callable[[], None] = lambda: None,
     ) -> None:
         """`check` is called when a pair's processes are warm, and again when they have been measured."""
-        self.specs = specs
-        self.known = (TrialInfo(), TrialInfo())
-        """What to assume of a side that is too old to give the length of its run."""
+        self.jobs = jobs
         self._runner, self._deadline, self._check = runner, deadline, check
         self._budget = deadline - time.monotonic()
         self._short_seconds = _SHORT_SECONDS[0]
@@ -54,8 +53,8 @@ class FreshPairs:
         self._step_seconds = 0.0
         """The wall time in which both sides take one step."""
         self._affordable_steps = 0.0
-        self._script_steps: int | None = None
-        """The steps that a script was found to take before it ends."""
+        self._steps_to_end: int | None = None
+        """The steps that the job was found to take before it ends."""
         self._counts: Counter[bool] = Counter()
         self._spent = {False: 0.0, True: 0.0}
         self._latest = {False: 0.0, True: 0.0}
@@ -79,7 +78,7 @@ class FreshPairs:
 
     def _pair(self, long: bool, base_first: bool) -> Pair:
         order, start = 1 if base_first else -1, time.monotonic()
-        with self._runner.open(self.specs[::order], self._deadline) as opened:
+        with self._runner.open(self.jobs[::order], self._deadline) as opened:
             base, other = opened[::order]
             self._check()
             if self._runner.whole_runs:
@@ -111,7 +110,7 @@ class FreshPairs:
         except JobEnded as ended:
             if not taken:
                 raise ended.error from None
-            self._script_steps = min(sum(turn.steps for turn in turns) for turns in zip(*taken))
+            self._steps_to_end = min(sum(turn.steps for turn in turns) for turns in zip(*taken))
             long = True
         if not self._turn_steps:
             self._choose_turn_steps(taken, max(base.stride, other.stride))
@@ -137,14 +136,8 @@ class FreshPairs:
         return first * repeats, second * repeats
 
     def _infos(self, base: Trial, other: Trial) -> tuple[TrialInfo, TrialInfo]:
-        if self.specs[0].script:
-            first, second = (
-                replace(trial.info, run_steps=self._script_steps or trial.info.run_steps)
-                for trial in (base, other)
-            )
-        else:
-            first, second = (
-                trial.info if trial.info.run_steps else replace(known, config=trial.info.config)
-                for trial, known in zip((base, other), self.known)
-            )
+        first, second = (
+            replace(trial.info, run_steps=self._steps_to_end or trial.info.run_steps)
+            for trial in (base, other)
+        )
         return first, second

@@ -11,9 +11,10 @@ import time
 import pytest
 
 from ipubench.errors import InputError, RunError
-from ipubench.jobs.config.whole_runs import WholeRuns
-from ipubench.jobs.trial import TrialInfo, TrialSpec
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.trial import TrialInfo
 from ipubench.trials.runner import TrialRunner
+from ipubench.trials.whole_runs import WholeRuns
 from tests.support import ROOT
 
 FROZEN_SERVER = """
@@ -82,8 +83,8 @@ def old(tmp_path):
     main = "import sys; print('ipubench: no such key', file=sys.stderr); sys.exit(2)"
     for name, text in {"__init__.py": "", "trial.py": FROZEN_SERVER, "__main__.py": main}.items():
         (tmp_path / "old/ipubench" / name).write_text(text)
-    return lambda **overrides: TrialSpec(
-        "base", tmp_path / "bench.yaml", overrides, imports=[tmp_path / "old"]
+    return lambda **overrides: ConfigJob(
+        "base", file=tmp_path / "bench.yaml", overrides=overrides, imports=[tmp_path / "old"]
     )
 
 
@@ -106,7 +107,9 @@ def test_todays_gate_drives_a_first_release_trial(old):
 def test_a_whole_run_reports_its_error_as_data_and_an_old_one_by_its_log(old, tiny):
     deadline = time.monotonic() + 200
     with pytest.raises(InputError) as new:
-        WholeRuns(TrialSpec("base", tiny, {"optimizer.lr": "ipubench: fast"})).turn(1, deadline)
+        WholeRuns(ConfigJob("base", file=tiny, overrides={"optimizer.lr": "ipubench: fast"})).turn(
+            1, deadline
+        )
     assert new.value.reason.startswith("command line: optimizer.lr")
     with pytest.raises(InputError, match="status 2\nipubench: no such key"):
         WholeRuns(old()).turn(1, deadline)

@@ -14,10 +14,10 @@ from ipubench.analysis.bisect.search import Finding, Search, TimeIsUp, until_con
 from ipubench.analysis.gate import revisions
 from ipubench.analysis.gate.run import GateOptions, gate_revisions
 from ipubench.analysis.records import Bisection, BisectState, BisectStep, Comparison
-from ipubench.config import config_files
 from ipubench.errors import InputError, RunError
 from ipubench.host.machine import cpu_name
-from ipubench.jobs.trial import TrialError, TrialSpec
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import TrialError
 from ipubench.results.files import write_whole
 from ipubench.results.formatting import counted
 from ipubench.results.records import read_record
@@ -28,11 +28,11 @@ _LEAST_GATE_SECONDS = 90
 _MOST_LABELS = 100
 
 
-def bisect(specs: tuple[TrialSpec, TrialSpec], good: str, bad: str, options: GateOptions) -> Bisection:
+def bisect(jobs: tuple[Job, Job], good: str, bad: str, options: GateOptions) -> Bisection:
     repository = revisions.repository()
     good, bad = revisions.commit(repository, good), revisions.commit(repository, bad)
     commits = CommitRange(repository, good, bad)
-    gates = _SavedGates(repository, specs, options, _state_file(specs[0], good, bad, options))
+    gates = _SavedGates(repository, jobs, options, _state_file(jobs[0], good, bad, options))
     try:
         gates.must_run = True
         overall = until_conclusive(gates, good, bad, options.threshold)[-1]
@@ -63,12 +63,10 @@ def bisect(specs: tuple[TrialSpec, TrialSpec], good: str, bad: str, options: Gat
 class _SavedGates:
     """The search is a function of the verdicts, so it resumes by being given the saved ones again."""
 
-    def __init__(
-        self, repository: Path, specs: tuple[TrialSpec, TrialSpec], options: GateOptions, path: Path
-    ) -> None:
+    def __init__(self, repository: Path, jobs: tuple[Job, Job], options: GateOptions, path: Path) -> None:
         self.steps: list[BisectStep] = []
         self.must_run = self.is_out_of_time = False
-        self._repository, self._specs, self._options, self._path = repository, specs, options, path
+        self._repository, self._specs, self._options, self._path = repository, jobs, options, path
         self._gate_seconds = max(
             (options.deadline - time.monotonic()) / _GATES_IN_BUDGET, _LEAST_GATE_SECONDS
         )
@@ -122,10 +120,11 @@ class _SavedGates:
             return step.model_copy(update={"error": f"{error.name}: {cause}"})
 
 
-def _state_file(spec: TrialSpec, good: str, bad: str, options: GateOptions) -> Path:
+def _state_file(job: Job, good: str, bad: str, options: GateOptions) -> Path:
     """In the user's cache folder, because the working tree is never written to."""
 
-    files = [file.read_bytes() for file in config_files(spec.config)] if spec.config else []
-    search = good, bad, options.threshold, spec, files, cpu_name()
+    share, description = job.identity()
+    files = [file.read_bytes() for file in job.input_files()]
+    search = f"({good!a}, {bad!a}, {options.threshold}, {share!a}, {description}, {files!a}, {cpu_name()!a})"
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "ipubench", f"bisect-{hashlib.sha256(ascii(search).encode()).hexdigest()[:16]}.json")
+    return Path(cache, "ipubench", f"bisect-{hashlib.sha256(search.encode()).hexdigest()[:16]}.json")

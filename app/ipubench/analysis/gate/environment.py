@@ -12,8 +12,8 @@ from typing import Iterator, Mapping, Sequence
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ipubench.analysis.gate.checkout import Checkout
 from ipubench.errors import InputError
+from ipubench.host.checkout import Checkout
 
 _PROBE = "import json, platform, sys; print(); print(json.dumps([platform.python_version(), sys.path[1:]]))"
 _PROBE_SECONDS = 60

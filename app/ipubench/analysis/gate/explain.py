@@ -9,7 +9,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Iterator, Sequence
 
@@ -17,8 +17,8 @@ import numpy as np
 
 from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import ExplanationRow
-from ipubench.jobs.trial import JobEnded, OutOfTime, TrialError, TrialSpec, total
-from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import JobEnded, OutOfTime, TrialError, total
 from ipubench.probe.costs import Cost, largest
 from ipubench.results.formatting import counted
 from ipubench.trials.runner import TrialRunner
@@ -44,7 +44,7 @@ class Explanation:
     notes: Sequence[str] = ()
 
 
-def explain(runner: TrialRunner, specs: Sequence[TrialSpec], found: Evidence, deadline: float) -> Explanation:
+def explain(runner: TrialRunner, jobs: Sequence[Job], found: Evidence, deadline: float) -> Explanation:
     assert found.estimate
     long = [pair for pair in found.pairs if pair.is_long]
     base = total([pair.base for pair in long or found.pairs])
@@ -57,7 +57,7 @@ def explain(runner: TrialRunner, specs: Sequence[TrialSpec], found: Evidence, de
     changes: dict[Any, tuple[Cost, Cost]] = {}
     notes = []
 
-    def profile(name: str, sides: Sequence[TrialSpec]) -> None:
+    def profile(name: str, sides: Sequence[Job]) -> None:
         steps = max(
             math.ceil(_SECONDS[name] / (step_seconds + slowdown)), _BLOCKS, covered * (name != "operators")
         )
@@ -79,13 +79,13 @@ def explain(runner: TrialRunner, specs: Sequence[TrialSpec], found: Evidence, de
             notes=["A job that is measured in whole runs is not profiled; `train --profile` does that."]
         )
     try:
-        profile("phases", specs)
+        profile("phases", jobs)
         waits_longer = any(after.name in ("loader_wait", "epoch_start") for _, after in changes.values())
-        profile("functions", specs)
-        profile("operators", specs)
+        profile("functions", jobs)
+        profile("operators", jobs)
         if workers and (waits_longer or not any(key[0] != "phase" for key in changes)):
             known = set(changes)
-            profile("functions", [_loading_in_process(spec) for spec in specs])
+            profile("functions", [job.loading_in_process() for job in jobs])
             if set(changes) - known:
                 notes.append(
                     f"The loader's functions were timed in one process. The job runs them in the background, in "
@@ -124,19 +124,11 @@ def _size_of_change(both: tuple[Cost, Cost]) -> float:
     return abs(both[1].seconds - both[0].seconds)
 
 
-def _loading_in_process(spec: TrialSpec) -> TrialSpec:
-    if spec.script:
-        return replace(spec, script=replace(spec.script, loads_in_process=True))
-    return replace(spec, overrides={**spec.overrides, **LOADER_ALONE_IN_PROCESS})
-
-
-def _take(
-    runner: TrialRunner, specs: Sequence[TrialSpec], name: str, steps: int, deadline: float
-) -> list[Round]:
+def _take(runner: TrialRunner, jobs: Sequence[Job], name: str, steps: int, deadline: float) -> list[Round]:
     if time.monotonic() > deadline:
-        raise OutOfTime(specs[0].name, 0.0)
+        raise OutOfTime(jobs[0].name, 0.0)
     taken = []
-    with runner.open(specs, deadline) as (base, candidate), contextlib.suppress(JobEnded):
+    with runner.open(jobs, deadline) as (base, candidate), contextlib.suppress(JobEnded):
         stride = max(base.stride, candidate.stride) if name == "phases" else 1
         turn = stride * math.ceil(steps / (stride * _BLOCKS * (1 if name == "operators" else 4)))
         steps = max(steps, _FEWEST_ROUNDS * turn)

@@ -67,7 +67,7 @@ class OriginCheck:
 
     def _is_built_for_its_side(self, side: GateSide, path: Path) -> bool:
         """Whether it is a compiled module of an environment that only this side uses."""
-        own_environment = len({one.spec.python for one in self._sides}) > 1
+        own_environment = len({one.job.python for one in self._sides}) > 1
         return own_environment and path.suffix == ".so" and _is_installed(path)
 
     def _belongs_to_project(self, side: GateSide, path: Path) -> bool:
@@ -103,7 +103,7 @@ class OriginCheck:
                 else "install the package from this repository, as with `pip install -e .`"
             )
             raise InputError(
-                f"the revisions differ in {_some(touched)}, but the {side.spec.name} imports {path}, which the "
+                f"the revisions differ in {_some(touched)}, but the {side.job.name} imports {path}, which the "
                 f"gate cannot swap, so both sides would run the same code; {fix}"
             )
 
@@ -111,8 +111,11 @@ class OriginCheck:
 def _real_path(side: GateSide, path: Path) -> Path:
     """The file that a side's processes saw at this path."""
     for seen in (path, Path(os.path.realpath(path))):
-        if side.root in seen.parents and seen.relative_to(side.root) in side.checkout.files:
-            return Path(os.path.realpath(side.checkout.root / seen.relative_to(side.root)))
+        if (
+            side.checkout.seen_at in seen.parents
+            and seen.relative_to(side.checkout.seen_at) in side.checkout.files
+        ):
+            return Path(os.path.realpath(side.checkout.root / seen.relative_to(side.checkout.seen_at)))
     return seen
 
 

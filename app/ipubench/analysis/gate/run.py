@@ -10,19 +10,19 @@ from typing import Callable
 from ipubench.analysis.comparison import of_evidence, pair_line
 from ipubench.analysis.evidence import until_clear
 from ipubench.analysis.gate import revisions
-from ipubench.analysis.gate.checkout import changed_files, check_out
 from ipubench.analysis.gate.environment import inspect_environment, package_differences
 from ipubench.analysis.gate.explain import Explanation, explain
 from ipubench.analysis.gate.origins import OriginCheck
 from ipubench.analysis.gate.pass_size import pin_pass_size
-from ipubench.analysis.gate.script_side import sharing_hint
 from ipubench.analysis.gate.sides import prepare_side
 from ipubench.analysis.memory_and_loss import Limits, with_memory_and_loss
 from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.errors import InputError, RunError
+from ipubench.host.checkout import changed_files
 from ipubench.host.scratch import scratch_folder
 from ipubench.jobs.config import planted
-from ipubench.jobs.trial import OutOfTime, TrialError, TrialSpec
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import OutOfTime, TrialError
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 
@@ -39,24 +39,20 @@ class GateOptions:
 
 
 def gate_revisions(
-    specs: tuple[TrialSpec, TrialSpec], base: str | None, candidate: str | None, options: GateOptions
+    jobs: tuple[Job, Job], base: str | None, candidate: str | None, options: GateOptions
 ) -> Comparison:
     """A candidate of None is the working tree, and a base of None is the same code as the candidate."""
     original = revisions.repository()
     chosen = revisions.resolve(original, base, candidate)
     commits = chosen.base, chosen.candidate
-    environments = {
-        python: inspect_environment(python, original) for python in {spec.python for spec in specs}
-    }
-    script = specs[0].script
-    is_overlaid = bool(script and script.files and script.files.uses_overlay)
+    environments = {python: inspect_environment(python, original) for python in {job.python for job in jobs}}
     with scratch_folder("gate") as folder:
         # The names have one length, since even the size of a process's environment can shift its speed.
-        checkouts = [
-            check_out(original, commit, folder / name, not script, not is_overlaid)
-            for commit, name in zip(commits, "ab")
+        sides = [
+            prepare_side(*job.in_revision(original, commit, folder / name), environments[job.python])
+            for job, commit, name in zip(jobs, commits, "ab")
         ]
-        sides = [prepare_side(spec, one, environments[spec.python]) for spec, one in zip(specs, checkouts)]
+        checkouts = [side.checkout for side in sides]
         origins = OriginCheck(sides, changed_files(*checkouts))
 
         def in_repository(text: str) -> str:
@@ -66,13 +62,11 @@ def gate_revisions(
 
         labels = revisions.label(original, chosen.base), revisions.label(original, chosen.candidate)
         try:
-            found = gate((sides[0].spec, sides[1].spec), labels, options, origins.check, in_repository)
+            found = gate((sides[0].job, sides[1].job), labels, options, origins.check, in_repository)
         except TrialError as error:
-            failed = checkouts[error.name == specs[1].name]
+            failed = sides[error.name == jobs[1].name]
             hint = (
-                sharing_hint(error.reason, script.command, failed)
-                if script and not is_overlaid and isinstance(error, RunError)
-                else ""
+                failed.job.failure_hint(error.reason, failed.checkout) if isinstance(error, RunError) else ""
             )
             raise type(error)(error.name, in_repository(error.reason) + hint) from error
         except (InputError, RunError) as error:
@@ -80,29 +74,28 @@ def gate_revisions(
             raise kind(in_repository(str(error))) from error
     return found.model_copy(
         update={
-            "packages": package_differences(*(environments[spec.python] for spec in specs)),
+            "packages": package_differences(*(environments[job.python] for job in jobs)),
             "notes": [*chosen.notes, *(origins.notes() if found.coverage else ()), *found.notes],
         }
     )
 
 
 def gate(
-    specs: tuple[TrialSpec, TrialSpec],
+    jobs: tuple[Job, Job],
     labels: tuple[str, str],
     options: GateOptions,
     check: Callable[[], None] = lambda: None,
     shorten: Callable[[str], str] = str,
 ) -> Comparison:
     """`check` may refuse a pair's processes. `shorten` takes the checkouts' folders out of a path."""
-    with contextlib.closing(TrialRunner(specs)) as runner:
-        source = FreshPairs(runner, specs, options.deadline, check)
+    with contextlib.closing(TrialRunner(jobs)) as runner:
+        source = FreshPairs(runner, jobs, options.deadline, check)
         first = source.measure(long=False)
         earlier = [first] if first else []
         sizes: list[int | None] = []
-        if first and specs[0].config:
+        if first:
             with contextlib.suppress(OutOfTime):
-                agreed = pin_pass_size(specs, first.infos, options.deadline)
-                source.specs, source.known, sizes = agreed.specs, agreed.infos, agreed.sizes
+                source.jobs, sizes = pin_pass_size(jobs, first.infos, options.deadline)
                 if sizes != [info.micro_batches_per_pass for info in first.infos]:
                     earlier = []
         found = until_clear(
@@ -111,13 +104,12 @@ def gate(
         why = Explanation()
         if options.explain and found.verdict == "regression":
             options.log("this is a regression; profiling both sides to find its cause")
-            why = explain(runner, source.specs, found, options.deadline)
+            why = explain(runner, source.jobs, found, options.deadline)
     notes = [*why.notes]
     if any(side.validates for pair in found.pairs for side in pair.observed):
         notes.append("The script's validation passes are left out of both rates.")
     if found.verdict == "inconclusive" and len(found.pairs) < _FEW_PAIRS:
-        length = "--steps" if specs[0].script else "benchmark.steps"
-        shorter = f"lower {length}" if runner.whole_runs else "make the job's steps shorter"
+        shorter = f"lower {jobs[0].steps_setting}" if runner.whole_runs else "make the job's steps shorter"
         notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
     elif found.verdict == "inconclusive":
         notes.append(
@@ -137,15 +129,15 @@ def gate(
     return with_memory_and_loss(compared, base, candidate, options.limits)
 
 
-def self_test(spec: TrialSpec, options: GateOptions) -> SelfTest:
+def self_test(job: Job, options: GateOptions) -> SelfTest:
     """The planted slowdown is twice the threshold, which a gate should nearly always catch."""
     slowdown = min(2 * options.threshold, (100 + options.threshold) / 2)
     first_half = replace(options, deadline=(time.monotonic() + options.deadline) / 2)
     options.log("the same code on both sides")
-    unchanged = gate((spec, spec), ("this code", "this code"), first_half)
+    unchanged = gate((job, job), ("this code", "this code"), first_half)
     options.log(f"a planted slowdown of {slowdown:g}%")
-    slowed = replace(spec, variables={**spec.variables, planted.VARIABLE: str(slowdown / 100)})
-    caught = gate((spec, slowed), ("this code", f"this code, slowed by {slowdown:g}%"), options)
+    slowed = replace(job, variables={**job.variables, planted.VARIABLE: str(slowdown / 100)})
+    caught = gate((job, slowed), ("this code", f"this code, slowed by {slowdown:g}%"), options)
     can_gate = unchanged.verdict == "pass" and caught.verdict == "regression"
     return SelfTest(
         verdict="pass" if can_gate else "inconclusive",

@@ -12,7 +12,8 @@ from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.latency import measure_latency
 from ipubench.analysis.tune.search import INSTANCES, Settings
 from ipubench.errors import InputError
-from ipubench.jobs.trial import OutOfTime, Trial, TrialError, TrialSpec, Turn, total
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.trial import OutOfTime, Trial, TrialError, Turn, total
 from ipubench.trials.coverage import is_covered, steps_to_cover, with_untimed_stalls
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, Round, rounds, steps_for
@@ -34,11 +35,9 @@ class _Rating:
     is_dropped: bool = False
 
 
-def with_settings(spec: TrialSpec, settings: Mapping[str, Any]) -> TrialSpec:
+def with_settings(job: ConfigJob, settings: Mapping[str, Any]) -> ConfigJob:
     keys = {key: value for key, value in settings.items() if key != INSTANCES}
-    return replace(
-        spec, overrides={**spec.overrides, **keys}, instances=settings.get(INSTANCES, spec.instances)
-    )
+    return replace(job.with_settings(keys), instances=settings.get(INSTANCES, job.instances))
 
 
 class Baseline:
@@ -46,14 +45,14 @@ class Baseline:
 
     def __init__(
         self,
-        spec: TrialSpec,
+        job: ConfigJob,
         runner: TrialRunner,
         tie: float,
         trial_seconds: float,
         deadline: float,
         max_latency: float | None = None,
     ) -> None:
-        self._spec, self._runner, self._tie = spec, runner, tie
+        self._spec, self._runner, self._tie = job, runner, tie
         self._trial_seconds, self._deadline = trial_seconds, deadline
         self._max_latency = max_latency
         self._best: TrialRow | None = None

@@ -20,7 +20,8 @@ from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
-from ipubench.jobs.trial import OutOfTime, TrialSpec
+from ipubench.jobs.config.job import ConfigJob
+from ipubench.jobs.trial import OutOfTime
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 
@@ -30,7 +31,7 @@ _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
 
 @dataclass(frozen=True)
 class Request:
-    spec: TrialSpec
+    job: ConfigJob
     config: Config
     vary: Mapping[str, Sequence[Any]]
     threshold: float
@@ -50,24 +51,24 @@ def tune(request: Request) -> Tuning:
     steps = None if benchmark.steps else _WHOLE_RUN_STEPS
     if not benchmark.trains:
         steps = max(benchmark.steps or 0, P99_BATCHES)
-    spec = replace(request.spec, whole_run_steps=steps)
+    job = replace(request.job, whole_run_steps=steps)
     limits = _tie(request.threshold), request.trial_seconds, request.max_latency
-    described = request.config.to_dict(), request.vary, spec.instances, spec.launcher, cpu_name(), limits
+    described = request.config.to_dict(), request.vary, job.instances, job.launcher, cpu_name(), limits
     saved = SavedSearch(request.state, repr(described))
-    counts = request.vary.get(INSTANCES, [spec.instances])
-    with contextlib.closing(TrialRunner([replace(spec, instances=max(counts))])) as runner:
-        return _tune(request, spec, runner, saved)
+    counts = request.vary.get(INSTANCES, [job.instances])
+    with contextlib.closing(TrialRunner([replace(job, instances=max(counts))])) as runner:
+        return _tune(request, job, runner, saved)
 
 
-def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSearch) -> Tuning:
+def _tune(request: Request, job: ConfigJob, runner: TrialRunner, saved: SavedSearch) -> Tuning:
     search = Search(
         request.config,
-        spec.instances,
-        cores_per_rank(spec.instances),
+        job.instances,
+        cores_per_rank(job.instances),
         _tie(request.threshold),
         request.max_latency,
     )
-    finished = _search(request, spec, runner, search, saved)
+    finished = _search(request, job, runner, search, saved)
     start = search.rows[:1]
     if not any(row.samples_per_sec for row in search.rows):
         request.state.unlink(missing_ok=True)
@@ -79,13 +80,13 @@ def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSe
     notes = list(saved.notes)
     if not finished:
         notes.append("Time ran out before the search ended; run the same command again to resume it.")
-    if runner.whole_runs and spec.whole_run_steps:
+    if runner.whole_runs and job.whole_run_steps:
         notes.append(
-            f"Each trial was a run of {spec.whole_run_steps} steps, so a cost that comes less often would go "
+            f"Each trial was a run of {job.whole_run_steps} steps, so a cost that comes less often would go "
             "unnoticed; set benchmark.steps to cover more."
         )
     outcome: TuneOutcome = "unchanged"
-    pick = _pick_with_checked_latency(request, spec, runner, search)
+    pick = _pick_with_checked_latency(request, job, runner, search)
     confirmation, changes = None, pick.settings if pick else {}
     if not pick:
         outcome = "over_latency"
@@ -96,7 +97,7 @@ def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSe
         notes.append("The starting config gave no result, so there is nothing to compare the pick with.")
     elif changes:
         outcome, confirmation = _confirm(
-            request, spec, runner, changes, search.cost(changes) < search.cost({})
+            request, job, runner, changes, search.cost(changes) < search.cost({})
         )
         notes += confirmation.notes
         changes = changes if outcome in ("faster", "cheaper") else {}
@@ -119,10 +120,10 @@ def _tune(request: Request, spec: TrialSpec, runner: TrialRunner, saved: SavedSe
 
 
 def _pick_with_checked_latency(
-    request: Request, spec: TrialSpec, runner: TrialRunner, search: Search
+    request: Request, job: ConfigJob, runner: TrialRunner, search: Search
 ) -> TrialRow | None:
     """The best of many settings may have met the limit by luck, so its p99 must do so again in a fresh process."""
-    baseline = Baseline(spec, runner, 0, request.trial_seconds, request.deadline, request.max_latency)
+    baseline = Baseline(job, runner, 0, request.trial_seconds, request.deadline, request.max_latency)
     with contextlib.closing(baseline), contextlib.suppress(OutOfTime):
         while request.max_latency and (pick := search.pick()):
             request.log("checking the pick's latency again")
@@ -140,12 +141,12 @@ def _tie(threshold: float) -> float:
 
 
 def _search(
-    request: Request, spec: TrialSpec, runner: TrialRunner, search: Search, saved: SavedSearch
+    request: Request, job: ConfigJob, runner: TrialRunner, search: Search, saved: SavedSearch
 ) -> bool:
     """Returns whether the search ended in time."""
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
     baseline = Baseline(
-        spec,
+        job,
         runner,
         _tie(request.threshold),
         request.trial_seconds,
@@ -184,14 +185,14 @@ def _search(
 
 
 def _confirm(
-    request: Request, spec: TrialSpec, runner: TrialRunner, changes: Settings, is_cheaper: bool
+    request: Request, job: ConfigJob, runner: TrialRunner, changes: Settings, is_cheaper: bool
 ) -> tuple[TuneOutcome, Comparison]:
     """Measure the pick again in fresh processes, since the best of many noisy rates is biased upwards."""
     request.log("confirming the pick against the starting config")
     deadline = request.deadline
     if not runner.whole_runs:
         deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
-    source = FreshPairs(runner, (spec, with_settings(spec, changes)), deadline)
+    source = FreshPairs(runner, (job, with_settings(job, changes)), deadline)
     notes = []
     try:
         found = until_clear(

@@ -9,15 +9,14 @@ from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.latency import is_far_over, meets
 from ipubench.backends.registry import backend_named, loader_name
 from ipubench.config import Config
+from ipubench.jobs.config.advice import MOST_WORKERS, PERSISTENT, WORKERS
 
 Settings = Dict[str, Any]
 
 INSTANCES = "instances"
-WORKERS = "train_iterator.num_workers"
 MODE = "train_iterator.worker_mode"
 BUFFER = "train_iterator.async_options.buffer_size"
 ASYNC = "train_iterator.async_mode"
-PERSISTENT = "train_iterator.persistent_workers"
 THREADS = "benchmark.threads"
 BATCH = "train_iterator.batch_size"
 ACCUMULATION = "ipu_options.gradient_accumulation"
@@ -26,7 +25,6 @@ MATMUL = "benchmark.matmul"
 COMPILE = "benchmark.compile"
 SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 
-MOST_WORKERS = 64
 _LARGEST_BATCH = 2**16
 _SOME_WAIT = 0.02
 

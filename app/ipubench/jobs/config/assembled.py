@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import torch
 
 from ipubench.backends.batches import StepBatch
 from ipubench.backends.protocol import Backend, Executor
 from ipubench.config import Config
+from ipubench.errors import RunError
 from ipubench.jobs.config.feed import Feed
 from ipubench.jobs.config.loop import Device, timed_steps
 from ipubench.launch.group import Group
@@ -17,12 +18,12 @@ from ipubench.planning.model_info import ModelInfo
 from ipubench.planning.plan import Plan
 from ipubench.planning.prefetch import prefetch
 from ipubench.results.rank import Step
-from ipubench.results.window import check_loss
+from ipubench.results.validity import why_invalid
 from ipubench.workloads.registry import Selection
 
 
 @dataclass(frozen=True)
-class Job:
+class AssembledJob:
     config: Config
     plan: Plan
     group: Group
@@ -55,5 +56,12 @@ class Job:
 
     def steps(self, batches: Iterator[StepBatch] | None = None) -> Iterator[Step]:
         for step in timed_steps(batches or self.batches, self.device, lambda batch: batch.samples):
-            check_loss(step)
+            self.check_valid([step], fewest_updates=2)
             yield step
+
+    def check_valid(self, steps: Sequence[Step], fewest_updates: int = 1) -> None:
+        if problem := why_invalid(steps, fewest_updates):
+            raise RunError(
+                f"{problem}; lower optimizer.lr or optimizer.loss_scaling, or look for samples that the model "
+                "cannot score"
+            )

@@ -23,7 +23,7 @@ from ipubench.errors import InputError, RunError
 from ipubench.host.allocator import keeping_freed_memory
 from ipubench.jobs.config import planted
 from ipubench.jobs.config.arguments import argument_adapter
-from ipubench.jobs.config.assembled import Job
+from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.feed import open_feed
 from ipubench.jobs.config.observer import Observer
 from ipubench.jobs.config.preflight import Preflight, preflight, reported, under_launcher
@@ -36,7 +36,7 @@ from ipubench.workloads.registry import Selection, select
 
 
 @contextlib.contextmanager
-def assemble(config: Config, observer: Observer, profile: bool = False) -> Iterator[Job]:
+def assemble(config: Config, observer: Observer, profile: bool = False) -> Iterator[AssembledJob]:
     """Whatever fails, here or in the caller's block, is raised as an InputError or a RunError."""
     rank = find_rank()
     config, notes = under_launcher(config, rank)
@@ -79,7 +79,7 @@ def make_setup(
 
 def _build(
     run: Preflight, notes: list[str], group: Group, observer: Observer, stack: contextlib.ExitStack
-) -> Job:
+) -> AssembledJob:
     config, backend, rank = run.config, run.backend, group.rank
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(_threads(config.benchmark.threads, group))
@@ -119,7 +119,7 @@ def _build(
         batches = itertools.repeat(executor.make_resident(next(batches)))
         loading.close()
     device, batches = planted.if_asked(executor or NoDevice(), batches)
-    return Job(
+    return AssembledJob(
         config=config,
         plan=plan,
         group=group,

@@ -6,11 +6,13 @@ import contextlib
 import json
 import multiprocessing
 import signal
+import sys
 import time
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from ipubench.host.machine import peak_memory_bytes
+from ipubench.jobs.config import first_release
 from ipubench.jobs.config.forking import ForkServer
 from ipubench.jobs.config.trial_protocol import PROTOCOL, send
 from ipubench.jobs.process import ProcessGroup
@@ -19,29 +21,54 @@ from ipubench.jobs.trial import (
     Exclusive,
     Observed,
     OutOfTime,
+    Trial,
     TrialInfo,
-    TrialSpec,
     Turn,
     error_from,
 )
 from ipubench.probe.costs import Cost
 
+if TYPE_CHECKING:
+    from ipubench.jobs.config.job import ConfigJob
+
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5
-_WAKE_SECONDS = 0.005
-"""More than it usually takes to wake a process and to read its answer."""
 
 
-class LiveTrial:
+class LiveTrials:
+    """Starts the trials of configs, by forking them from one server where it can."""
+
+    def __init__(self, jobs: Sequence[ConfigJob]) -> None:
+        # A server for each of two environments would give each side an offset that all of its trials share.
+        can_fork = sys.platform == "linux" and len({job.python for job in jobs}) == 1
+        self._fork_server = ForkServer(jobs) if can_fork else None
+
+    def start(
+        self, jobs: Sequence[ConfigJob], deadline: float, adopt: Callable[[Trial], object]
+    ) -> list[LiveTrial]:
+        # They import side by side, but only one at a time takes the device and warms up.
+        trials = [LiveTrial(job) for job in jobs]
+        for trial in trials:
+            adopt(trial)
+            trial.start(self._fork_server, deadline)
+        for trial in trials:
+            trial.warm_up(deadline)
+        return trials
+
+    def close(self) -> None:
+        if self._fork_server:
+            self._fork_server.close()
+
+
+class LiveTrial(Trial):
     """One process that stays warm. Between its turns it is frozen, and so are its workers."""
 
-    def __init__(self, spec: TrialSpec) -> None:
-        self.name, self.info = spec.name, TrialInfo()
-        self.stride, self.step_seconds = 1, 0.0
-        self.longest_answer = 0.0
+    def __init__(self, job: ConfigJob) -> None:
+        super().__init__(job.name)
+        self._job = job
         self._device_memory: int | None = None
         self._losses: list[float] = []
-        self._group = ProcessGroup(spec)
+        self._group = ProcessGroup(job)
         self._connection, self._far_end = multiprocessing.Pipe()
 
     def start(self, fork_server: ForkServer | None, deadline: float) -> None:
@@ -51,14 +78,13 @@ class LiveTrial:
                 self._group.start_python(["-m", "ipubench.trial", str(descriptor)], [descriptor])
 
     def warm_up(self, deadline: float) -> None:
-        spec = self._group.spec
-        ready = self._ask(
-            deadline, protocol=PROTOCOL, config=str(spec.config), overrides=dict(spec.overrides)
-        )
+        job = self._job
+        ready = self._ask(deadline, protocol=PROTOCOL, config=str(job.file), overrides=dict(job.overrides))
         if ready.get("exclusive"):
             raise Exclusive
         self.stride, self.step_seconds = ready["stride"], ready["step_seconds"]
-        self.info = TrialInfo(**{field.name: ready.get(field.name) for field in fields(TrialInfo)})
+        info = TrialInfo(**{field.name: ready.get(field.name) for field in fields(TrialInfo)})
+        self.info = first_release.completed(info, job.known)
 
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         start = time.monotonic()
@@ -66,9 +92,9 @@ class LiveTrial:
         self.step_seconds = answer["seconds"] / steps
         untimed = answer.get("untimed_seconds")
         if untimed is None:
-            # An older trial does not say. If it discards batches, it also takes two untimed steps.
-            untimed = time.monotonic() - start - answer["seconds"]
-            untimed *= untimed > self.step_seconds + _WAKE_SECONDS
+            untimed = first_release.untimed_seconds(
+                time.monotonic() - start - answer["seconds"], self.step_seconds
+            )
         return Turn(
             answer["samples"],
             answer["seconds"],

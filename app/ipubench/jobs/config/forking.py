@@ -13,23 +13,24 @@ from typing import Sequence
 
 from ipubench.jobs.config.trial_protocol import send
 from ipubench.jobs.process import ProcessGroup
-from ipubench.jobs.trial import OutOfTime, TrialSpec
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import OutOfTime
 
 _SCRIPT = Path(__file__).resolve().parent / "fork_server.py"
 _LIBRARIES = ("numpy", "psutil", "pydantic.main", "yaml")
 
 
 class ForkServer:
-    def __init__(self, specs: Sequence[TrialSpec]) -> None:
-        """The specs must share their Python and their cores."""
-        first = specs[0]
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        """The jobs must share their Python and their cores."""
+        first = jobs[0]
         # Libraries read variables such as OMP_NUM_THREADS when they are imported.
         common = {
             name: value
             for name, value in first.variables.items()
-            if all(spec.variables.get(name) == value for spec in specs)
+            if all(job.variables.get(name) == value for job in jobs)
         }
-        has_own_ipubench = any((path / "ipubench").exists() for spec in specs for path in spec.imports)
+        has_own_ipubench = any((path / "ipubench").exists() for job in jobs for path in job.imports)
         modules = _LIBRARIES if has_own_ipubench else ["ipubench.jobs.config.server"]
         self._group = ProcessGroup(replace(first, imports=(), variables=common))
         self._connection, far_end = multiprocessing.Pipe()
@@ -39,21 +40,21 @@ class ForkServer:
 
     def fork(self, group: ProcessGroup, descriptor: int, deadline: float) -> bool:
         """Start a trial server as the group's leader. Returns False if the fork server is not running."""
-        spec, start = group.spec, time.monotonic()
+        job, start = group.job, time.monotonic()
         if self._awaits_answer:
             return False
         try:
             self._awaits_answer = True
             send(
                 self._connection,
-                folder=str(spec.folder),
+                folder=str(job.folder),
                 variables=group.variables,
-                imports=[str(path) for path in spec.imports],
+                imports=[str(path) for path in job.imports],
                 log=str(group.log),
             )
             send_handle(self._connection, descriptor, None)
             if not self._connection.poll(min(max(deadline - start, 0), 1e6)):
-                raise OutOfTime(spec.name, time.monotonic() - start)
+                raise OutOfTime(job.name, time.monotonic() - start)
             group.leader = _Forked(self, json.loads(self._connection.recv_bytes()))
         except (EOFError, OSError):
             return False

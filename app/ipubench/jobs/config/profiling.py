@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from ipubench.jobs.config.assembled import Job
+from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.probe.costs import Cost, largest
 from ipubench.probe.device import clock_in_use
 from ipubench.probe.functions import FunctionProfiler
@@ -19,7 +19,7 @@ from ipubench.probe.operators import OperatorProfiler
 from ipubench.probe.spans import phase_seconds
 from ipubench.probe.timeline import Timeline
 from ipubench.results.files import write_whole
-from ipubench.results.rank import Step
+from ipubench.results.rank import Step, mean_phases
 from ipubench.results.result import ProfileRow
 
 PROFILED_STEPS = 2
@@ -27,7 +27,7 @@ _SMALLEST_SHARE = 0.01
 
 
 def profile_steps(
-    job: Job, count: int, name: str, trace: Path | None = None
+    job: AssembledJob, count: int, name: str, trace: Path | None = None
 ) -> tuple[list[Step], list[Cost]]:
     """`name` is `phases`, `functions` or `operators`. The last can also write a trace."""
     if name == "phases":
@@ -46,7 +46,7 @@ def profile_steps(
     return taken, costs
 
 
-def profile_run(job: Job, trace: Path) -> list[Cost]:
+def profile_run(job: AssembledJob, trace: Path) -> list[Cost]:
     """Every instance takes the steps; instance 0 writes its trace."""
     own = None if job.group.rank.index else trace
     names = ("phases", "functions", "operators")
@@ -55,7 +55,7 @@ def profile_run(job: Job, trace: Path) -> list[Cost]:
 
 def profile_fields(costs: Sequence[Cost]) -> dict[str, Any]:
     """The fields of a result that hold the costs of PROFILED_STEPS steps."""
-    phases = {cost.name: cost.seconds / PROFILED_STEPS for cost in costs if cost.kind == "phase"}
+    phases = mean_phases({cost.name: cost.seconds for cost in costs if cost.kind == "phase"}, PROFILED_STEPS)
     least = _SMALLEST_SHARE * sum(phases.values()) * PROFILED_STEPS
     shown = largest(
         (cost for cost in costs if cost.seconds > least), lambda cost: cost.kind, lambda cost: cost.seconds
@@ -66,7 +66,7 @@ def profile_fields(costs: Sequence[Cost]) -> dict[str, Any]:
     return {"phases": phases, "profile": rows}
 
 
-def _by_phase(job: Job, count: int) -> tuple[list[Step], list[Cost]]:
+def _by_phase(job: AssembledJob, count: int) -> tuple[list[Step], list[Cost]]:
     timeline = Timeline()
     timeline.clock = clock_in_use()
 
@@ -89,7 +89,7 @@ def _by_phase(job: Job, count: int) -> tuple[list[Step], list[Cost]]:
     return steps, [Cost("phase", *phase) for phase in seconds.items()]
 
 
-def _labelled_steps(job: Job) -> Iterator[Step]:
+def _labelled_steps(job: AssembledJob) -> Iterator[Step]:
     def batches() -> Iterator[Any]:
         while True:
             with torch.profiler.record_function("wait for loader"):

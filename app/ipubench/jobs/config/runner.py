@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from datetime import datetime, timezone
 from pathlib import Path
 
 from ipubench.config import Config
 from ipubench.config.load import Source
-from ipubench.jobs.config.assembled import Job
+from ipubench.jobs import measurement
+from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.assembly import assemble, keeps_freed_memory
-from ipubench.jobs.config.measurement import take_measurement
+from ipubench.jobs.config.facts import make_compilation
+from ipubench.jobs.config.measurement import ConfigRun
 from ipubench.jobs.config.observer import Observer
 from ipubench.jobs.config.profiling import PROFILED_STEPS, profile_fields, profile_run, profile_steps
-from ipubench.jobs.config.results import make_compilation, make_result
 from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
 from ipubench.results.result import Compilation, Result
 from ipubench.workloads import load_config
@@ -43,12 +43,13 @@ def run(config: Config | Source = "train") -> Result | Compilation:
 
 def measure(config: Config, observer: Observer, trace: Path | None = None) -> Result | Compilation:
     """With `trace`, a few more steps are profiled after the measured ones, so the rate is not affected."""
-    started = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    started = measurement.now()
     with assemble(config, observer, profile=trace is not None) as job:
         if job.backend and job.backend.only_compiles(job.config.ipu_options):
             return make_compilation(job)
         _estimate_length(job, observer)
-        result = make_result(job, started, take_measurement(job, observer))
+        result = measurement.measure(ConfigRun(job, observer), started)
+        result = result.with_notes(*job.workload.data.caveats(result))
         if trace is None or (job.backend and not job.backend.runs_eagerly):
             return result
         costs = profile_run(job, trace)
@@ -69,7 +70,7 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
     return result.model_copy(update=profile_fields(costs)).with_notes(*notes)
 
 
-def _estimate_length(job: Job, observer: Observer) -> None:
+def _estimate_length(job: AssembledJob, observer: Observer) -> None:
     plan = job.plan
     flops = (job.model_info.flops_per_sample or 0) * plan.samples_per_step * (plan.warmup_steps + plan.steps)
     if flops > _WORTH_ESTIMATING_FLOPS and job.executor and (peak := job.executor.matmul_peak()):

@@ -14,7 +14,7 @@ import torch
 from ipubench.backends.registry import choose_backend
 from ipubench.config import Config
 from ipubench.errors import InputError, RunError
-from ipubench.jobs.config.assembled import Job
+from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.assembly import assemble
 from ipubench.jobs.config.observer import Observer
 from ipubench.jobs.config.profiling import profile_steps
@@ -22,7 +22,6 @@ from ipubench.jobs.config.trial_protocol import PROTOCOL, error_message, send
 from ipubench.jobs.trial import KEPT_LOSSES, LOADER_MATTERS
 from ipubench.launch.children import follow_parent
 from ipubench.results.rank import Step
-from ipubench.results.window import check_updates
 from ipubench.workloads import load_config
 
 _CHECKED_STEPS, _FEWEST_CHECKED = 100, 4
@@ -95,8 +94,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
                 steps, costs = list(islice(job.steps(), request["steps"])), []
             # A turn may be a single step, and one skipped update does not make a run invalid.
             latest = [*latest, *steps][-_CHECKED_STEPS:]
-            if len(latest) >= _FEWEST_CHECKED:
-                check_updates(latest)
+            job.check_valid(latest, _FEWEST_CHECKED)
             send(
                 connection,
                 samples=sum(step.samples for step in steps),
@@ -110,7 +108,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
             )
 
 
-def _first_steps(job: Job) -> list[Step]:
+def _first_steps(job: AssembledJob) -> list[Step]:
     """Taken before any batch is discarded, so that their losses do not depend on the loader's settings."""
     steps = list(islice(job.steps(), max(job.plan.warmup_steps - 1, 1)))
     end = time.perf_counter() + _LOSS_SECONDS * bool(job.batches_ahead and _losses(steps))
@@ -123,7 +121,7 @@ def _losses(steps: list[Step]) -> list[float]:
     return [step.loss for step in steps[:KEPT_LOSSES] if step.loss is not None]
 
 
-def _warm_up(job: Job) -> _Timing:
+def _warm_up(job: AssembledJob) -> _Timing:
     parallel = min(job.batches_ahead, max(job.config.train_iterator.num_workers, 1))
     # What was loaded during the slow first step would hide a slow loader for many turns.
     _discard(job, job.batches_ahead)
@@ -143,7 +141,7 @@ def _stride(timing: _Timing, epoch: int | None) -> int:
     return epoch if epoch and epoch <= _SHORT_EPOCH_BURSTS * timing.parallel else timing.parallel
 
 
-def _discard_prefetched(job: Job, timing: _Timing) -> float:
+def _discard_prefetched(job: AssembledJob, timing: _Timing) -> float:
     """Start a turn with nothing loaded in advance. Returns the seconds that this took.
 
     Between turns the process and its workers are frozen, but a sleep or a read that had begun still ends,
@@ -160,7 +158,7 @@ def _discard_prefetched(job: Job, timing: _Timing) -> float:
     return time.perf_counter() - start
 
 
-def _discard(job: Job, batches: int) -> float:
+def _discard(job: AssembledJob, batches: int) -> float:
     start = time.perf_counter()
     for _ in range(batches):
         next(job.batches)

@@ -11,7 +11,7 @@ but not changed. Messages are JSON objects, on the multiprocessing connection wi
 
 Any answer may be {"error": TEXT, "bad_input": BOOL} instead.
 
-The first release lacks these fields, so a client must do without them:
+These fields were added later, and first_release.py does without them:
 
     when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass", "workers", "matmul_library"
     after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started;

@@ -12,7 +12,7 @@ import time
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from ipubench.backends.registry import all_backends
 from ipubench.errors import InputError
@@ -20,11 +20,14 @@ from ipubench.host.scratch import check_space
 from ipubench.host.signals import how_it_ended
 from ipubench.jobs.script.files import Writes
 from ipubench.jobs.script.supervised import EXIT_SECONDS, SupervisedGroup
-from ipubench.jobs.trial import OutOfTime, Script, TrialError, TrialInputError, TrialRunError, TrialSpec
+from ipubench.jobs.trial import OutOfTime, TrialError, TrialInputError, TrialRunError
 from ipubench.launch.rank import rank_from
 from ipubench.probe import startup
 from ipubench.probe.messages import Answer, Introduction, Progress, Refusal, Request, receive, send
 from ipubench.probe.settings import Settings
+
+if TYPE_CHECKING:
+    from ipubench.jobs.script.job import ScriptJob
 
 _POLL_SECONDS = 0.2
 _LATEST_RANK_SECONDS = 60
@@ -41,14 +44,14 @@ class Rank:
 
 
 class ScriptProcess:
-    def __init__(self, spec: TrialSpec, script: Script, is_paired: bool) -> None:
-        self.name = spec.name
+    def __init__(self, script: ScriptJob, is_paired: bool) -> None:
+        self.name = script.name
         self.ranks: list[Rank] = []
         self.progressed: Callable[[int], None] = lambda steps: None
         self.silence_seconds = float("inf")
         """How long to wait for any message, where that ends before the deadline."""
         self._script = script
-        self._group = SupervisedGroup(spec, script.files)
+        self._group = SupervisedGroup(script, script.files)
         self.settings = Settings(str(self._group.folder), is_paired, script.loads_in_process)
         self._error_file = Path(self.settings.error_file)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -62,18 +65,18 @@ class ScriptProcess:
                 f"cannot make {self.settings.socket}: {error}; set TMPDIR to a shorter path"
             ) from None
         self._listener.listen(socket.SOMAXCONN)
-        spec, probe_folder = self._group.spec, self._group.folder / "startup"
+        job, probe_folder = self._script, self._group.folder / "startup"
         startup.write_startup(str(probe_folder))
         path = filter(
             None,
-            [probe_folder, *spec.imports, spec.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))],
+            [probe_folder, *job.imports, job.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH"))],
         )
         self._group.variables = {
             # So that the end of its output is there to be shown, even if it is killed.
             "PYTHONUNBUFFERED": "1",
-            "PWD": str(spec.folder),
+            "PWD": str(job.folder),
             **(_own_port() if self.settings.is_paired else {}),
-            **spec.variables,
+            **job.variables,
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             startup.VARIABLE: json.dumps(asdict(self.settings)),
         }

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.script.process import ScriptProcess
 from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep
-from ipubench.jobs.trial import Script, TrialInputError, TrialRunError, TrialSpec
+from ipubench.jobs.trial import TrialInputError, TrialRunError
 from ipubench.probe.costs import Cost
 from ipubench.probe.messages import Answer, LoaderInfo, Request, StepRecord, receive
+from ipubench.results.validity import why_invalid
+
+if TYPE_CHECKING:
+    from ipubench.jobs.script.job import ScriptJob
 
 _WARMUP_STEPS = 5
 _FEWEST_UPDATES_CHECKED = 10
@@ -23,10 +26,9 @@ Ranks = Sequence[Sequence[ScriptStep]]
 class ScriptRun:
     """`advance` has the script take steps, and `read` returns all that it has taken since the last call."""
 
-    def __init__(self, spec: TrialSpec, is_paired: bool) -> None:
-        assert spec.script
-        self.script: Script = spec.script
-        self.process = ScriptProcess(spec, spec.script, is_paired)
+    def __init__(self, script: ScriptJob, is_paired: bool) -> None:
+        self.script = script
+        self.process = ScriptProcess(script, is_paired)
         self.steps_taken = 0
         self.has_ended = False
         self.peak_memory_bytes = 0
@@ -101,16 +103,9 @@ class ScriptRun:
         )
 
     def check_valid(self, ranks: Ranks) -> None:
-        steps = [one.step for rank in ranks for one in rank]
-        bad = next(
-            (step.loss for step in steps if step.loss is not None and not math.isfinite(step.loss)), None
-        )
-        if bad is not None:
-            raise TrialRunError(self.process.name, f"invalid run: the loss became {bad}")
-        if len(ranks[0]) >= _FEWEST_UPDATES_CHECKED and not any(step.applied for step in steps):
-            raise TrialRunError(
-                self.process.name, "invalid run: every weight update overflowed and was skipped"
-            )
+        for steps in ranks:
+            if problem := why_invalid([taken.step for taken in steps], _FEWEST_UPDATES_CHECKED):
+                raise TrialRunError(self.process.name, problem)
 
     def _keep(self, answers: Sequence[Answer | None]) -> None:
         count = min(len(answer.steps) if answer else 0 for answer in answers)

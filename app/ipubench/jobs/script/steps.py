@@ -102,13 +102,3 @@ def in_lockstep(ranks: Sequence[Sequence[ScriptStep]]) -> list[list[ScriptStep]]
 
     steps = list(zip(*ranks))
     return [[aligned(together[rank], together) for together in steps] for rank in range(len(ranks))]
-
-
-def mean_phases(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """In the order of a step, without those that were never seen. An epoch's start counts as loader wait."""
-    names = ("loader_wait", "forward", "backward", "optimizer", "device", "other")
-    means = {
-        name: math.fsum(one.get(name, 0.0) for one in steps) / len(steps) for name in (*names, "epoch_start")
-    }
-    means["loader_wait"] += means["epoch_start"]
-    return {name: means[name] for name in names if means[name]}

@@ -20,9 +20,9 @@ import psutil
 from ipubench.errors import InputError
 from ipubench.host.signals import signal_each
 from ipubench.jobs.process import ProcessGroup
+from ipubench.jobs.protocol import Job
 from ipubench.jobs.script.files import Writes
 from ipubench.jobs.script.supervisor import Order
-from ipubench.jobs.trial import TrialSpec
 from ipubench.launch.children import child_variables
 from ipubench.probe.files import rules as file_rules
 
@@ -48,9 +48,9 @@ class _Command:
 
 
 class SupervisedGroup(ProcessGroup):
-    def __init__(self, spec: TrialSpec, rules: file_rules.FileRules | None) -> None:
+    def __init__(self, job: Job, rules: file_rules.FileRules | None) -> None:
         """Without `rules`, the command changes files in place."""
-        super().__init__(spec)
+        super().__init__(job)
         self.writes = Writes()
         """Known once the group has been closed."""
         self._rules = rules._replace(scratch=str(self.folder)) if rules else None
@@ -62,7 +62,7 @@ class SupervisedGroup(ProcessGroup):
         if self._rules:
             variables[file_rules.VARIABLE] = str(self.folder / "files.json")
             (self.folder / "files.json").write_text(json.dumps(self._rules))
-        order = Order(command, str(self.spec.folder), variables, self.spec.cores, str(self.log), self._rules)
+        order = Order(command, str(self.job.folder), variables, self.job.cores, str(self.log), self._rules)
         with self._far_end:
             # In a process group of its own, it survives a signal that is sent to all of ours.
             self._supervisor = subprocess.Popen(

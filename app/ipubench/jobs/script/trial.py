@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
-from typing import Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ipubench.backends.registry import backend_named
+from ipubench.jobs.protocol import WholeRun
 from ipubench.jobs.script.run import Ranks, ScriptRun
 from ipubench.jobs.script.steps import ScriptStep
 from ipubench.jobs.trial import (
@@ -18,13 +20,18 @@ from ipubench.jobs.trial import (
     Exclusive,
     JobEnded,
     Observed,
+    Trial,
+    TrialError,
     TrialInfo,
-    TrialSpec,
     Turn,
 )
 from ipubench.probe.costs import Cost
 from ipubench.probe.messages import LoaderInfo
+from ipubench.results.rank import total_phases
 from ipubench.results.statistics import relative_error
+
+if TYPE_CHECKING:
+    from ipubench.jobs.script.job import ScriptJob
 
 WHOLE_RUN_STEPS = 30
 _FEWEST_WARMUP_STEPS = 4
@@ -34,15 +41,45 @@ _TURN_OVER_BLOCK = 50
 """A read or a sleep goes on while its worker is frozen. In a turn this much longer, that hides 1% on average."""
 
 
-class ScriptTrial:
-    def __init__(self, spec: TrialSpec) -> None:
-        self.name, self.info = spec.name, TrialInfo()
-        self.stride, self.step_seconds = 1, 0.0
-        self.longest_answer = 0.0
+class ScriptTrials:
+    """Starts the trials of scripts. The first time it starts them one by one, to learn whether they can coexist."""
+
+    def __init__(self) -> None:
+        self._can_coexist = False
+
+    def start(
+        self, jobs: Sequence[ScriptJob], deadline: float, adopt: Callable[[Trial], object]
+    ) -> list[ScriptTrial]:
+        trials = [ScriptTrial(job) for job in jobs]
+        for trial in trials:
+            adopt(trial)
+        for together in [trials] if self._can_coexist else [[trial] for trial in trials]:
+            try:
+                for trial in together:
+                    trial.start()
+                for trial in together:  # so that none is still starting while another warms up
+                    trial.await_first_step(deadline)
+                for trial in together:
+                    trial.warm_up(deadline)
+            except TrialError:
+                if together[0] is trials[0]:
+                    raise
+                # The other may hold a port, a lock or the GPU's memory. If it fails alone too, that is reported.
+                raise Exclusive from None
+        self._can_coexist = True
+        return trials
+
+    def close(self) -> None:
+        pass
+
+
+class ScriptTrial(Trial):
+    def __init__(self, job: ScriptJob) -> None:
+        super().__init__(job.name)
         self.loader = LoaderInfo()
         self.steps: list[ScriptStep] = []
         """Rank 0's, after the warm-up."""
-        self._run = ScriptRun(spec, is_paired=True)
+        self._run = ScriptRun(job, is_paired=True)
         self._losses: list[float] = []
         self._replay: int | None = None
         self._started = 0.0
@@ -67,10 +104,10 @@ class ScriptTrial:
         self.loader = run.loader(steps[-1].dataset)
         run.process.freeze()
         self.longest_answer = time.monotonic() - self._started
-        self.step_seconds = median(one.step.seconds for one in steps[1:])
+        self.step_seconds = median(taken.step.seconds for taken in steps[1:])
         self.stride = self._stride(steps)
         self._replay = steps[-1].dataset if run.script.replays_batches else None
-        batches = median(one.batches for one in steps[1:])
+        batches = median(taken.batches for taken in steps[1:])
         epoch = math.ceil(self.loader.batches / batches) if self.loader.batches and batches else None
         self.info = TrialInfo(
             run.process.ranks[0].introduction.backend,
@@ -78,13 +115,14 @@ class ScriptTrial:
             run.script.steps,
             epoch,
             workers=self.loader.workers,
+            persistent_workers=self.loader.persistent_workers,
         )
 
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         run, start = self._run, time.monotonic()
         ranks: list[list[ScriptStep]] = [[] for _ in run.process.ranks]
         # A step that reuses the batch before it has no samples of its own, and so no rate.
-        while not any(one.step.samples for rank in ranks for one in rank):
+        while not any(taken.step.samples for rank in ranks for taken in rank):
             run.advance(
                 1 if ranks[0] else steps, deadline, None if profile == "phases" else profile, self._replay
             )
@@ -94,17 +132,20 @@ class ScriptTrial:
                 raise JobEnded(run.process.failure(run.steps_taken))
             for kept, new in zip(ranks, self._read()):
                 kept += new
-            if len(ranks[0]) > steps + _FEWEST_WARMUP_STEPS or not all(one.is_counted for one in ranks[0]):
+            if len(ranks[0]) > steps + _FEWEST_WARMUP_STEPS or not all(
+                taken.is_counted for taken in ranks[0]
+            ):
                 run.check_samples(ranks)
         self.longest_answer = max(self.longest_answer, time.monotonic() - start)
         self.steps += ranks[0]
-        phases = [Cost("phase", *phase) for one in ranks[0] for phase in one.phases.items()]
+        phases = total_phases(taken.phases for taken in ranks[0])
         turn = Turn(
-            sum(one.step.samples for rank in ranks for one in rank),
-            max(math.fsum(one.step.seconds for one in rank) for rank in ranks),
-            max(math.fsum(one.step.loader_seconds for one in rank) for rank in ranks),
+            sum(taken.step.samples for rank in ranks for taken in rank),
+            max(math.fsum(taken.step.seconds for taken in rank) for rank in ranks),
+            max(math.fsum(taken.step.loader_seconds for taken in rank) for rank in ranks),
             len(ranks[0]),
-            costs=phases if profile == "phases" else run.costs,
+            costs=[Cost("phase", *phase) for phase in phases.items()] if profile == "phases" else run.costs,
+            phases=phases,
         )
         self.step_seconds = turn.seconds / turn.steps
         return turn
@@ -113,7 +154,7 @@ class ScriptTrial:
         self._run.measure_memory()
         if not self._run.script.replays_batches and self.steps:
             self._run.check_valid([self.steps])
-        validates = any(one.validation_seconds for one in self.steps)
+        validates = any(taken.validation_seconds for taken in self.steps)
         device = self._run.latest.device_memory_bytes
         return Observed(self._run.peak_memory_bytes, device, tuple(self._losses), validates)
 
@@ -125,7 +166,7 @@ class ScriptTrial:
 
     def _read(self) -> Ranks:
         ranks = self._run.read()
-        losses = (one.step.loss for one in ranks[0] if one.step.loss is not None)
+        losses = (taken.step.loss for taken in ranks[0] if taken.step.loss is not None)
         self._losses = [*self._losses, *losses][:KEPT_LOSSES]
         return ranks
 
@@ -142,48 +183,22 @@ class ScriptTrial:
                 for line in Path(self._run.process.settings.fetch_log).read_text().splitlines()
             ]
         load_seconds, blocked_seconds = map(median, zip(*fetches))
-        own_seconds = median(one.step.seconds - one.step.loader_seconds for one in steps[1:])
-        if load_seconds * max(one.batches for one in steps[1:]) / workers < LOADER_MATTERS * own_seconds:
+        own_seconds = median(taken.step.seconds - taken.step.loader_seconds for taken in steps[1:])
+        if load_seconds * max(taken.batches for taken in steps[1:]) / workers < LOADER_MATTERS * own_seconds:
             return 1
         seconds = min(max(_TURN_OVER_BLOCK * blocked_seconds, _TURN_SECONDS[0]), _TURN_SECONDS[1])
-        wanted = seconds / fmean(one.step.seconds for one in steps[1:])
+        wanted = seconds / fmean(taken.step.seconds for taken in steps[1:])
         return workers * math.ceil(min(wanted, (self._run.script.steps or math.inf) / 2) / workers)
 
 
-class ScriptRuns:
-    """For a script that cannot run beside a second copy, because of its device, its memory or a port."""
-
-    def __init__(self, spec: TrialSpec) -> None:
-        assert spec.script
-        self.name, self.info = spec.name, TrialInfo()
-        self.stride, self.step_seconds = 1, float("inf")
-        self.longest_answer = 0.0
-        self.loader = LoaderInfo()
-        self.steps: list[ScriptStep] = []
-        self._spec, self._length = spec, spec.script.steps or WHOLE_RUN_STEPS
-        self._observed = Observed()
-
-    def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
-        start = time.monotonic()
-        with contextlib.closing(ScriptTrial(self._spec)) as trial:
-            trial.start()
-            trial.await_first_step(deadline, alone=True)
-            trial.warm_up(deadline)
-            try:
-                turn = trial.turn(self._length, deadline)
-            except JobEnded as ended:
-                raise type(ended.error)(self.name, f"{ended.error.reason}\nOr lower --steps.") from None
-            self.info, self.loader, self._observed = trial.info, trial.loader, trial.observed()
-        self.steps += trial.steps
-        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
-        error = relative_error([one.step.seconds for one in trial.steps])
-        return Turn(turn.samples, turn.seconds, turn.loader_seconds, turn.steps, error=error)
-
-    def observed(self) -> Observed:
-        return self._observed
-
-    def processor_seconds(self) -> float:
-        return 0.0  # between turns there is no process
-
-    def close(self) -> None:
-        pass
+def whole_run(job: ScriptJob, deadline: float) -> WholeRun:
+    with contextlib.closing(ScriptTrial(job)) as trial:
+        trial.start()
+        trial.await_first_step(deadline, alone=True)
+        trial.warm_up(deadline)
+        try:
+            turn = trial.turn(job.steps or WHOLE_RUN_STEPS, deadline)
+        except JobEnded as ended:
+            raise type(ended.error)(job.name, f"{ended.error.reason}\nOr lower --steps.") from None
+        error = relative_error([taken.step.seconds for taken in trial.steps])
+        return WholeRun(replace(turn, error=error), trial.info, trial.observed())

@@ -1,4 +1,4 @@
-"""Measure an unchanged training script, and make an ordinary result of it."""
+"""A script as a run to measure, for `ipubench watch`."""
 
 from __future__ import annotations
 
@@ -7,138 +7,136 @@ import math
 import shlex
 import socket
 from collections import Counter
-from datetime import datetime, timezone
-from typing import Callable
+from typing import Callable, Sequence
 
 from ipubench.errors import RunError
+from ipubench.jobs.measurement import Measurement, Window, measure, now
+from ipubench.jobs.metrics import CounterWindow
+from ipubench.jobs.script.job import ScriptJob
 from ipubench.jobs.script.run import Ranks, ScriptRun
-from ipubench.jobs.script.steps import mean_phases
-from ipubench.jobs.trial import OutOfTime, Script, TrialInputError, TrialSpec
+from ipubench.jobs.trial import OutOfTime, TrialInputError
 from ipubench.planning.plan import Plan
 from ipubench.probe.messages import LoaderInfo
 from ipubench.results.formatting import counted, duration
-from ipubench.results.head_start import had_head_start, waited_longer
 from ipubench.results.machine import environment
-from ipubench.results.result import Result
-from ipubench.results.window import Window, timing
+from ipubench.results.rank import Counts, RankRecord, total_phases
+from ipubench.results.result import Facts, Result
 
 DEFAULT_STEPS = 100
 _FEWEST_STEPS = 10
 """Without --steps, a script that ends early is measured if it took this many steps after its warm-up."""
 
 
-def watch(spec: TrialSpec, timeout: float, progressed: Callable[[int, int], None]) -> Result:
+def watch(job: ScriptJob, timeout: float, progressed: Callable[[int, int], None]) -> Result:
     """`progressed` gets the measured steps so far and in all."""
-    started = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-    run = ScriptRun(spec, is_paired=False)
+    started, run = now(), ScriptRun(job, is_paired=False)
     run.process.silence_seconds = timeout
     with contextlib.closing(run.process):
         try:
             run.process.start()
-            result = _measure(run, started, progressed)
+            result = measure(_WatchedRun(run, progressed), started)
         except OutOfTime:
             what = "took no step" if run.steps_taken else "never took a step"
-            reason = f"{spec.name}: it {what} in {duration(timeout)}; if it needs that long, raise --timeout"
+            reason = f"{job.name}: it {what} in {duration(timeout)}; if it needs that long, raise --timeout"
             raise RunError(run.process.with_output(reason)) from None
     return result.with_notes(*run.process.writes.notes())
 
 
-def _measure(run: ScriptRun, started: str, progressed: Callable[[int, int], None]) -> Result:
-    run.first_step(math.inf)
-    loader = run.loader()
-    warmup, wanted = run.warmup_steps(loader), run.script.steps or DEFAULT_STEPS
-    run.advance(max(warmup - 1, 0), math.inf)
-    run.process.progressed = lambda steps: progressed(steps, wanted)
-    run.advance(warmup + wanted - run.steps_taken, math.inf)
-    run.measure_memory()
-    ranks, notes = run.read(), []
-    measured: Ranks = [steps[warmup:] for steps in ranks]
-    if run.has_ended:
-        if run.script.steps or len(measured[0]) < _FEWEST_STEPS:
-            raise _ended_early(run, warmup, wanted)
-        notes.append(
-            f"The script ended early, so only {counted(len(measured[0]), 'step')} could be measured."
-        )
-    run.check_samples(measured)
-    run.check_valid(measured)
-    before = ranks[0][:warmup]
-    first_batch = ranks[0][0].step.loader_seconds
-    if _had_head_start(measured, loader, first_batch):
-        run.advance(wanted, math.inf)
-        again = run.read()
+class _WatchedRun:
+    steps_setting = ScriptJob.steps_setting
+
+    def __init__(self, run: ScriptRun, progressed: Callable[[int, int], None]) -> None:
+        self._run, self._progressed = run, progressed
+        self._wanted = run.script.steps or DEFAULT_STEPS
+        self._loader, self._first_batch_seconds = LoaderInfo(), 0.0
+        self._notes: list[str] = []
+
+    def warm_up_and_measure(self) -> tuple[Window, Window]:
+        run = self._run
+        run.first_step(math.inf)
+        self._loader = run.loader()
+        warmup = run.warmup_steps(self._loader)
+        run.advance(max(warmup - 1, 0), math.inf)
+        run.process.progressed = lambda steps: self._progressed(steps, self._wanted)
+        ranks, counts = self._take(warmup + self._wanted - run.steps_taken)
+        self._first_batch_seconds = ranks[0][0].step.loader_seconds
+        measured = [steps[warmup:] for steps in ranks]
         if run.has_ended:
-            notes.append(
-                "Batches loaded in advance may have flattered the first steps; raise --warmup-steps."
+            if run.script.steps or len(measured[0]) < _FEWEST_STEPS:
+                raise self._ended_early(warmup)
+            steps = counted(len(measured[0]), "step")
+            self._notes.append(f"The script ended early, so only {steps} could be measured.")
+        return self._window([steps[:warmup] for steps in ranks], [{}] * len(ranks)), self._checked(
+            measured, counts
+        )
+
+    def measure_again(self) -> Window | None:
+        ranks, counts = self._take(self._wanted)
+        return None if self._run.has_ended else self._checked(ranks, counts)
+
+    def prefetching(self) -> tuple[int, int, float]:
+        return self._loader.workers, self._loader.prefetched, self._first_batch_seconds
+
+    def facts(self, measurement: Measurement) -> Facts:
+        run, ranks, first = self._run, measurement.measured, self._run.process.ranks[0]
+        about, notes = first.introduction, list(self._notes)
+        if self._loader.kind == "unknown":
+            notes.append("No DataLoader was seen, so the time that loading takes is part of the rest.")
+        if run.script.samples_per_step and len(ranks) > 1:
+            notes.append(f"--samples-per-step counts in each of the {len(ranks)} ranks.")
+        usual = [Counter(step.samples for step in rank.steps).most_common(1)[0][0] for rank in ranks]
+        return Facts(
+            mode="train",
+            backend=about.backend,
+            loader=self._loader.kind,
+            data="script",
+            compute_dtype=about.compute_dtype,
+            parameters=run.latest.parameters,
+            plan=Plan(
+                len(ranks), usual[0], sum(usual), 1, None, None, measurement.steps_before, len(ranks[0].steps)
+            ),
+            peak_device_memory_bytes=run.latest.device_memory_bytes,
+            notes=notes,
+            environment=environment(about.device, about.threads, first.launcher, about.versions),
+            # Results of different programs are not comparable. Their arguments may differ, as settings may.
+            config={
+                "workload": {"script": about.program},
+                "script": {"command": shlex.join(run.script.command)},
+            },
+        )
+
+    def _take(self, steps: int) -> tuple[Ranks, list[Counts]]:
+        """Returns all the steps that have not been read yet, and what each rank's counters grew by in these."""
+        counters = [CounterWindow(rank.introduction.pid) for rank in self._run.process.ranks]
+        self._run.advance(steps, math.inf)
+        counts = [window.growth() for window in counters]
+        self._run.measure_memory()
+        return self._run.read(), counts
+
+    def _checked(self, ranks: Ranks, counts: Sequence[Counts]) -> Window:
+        self._run.check_samples(ranks)
+        self._run.check_valid(ranks)
+        return self._window(ranks, counts)
+
+    def _window(self, ranks: Ranks, counts: Sequence[Counts]) -> Window:
+        return [
+            RankRecord(
+                socket.gethostname(),
+                [taken.step for taken in steps],
+                rank_counts,
+                self._run.peak_memory_bytes,
+                total_phases(taken.phases for taken in steps),
+                math.fsum(taken.validation_seconds for taken in steps),
             )
-        elif any(
-            waited_longer(*([one.step for one in steps] for steps in both)) for both in zip(again, measured)
-        ):
-            notes.append(
-                "Batches loaded in advance flattered the first steps, so as many more were measured instead."
-            )
-            before, measured = ranks[0], again
-    if loader.kind == "unknown":
-        notes.append("No DataLoader was seen, so the time that loading takes is part of the rest.")
-    if run.script.samples_per_step and len(ranks) > 1:
-        notes.append(f"--samples-per-step counts in each of the {len(ranks)} ranks.")
-    result = _result(run, measured, loader, len(before), started).with_notes(*notes)
-    return result.model_copy(update={"warmup_seconds": math.fsum(one.step.seconds for one in before)})
+            for steps, rank_counts in zip(ranks, counts)
+        ]
 
-
-def _had_head_start(ranks: Ranks, loader: LoaderInfo, first_batch_seconds: float) -> bool:
-    return any(
-        had_head_start([one.step for one in steps], loader.workers, loader.prefetched, first_batch_seconds)
-        for steps in ranks
-    )
-
-
-def _ended_early(run: ScriptRun, warmup: int, wanted: int) -> TrialInputError:
-    left = run.steps_taken - warmup
-    fix = f"--steps {left}" if left > 0 else "fewer --warmup-steps and --steps"
-    reason = (
-        f"it ended early, after {counted(run.steps_taken, 'step')}, but {warmup:,} warm-up and "
-        f"{counted(wanted, 'measured step')} were asked for; let it train for longer, or give {fix}"
-    )
-    return TrialInputError(run.process.name, run.process.with_output(reason))
-
-
-def _result(run: ScriptRun, ranks: Ranks, loader: LoaderInfo, warmup: int, started: str) -> Result:
-    first = run.process.ranks[0]
-    facts, host = first.introduction, socket.gethostname()
-    usual = [Counter(one.step.samples for one in steps).most_common(1)[0][0] for steps in ranks]
-    machine = environment(facts.device, facts.threads, first.launcher)
-    slowest = max(ranks, key=lambda steps: math.fsum(one.step.seconds for one in steps))
-    return Result(
-        **dict(timing([Window(host, [one.step for one in steps]) for steps in ranks])),
-        started=started,
-        mode="train",
-        backend=facts.backend,
-        loader=loader.kind,
-        data="script",
-        path=None,
-        compute_dtype=facts.compute_dtype,
-        parameters=run.latest.parameters,
-        micro_batches_per_pass=None,
-        plan=Plan(len(ranks), usual[0], sum(usual), 1, None, None, warmup, len(ranks[0])),
-        compile_seconds=None,
-        first_batch_seconds=None,
-        warmup_seconds=0.0,
-        peak_memory_bytes=run.peak_memory_bytes,
-        peak_device_memory_bytes=run.latest.device_memory_bytes,
-        tflops=None,
-        matmul_tflops=None,
-        phases=mean_phases([one.phases for one in slowest]),
-        validation_seconds=math.fsum(one.validation_seconds for one in slowest),
-        steps_before=warmup,
-        notes=[],
-        no_effect=[],
-        environment=machine.model_copy(
-            update={"versions": {"ipubench": machine.versions["ipubench"], **facts.versions}}
-        ),
-        config=script_config(run.script, facts.program),
-    )
-
-
-def script_config(script: Script, program: str) -> dict[str, dict[str, str]]:
-    """Results of different programs are not comparable. Their arguments may differ, as a config's settings may."""
-    return {"workload": {"script": program}, "script": {"command": shlex.join(script.command)}}
+    def _ended_early(self, warmup: int) -> TrialInputError:
+        run = self._run
+        left = run.steps_taken - warmup
+        fix = f"--steps {left}" if left > 0 else "fewer --warmup-steps and --steps"
+        reason = (
+            f"it ended early, after {counted(run.steps_taken, 'step')}, but {warmup:,} warm-up and "
+            f"{counted(self._wanted, 'measured step')} were asked for; let it train for longer, or give {fix}"
+        )
+        return TrialInputError(run.process.name, run.process.with_output(reason))

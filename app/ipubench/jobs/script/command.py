@@ -8,15 +8,15 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
-from ipubench.analysis.gate.checkout import Checkout
-from ipubench.host.git import git
+from ipubench.host.checkout import Checkout
 from ipubench.jobs.script.reach import is_environment
-from ipubench.jobs.trial import TrialSpec
+
+if TYPE_CHECKING:
+    from ipubench.jobs.script.job import ScriptJob
 
 _PYTHON = re.compile(r"python[\d.]*")
-_MOST_NAMED = 5
 
 
 def script_python(command: Sequence[str]) -> str:
@@ -30,17 +30,16 @@ def script_python(command: Sequence[str]) -> str:
     )
 
 
-def with_python(spec: TrialSpec, python: str) -> TrialSpec:
+def with_python(job: ScriptJob, python: str) -> ScriptJob:
     """Run the script in that interpreter's environment, as if it had been activated."""
-    assert spec.script
-    program, *rest = spec.script.command
+    program, *rest = job.command
     name, folder = os.path.basename(program), os.path.dirname(python)
     program = python if _PYTHON.fullmatch(name) else shutil.which(name, path=folder) or program
     return replace(
-        spec,
+        job,
         python=python,
-        script=replace(spec.script, command=[program, *rest]),
-        variables={**spec.variables, "PATH": os.pathsep.join([folder, os.environ.get("PATH", "")])},
+        command=[program, *rest],
+        variables={**job.variables, "PATH": os.pathsep.join([folder, os.environ.get("PATH", "")])},
     )
 
 
@@ -68,26 +67,3 @@ def command_in(checkout: Checkout, command: Sequence[str]) -> list[str]:
 
     program = command[0] if "/" in command[0] else shutil.which(command[0]) or command[0]
     return [moved(program), *map(moved, command[1:])]
-
-
-def sharing_hint(error: str, command: Sequence[str], checkout: Checkout) -> str:
-    """What to add to the message of a script that failed in a checkout."""
-    others = git("ls-files", "-z", "--others", "--directory", folder=checkout.original).split("\0")[:-1]
-    absent = [
-        os.path.relpath(checkout.original / name)
-        for name in others
-        if not (os.path.lexists(checkout.root / name) or Path(name).name == "__pycache__")
-    ]
-    text = " ".join([error, *command])
-    named = [
-        path
-        for path in absent
-        if re.search(rf"\b{re.escape(Path(path).name.partition('.')[0] or path)}\b", text)
-    ]
-    if not absent:
-        return ""
-    shown = (named or absent)[:_MOST_NAMED]
-    return (
-        f"\nWithout overlay mounts, each side runs in a copy of its revision, which lacks {', '.join(shown)}. "
-        f"If the script reads such a path, add --share {shown[0]}; it can then write there too."
-    )

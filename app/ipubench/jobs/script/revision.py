@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator
 
-from ipubench.analysis.gate.checkout import Checkout, is_small, list_files, place
+from ipubench.host.checkout import Checkout, is_small, list_files, place
 from ipubench.host.git import GitError, git
 from ipubench.jobs.script import overlay, reach
 from ipubench.probe.files.rules import FileRules, is_within
 
+_MOST_NAMED = 5
 _MOST_COPIED = 1000
 """Files of no revision are copied too, so that an edit during the gate changes nothing, but a dataset is not."""
 
@@ -110,6 +113,31 @@ def _add_repository(checkout: Checkout) -> None:
     if (common / "shallow").exists():
         shutil.copy(common / "shallow", root / ".git")
     git("-c", "core.splitIndex=false", "read-tree", head, folder=root, variables=variables)
+
+
+def sharing_hint(failure: str, checkout: Checkout) -> str:
+    """What to add to the message of a script that failed, perhaps for want of a file that is in no revision."""
+    original = checkout.original
+    if checkout.is_overlay:
+        others = [name for name in list_files(original, "--others") if _is_source(name)]
+    else:
+        others = git("ls-files", "-z", "--others", "--directory", folder=original).split("\0")[:-1]
+    absent = [
+        os.path.relpath(original / name)
+        for name in others
+        if not (
+            os.path.isfile(checkout.root / name)
+            or (checkout.root / name).is_symlink()
+            or "__pycache__" in name
+        )
+    ]
+    named = [path for path in absent if re.search(rf"\b{re.escape(Path(path).stem)}\b", failure)]
+    if not (shown := (named if named or checkout.is_overlay else absent)[:_MOST_NAMED]):
+        return ""
+    return (
+        f"\nThis side runs its own revision, which lacks {', '.join(shown)}. If the script reads such a path, "
+        f"add --share {shlex.quote(shown[0])}; it can then write there too."
+    )
 
 
 @dataclass

@@ -24,10 +24,21 @@ class Checkout:
     commit: str | None = None
     links_others: bool = True
     """Whether the files of no revision are links to the working tree's. A script could write through those."""
+    is_overlay: bool = False
+    """Whether an overlay mount shows it in the working tree's place."""
     files: set[Path] = field(default_factory=set)
     """The revision's own files, relative to the root. Ignored files are only links to the working tree's."""
     absent_submodules: dict[Path, str] = field(default_factory=dict)
     """The commit of each submodule that was never cloned."""
+
+    @property
+    def seen_at(self) -> Path:
+        """Where a job's processes see it."""
+        return self.original if self.is_overlay else self.root
+
+    @property
+    def has_ipubench(self) -> bool:
+        return (self.root / "app/ipubench/__init__.py").exists()
 
     def counterpart(self, path: Path) -> Path:
         """This revision's version of a path in the working tree; the path itself if it has none."""
@@ -50,19 +61,16 @@ class Checkout:
 
 
 def check_out(
-    original: Path, commit: str | None, root: Path, links_others: bool = True, runs_at_root: bool = True
+    original: Path, commit: str | None, root: Path, links_others: bool = True, is_overlay: bool = False
 ) -> Checkout:
-    """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records.
-
-    `runs_at_root` is false for a copy that will be shown in the working tree's place.
-    """
+    """Copy a commit, or with None the working tree, to `root`. Submodules get the commits that it records."""
     root.mkdir()
-    checkout = Checkout(root.resolve(), original, commit, links_others)
+    checkout = Checkout(root.resolve(), original, commit, links_others, is_overlay)
     if commit is None:
         _copy_working_tree(checkout, Path())
     else:
         _write_commit(checkout, Path(), _git_folder(original), commit)
-    for name in checkout.files if runs_at_root else ():
+    for name in () if is_overlay else checkout.files:
         _retarget_link(checkout, name)
     return checkout
 

@@ -1,1 +1,0 @@
-"""Does the loader or the model hold a job back?"""

@@ -1,0 +1,116 @@
+"""The figures that are derived from the ranks' named counts, for every kind of job. This does not import torch."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any, Iterable, Iterator, Mapping, Sequence
+
+from ipubench.backends.registry import backend_named
+from ipubench.host.machine import core_wait_seconds
+from ipubench.results.formatting import model_size, number, significant
+from ipubench.results.rank import Counts, RankRecord
+from ipubench.results.result import Result
+
+_HIGH_CORE_WAIT = 0.15
+
+
+class Metric:
+    """A new metric overrides what it needs, and is passed to `register_metric`."""
+
+    def read(self, pid: int) -> Counts:
+        """Counters of a rank's process. Its record gets their growth during the measured steps."""
+        return {}
+
+    def fields(self, result: Result, ranks: Sequence[RankRecord]) -> Mapping[str, Any]:
+        """What to add to the result."""
+        return {}
+
+    def notes(self, result: Result, ranks: Sequence[RankRecord]) -> Iterable[str]:
+        return ()
+
+    def rows(self, result: Result) -> Iterable[tuple[str, str]]:
+        """Labels and values for the summary and the report. An older result may lack the metric's fields."""
+        return ()
+
+
+class _Tokens(Metric):
+    def fields(self, result: Result, ranks: Sequence[RankRecord]) -> Mapping[str, Any]:
+        counts = summed(ranks)
+        if not counts.get("padded_tokens"):
+            return {}
+        is_known = all("real_tokens" in rank.counts for rank in ranks)
+        return {
+            "tokens_per_sec": counts["real_tokens"] / result.seconds if is_known else None,
+            "padded_tokens_per_sec": counts["padded_tokens"] / result.seconds,
+        }
+
+    def rows(self, result: Result) -> Iterator[tuple[str, str]]:
+        if result.padded_tokens_per_sec:
+            real = "unknown" if result.tokens_per_sec is None else number(result.tokens_per_sec)
+            yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
+
+
+class _Compute(Metric):
+    def fields(self, result: Result, ranks: Sequence[RankRecord]) -> Mapping[str, Any]:
+        flops = result.flops_per_sample
+        return {"tflops": result.samples_per_sec * flops / 1e12 if flops else None}
+
+    def rows(self, result: Result) -> Iterator[tuple[str, str]]:
+        if not result.backend:
+            return
+        rate, peak = "MFU unknown", result.matmul_tflops or 0
+        if result.tflops:
+            rate = f"{significant(result.tflops)} TFLOP/s"
+            rate += f" with {result.matmul_library}" if result.matmul_library else ""
+        # A peak below the run's own rate means that other work disturbed its measurement.
+        if result.tflops and peak >= result.tflops:
+            library = result.matmul_peak_library or "torch.mm"
+            rate += f", MFU {result.tflops / peak:.0%} of the peak measured with {library}"
+        yield "compute", f"{rate}; {model_size(result.parameters, result.flops_per_sample)}"
+
+
+class _CoreWait(Metric):
+    def read(self, pid: int) -> Counts:
+        return {"core_wait_seconds": core_wait_seconds(pid)}
+
+    def notes(self, result: Result, ranks: Sequence[RankRecord]) -> Iterator[str]:
+        waited = max(rank.counts["core_wait_seconds"] for rank in ranks)
+        share = min(waited / (result.seconds * result.environment.threads), 1)
+        if result.backend and backend_named(result.backend).computes_on_host and share > _HIGH_CORE_WAIT:
+            yield (
+                f"The model's threads waited {share:.0%} of the time for a core that other programs or the "
+                "loader's workers held; stop those programs, or see `ipubench diagnose`."
+            )
+
+
+_METRICS: list[Metric] = [_Tokens(), _Compute(), _CoreWait()]
+
+
+def register_metric(metric: Metric) -> None:
+    _METRICS.append(metric)
+
+
+def all_metrics() -> Sequence[Metric]:
+    return _METRICS
+
+
+class CounterWindow:
+    """Make one just before a rank's measured steps, and call `growth` just after them."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self._pid = pid or os.getpid()
+        self._start = self._read()
+
+    def growth(self) -> Counts:
+        return {name: value - self._start.get(name, 0) for name, value in self._read().items()}
+
+    def _read(self) -> Counts:
+        return {name: value for metric in _METRICS for name, value in metric.read(self._pid).items()}
+
+
+def summed(ranks: Iterable[RankRecord]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for rank in ranks:
+        totals.update(rank.counts)
+    return dict(totals)

@@ -1,0 +1,69 @@
+"""A user's unchanged training command as a job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
+
+from ipubench.host.checkout import Checkout, check_out
+from ipubench.jobs.protocol import Job, Reading, WholeRun
+from ipubench.jobs.script import advice, revision, trial
+from ipubench.jobs.script.command import command_in
+from ipubench.probe.files.rules import FileRules
+from ipubench.results.diagnosis import Diagnosis
+
+
+@dataclass(frozen=True)
+class ScriptJob(Job):
+    command: Sequence[str] = ()
+    steps: int | None = None
+    warmup_steps: int | None = None
+    samples_per_step: int | None = None
+    share: Sequence[str] = ()
+    """As the user gave them."""
+    files: FileRules | None = None
+    """None lets it change files in place."""
+    replays_batches: bool = False
+    loads_in_process: bool = False
+    before_start: Callable[[], None] | None = None
+
+    steps_setting = "--steps"
+
+    def starter(self, jobs: Sequence[ScriptJob]) -> trial.ScriptTrials:
+        return trial.ScriptTrials()
+
+    def whole_run(self, deadline: float) -> WholeRun:
+        return trial.whole_run(self, deadline)
+
+    def in_revision(self, repository: Path, commit: str | None, root: Path) -> tuple[Job, Checkout]:
+        assert self.files
+        checkout = check_out(repository, commit, root, links_others=False, is_overlay=self.files.uses_overlay)
+        job = replace(self, files=revision.with_revision(self.files, checkout))
+        if not checkout.is_overlay:
+            folder, command = checkout.working_folder(), command_in(checkout, self.command)
+            job = replace(job, folder=folder, command=command, before_start=revision.Restorer(checkout.root))
+        return job, checkout
+
+    def loading_in_process(self) -> Job:
+        return replace(self, loads_in_process=True)
+
+    def variants(self) -> Mapping[str, Job]:
+        return {"train": self, "device": replace(self, name=f"{self.name}, replaying", replays_batches=True)}
+
+    def advise(self, readings: Mapping[str, Reading]) -> Diagnosis:
+        return advice.advise(self.command, readings["train"], readings["device"])
+
+    def identity(self) -> tuple[Sequence[str], str]:
+        script = (
+            f"Script(command={self.command!a}, steps={self.steps}, warmup_steps={self.warmup_steps}, "
+            f"samples_per_step={self.samples_per_step}, replays_batches=False, loads_in_process=False, "
+            "before_start=None)"
+        )
+        return self.share, self._description("config=None, overrides={}", "instances=1, launcher=()", script)
+
+    def most_steps(self) -> int | None:
+        return self.steps
+
+    def failure_hint(self, reason: str, checkout: Checkout) -> str:
+        return revision.sharing_hint(" ".join([reason, *self.command]), checkout)

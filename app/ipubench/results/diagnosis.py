@@ -1,0 +1,37 @@
+"""What `diagnose` stores."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Literal, Optional
+
+from ipubench.results.records import Part, Record
+
+CLEARLY = 1.15
+"""One rate is clearly above another from this ratio."""
+
+
+class Coverage(Part):
+    """How much of the job the longest measurement ran through."""
+
+    steps: int
+    epochs: Optional[float]
+    """None if the length of an epoch is unknown."""
+    configured_steps: Optional[int]
+
+
+class Diagnosis(Record):
+    kind: str = "diagnosis"
+    bottleneck: Literal["loader", "device", "balanced"]
+    rates: Dict[str, float]
+    perfect_loader_gain_percent: float
+    busy_cores: Dict[str, float]
+    usable_cores: int
+    fight_over_cores: bool
+    loaders: Dict[str, float]
+    advice: str
+    try_next: Dict[str, Any]
+    notes: List[str]
+    config: Dict[str, Any]
+    coverage: Optional[Coverage] = None
+    phases: Optional[Dict[str, float]] = None
+    """For a script, the mean seconds of a step in each phase."""
