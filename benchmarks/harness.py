@@ -15,7 +15,7 @@ from benchmarks.turns import Targets, print_rates, ratio
 from ipubench import load_config
 from ipubench.cli.train import Display
 from ipubench.jobs.config.assembly import assemble
-from ipubench.jobs.config.measurement import run_steps
+from ipubench.jobs.config.measurement import ConfigRun
 from ipubench.jobs.config.observer import Observer
 
 # The cost from 200 rounds has a deviation of 0.8 points on a shared machine, too near the target.
@@ -50,7 +50,7 @@ def main() -> int:
         job = stack.enter_context(assemble(config, display))
         turns = BareStepBetween(job, display)
         with contextlib.redirect_stdout(io.StringIO()):
-            run_steps(job, 3, ROUNDS, turns)
+            ConfigRun(job, turns).take_steps(3, ROUNDS)
     print_rates(turns.rates)
     targets = Targets()
     targets.at_most("cost of the harness, %", 100 * (ratio(turns.rates, "bare loop", "train") - 1), 1)

@@ -25,7 +25,7 @@ from ipubench.cli.arguments import split_overrides
 from ipubench.cli.train import Display
 from ipubench.host.machine import cpu_name
 from ipubench.jobs.config.assembly import assemble
-from ipubench.jobs.config.measurement import run_steps
+from ipubench.jobs.config.measurement import ConfigRun
 
 OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"
 # BERT-mini. The smaller the model, the more a harness's cost shows.
@@ -113,7 +113,7 @@ def measure(task, overrides, rounds):
 
         def ours():
             with contextlib.redirect_stdout(io.StringIO()):
-                return samples / run_steps(job, 3, 1, display).steps[0].seconds
+                return samples / ConfigRun(job, display).take_steps(3, 1).seconds
 
         ours()
         if task == "inference":

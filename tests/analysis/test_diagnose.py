@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipubench import load_config
-from ipubench.analysis.diagnose import _variant
 from ipubench.backends.registry import backend_named
-from ipubench.jobs.config.advice import Measurements, advise
+from ipubench.jobs.config.advice import Measurements, diagnosis_of
 from ipubench.jobs.config.assembly import keeps_freed_memory
 from ipubench.jobs.config.job import ConfigJob
 from ipubench.report.findings import of_diagnosis
@@ -37,7 +36,7 @@ def diagnosis(rates, busy, workers=2, cores=4, loaders=None):
     names = "loader", "device", "train"
     config = load_config({}, {WORKERS: workers})
     loaders = {"native": rates[0], **(loaders or {})}
-    return advise(
+    return diagnosis_of(
         Measurements(
             config,
             backend_named("cpu"),
@@ -86,9 +85,7 @@ def test_a_fast_loader_that_does_not_overlap_the_model_is_the_bottleneck():
 def test_every_part_is_measured_with_the_same_allocator_setting(tiny):
     for model, expected in (({}, True), ({"workload.model": "tests.user_code:Linear"}, False)):
         spec = ConfigJob("run", file=tiny, overrides={**model, "benchmark.loader": "torch"})
-        config = load_config(tiny, spec.overrides)
-        parts = [_variant(spec, config, mode, mode, "torch") for mode in ("train", "device", "loader")]
-        configs = [load_config(tiny, part.overrides) for part in parts]
+        configs = [variant.load() for variant in spec.variants().values()]
         assert {keeps_freed_memory(config, select(config)) for config in configs} == {expected}
 
 

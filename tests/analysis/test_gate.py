@@ -58,12 +58,12 @@ def test_the_self_test_really_slows_one_side(cli, repo, few_pairs):
 )
 def test_the_self_test_judges_the_machine(cli, repo, monkeypatch, few_pairs, noise, seen, verdicts, code):
     def simulated(source, long, base_first):
-        seconds = 1 / (1 - seen * float(source.specs[1].variables.get(planted.VARIABLE, 0)))
+        seconds = 1 / (1 - seen * float(source.jobs[1].variables.get(planted.VARIABLE, 0)))
         offset = noise * (-1) ** source.taken
         return Pair(Turn(10, 1, 0), Turn(10, seconds * math.exp(offset), 0), 0, is_long=True)
 
     monkeypatch.setattr(FreshPairs, "_pair", simulated)
-    monkeypatch.setattr("ipubench.analysis.gate.pass_size._ask_alone", lambda _spec, seen, _deadline: seen)
+    monkeypatch.setattr("ipubench.jobs.config.job.ConfigJob.info_alone", lambda _spec, seen, _deadline: seen)
     few_pairs(8)
     done = cli(*SELF_TEST)
     assert [done.json[half]["verdict"] for half in ("unchanged", "planted")] == verdicts

@@ -10,9 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from ipubench import load_config
-from ipubench.analysis.gate.environment import PythonEnvironment
-from ipubench.analysis.gate.sides import prepare_side
 from ipubench.errors import InputError
 from ipubench.host.checkout import changed_files, check_out
 from ipubench.jobs.config.job import ConfigJob
@@ -170,9 +167,8 @@ def test_a_new_config_extends_each_revisions_own(repo, tmp_path):
         repo,
         {"new.yaml": "extends: bench.yaml", "bench.yaml": CONFIG.replace("batch_size: 1", "batch_size: 9")},
     )
-    checkout = check_out(repo, "HEAD", tmp_path / "a")
-    side = prepare_side(ConfigJob("base", file=repo / "new.yaml"), checkout, PythonEnvironment({}, []))
-    assert load_config(side.spec.config).train_iterator.batch_size == 1
+    job, _ = ConfigJob("base", file=repo / "new.yaml").in_revision(repo, "HEAD", tmp_path / "a")
+    assert job.load().train_iterator.batch_size == 1
 
 
 def test_a_folder_on_the_path_is_swapped_even_if_the_server_has_loaded_its_module(

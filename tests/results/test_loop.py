@@ -8,9 +8,9 @@ from ipubench.backends.protocol import StepOutcome
 from ipubench.jobs.config import planted
 from ipubench.jobs.config.loop import timed_steps
 from ipubench.results.head_start import had_head_start
-from ipubench.results.rank import Step
+from ipubench.results.rank import RankRecord, Step
 from ipubench.results.statistics import rate_interval
-from ipubench.results.window import Window, timing
+from ipubench.results.window import timing
 
 
 class Bench:
@@ -34,7 +34,7 @@ class Bench:
 
     def figures(self):
         steps = timed_steps(self._loaded(), self, len, lambda: self.now)
-        return dict(timing([Window("host", list(itertools.islice(steps, len(self._batches))))]))
+        return dict(timing([RankRecord("host", list(itertools.islice(steps, len(self._batches))))]))
 
 
 def test_the_rate_is_not_a_mean_of_rates():
@@ -58,8 +58,8 @@ def test_samples_are_counted_as_consumed(sizes):
 
 
 def test_all_samples_over_the_slowest_instance():
-    waiting = Window("a", [Step(10, 1.9, 0, 1.0, 1, 0, 1.0)] * 2)
-    late = Window("b", [Step(10, 2.0, 0.5, 3.0, 1, 0, 0.0)] * 2)
+    waiting = RankRecord("a", [Step(10, 1.9, 0, 1.0, 1, 0, 1.0)] * 2)
+    late = RankRecord("b", [Step(10, 2.0, 0.5, 3.0, 1, 0, 0.0)] * 2)
     found = dict(timing([waiting, late]))
     assert (found["samples_per_sec"], found["losses"], found["straggler"]) == (10, [2, 2], 1)
     assert timing([late, late]).straggler is None

@@ -1,13 +1,16 @@
-"""A new workload and a new backend each take one file and one registration."""
+"""A new workload, a new backend and a new metric each take one file and one registration."""
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
 from ipubench.backends import registry as backends
+from ipubench.jobs import metrics
 from ipubench.workloads import registry as workloads
+from tests.support import ROOT
 
 SUMS = "--sums.enabled=true", "--optimizer.lr=0.1", "--benchmark.steps=40"
 
@@ -16,7 +19,8 @@ SUMS = "--sums.enabled=true", "--optimizer.lr=0.1", "--benchmark.steps=40"
 def registered(monkeypatch):
     monkeypatch.setattr(backends, "_BACKENDS", list(backends.all_backends()))
     monkeypatch.setattr(workloads, "_WORKLOADS", list(workloads.all_workloads()))
-    for name in ("workload.py", "backend.py"):
+    monkeypatch.setattr(metrics, "_METRICS", list(metrics.all_metrics()))
+    for name in ("workload.py", "backend.py", "metric.py"):
         runpy.run_path(str(Path(__file__).with_name(name)))
 
 
@@ -52,3 +56,15 @@ def test_compare_and_report(cli, tmp_path):
     assert cli("compare", "a.json", "b.json").json["change_percent"] is not None
     assert "sums.width: 4 -> 8" in cli("compare", "a.json", "wider.json").json["differences"]
     assert cli("report", "a.json").code == 0 and "<dt>numbers</dt>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "words", [["train", *SUMS], ["watch", "--", sys.executable, ROOT / "examples/train_digits.py"]]
+)
+def test_a_metric_reaches_the_json_the_summary_and_the_report(cli, tmp_path, words):
+    done = cli(*words)
+    shown = f"{done.json['page_faults_per_step']:.1f} a step"
+    # Starting a process takes tens of thousands of faults, and those must not be counted.
+    assert 0 <= done.json["page_faults_per_step"] * done.json["plan"]["steps"] < 20_000 and shown in done.out
+    (tmp_path / "a.json").write_text(json.dumps(done.json))
+    assert cli("report", "a.json").code == 0 and shown in (tmp_path / "report.html").read_text()

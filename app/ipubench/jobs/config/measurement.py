@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from dataclasses import replace
 from itertools import islice
 
 from pydantic import TypeAdapter
@@ -27,27 +28,28 @@ class ConfigRun:
 
     def __init__(self, job: AssembledJob, observer: Observer) -> None:
         self._job, self._observer = job, observer
+        self._first_batch_seconds = job.first_batch_seconds
         self._flop_samplers: list[FlopSampler | None] = []
         """One for each window so far."""
 
     def warm_up_and_measure(self) -> tuple[Window, Window]:
-        warmup = self._take("the warm-up", 1, self._job.plan.warmup_steps)
+        warmup = self._gather("the warm-up", self.take_steps(1, self._job.plan.warmup_steps))
         return warmup, self.measure_again()
 
     def measure_again(self) -> Window:
-        window = self._take("the steps", self._job.plan.warmup_steps + 1, self._job.plan.steps)
-        self._job.check_valid(window[self._job.group.rank.index].steps)
+        own = self.take_steps(self._job.plan.warmup_steps + 1, self._job.plan.steps)
+        window = self._gather("the steps", replace(own, peak_memory_bytes=peak_memory_bytes()))
+        self._job.check_valid(own.steps)
         return window
 
     def prefetching(self) -> tuple[int, int, float]:
         job = self._job
-        # Instances must agree on whether to measure again, so all go by the same time.
         return job.config.train_iterator.num_workers, job.batches_ahead, self._first_batch_seconds
 
     def facts(self, measurement: Measurement) -> Facts:
         return facts_of(self._job, measurement, self._flop_samplers[len(measurement.earlier)])
 
-    def _take(self, name: str, first: int, count: int) -> Window:
+    def take_steps(self, first: int, count: int) -> RankRecord:
         """`first` is the number of the first of these steps in the run, counted from 1."""
         job, sampler = self._job, None
         counter, tokens = job.workload.data.counter(), TokenCounter(job.model, job.has_own_collate)
@@ -77,9 +79,11 @@ class ConfigRun:
             if number == 2:  # the first step is slower than the rest
                 self._observer.expects(step.seconds * (job.plan.warmup_steps + job.plan.steps))
         counts = {**counters.growth(), **tokens.totals(), **(counter.totals() if counter else {})}
-        # Reading the workers' memory takes long enough to let them load ahead, so the warm-up goes without it.
-        peak = peak_memory_bytes() if len(self._flop_samplers) > 1 else 0
-        own = _RECORD.dump_python(RankRecord(socket.gethostname(), steps, counts, peak), mode="json")
-        records, seconds = zip(*job.group.gather(f"the end of {name}", [own, job.first_batch_seconds]))
-        self._first_batch_seconds: float = max(seconds)
+        return RankRecord(socket.gethostname(), steps, counts)
+
+    def _gather(self, name: str, own: RankRecord) -> Window:
+        message = [_RECORD.dump_python(own, mode="json"), self._first_batch_seconds]
+        records, seconds = zip(*self._job.group.gather(f"the end of {name}", message))
+        # Instances must agree on whether to measure again, so all go by the same time for the first batch.
+        self._first_batch_seconds = max(seconds)
         return [_RECORD.validate_python(record) for record in records]
