@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from ipubench.jobs.config import planted
+from ipubench.jobs import planted
 from ipubench.jobs.trial import Turn
 from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.turns import Pair

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ipubench.backends.protocol import StepOutcome
-from ipubench.jobs.config import planted
+from ipubench.jobs import planted
 from ipubench.jobs.config.loop import timed_steps
 from ipubench.results.head_start import had_head_start
 from ipubench.results.rank import RankRecord, Step

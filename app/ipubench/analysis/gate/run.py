@@ -20,7 +20,7 @@ from ipubench.analysis.records import Comparison, SelfTest
 from ipubench.errors import InputError, RunError
 from ipubench.host.checkout import changed_files
 from ipubench.host.scratch import scratch_folder
-from ipubench.jobs.config import planted
+from ipubench.jobs import planted
 from ipubench.jobs.protocol import Job
 from ipubench.jobs.trial import OutOfTime, TrialError
 from ipubench.trials.pairs import FreshPairs

@@ -21,7 +21,7 @@ from ipubench.config import Config, flatten
 from ipubench.config.run_keys import Benchmark
 from ipubench.errors import InputError, RunError
 from ipubench.host.allocator import keeping_freed_memory
-from ipubench.jobs.config import planted
+from ipubench.jobs import planted
 from ipubench.jobs.config.arguments import argument_adapter
 from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.feed import open_feed

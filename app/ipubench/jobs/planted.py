@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
-from ipubench.jobs.config.loop import Device, Finished
+if TYPE_CHECKING:
+    from ipubench.jobs.config.loop import Device, Finished
 
 VARIABLE = "IPUBENCH_PLANTED_SLOWDOWN"
 
