@@ -86,6 +86,12 @@ def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
     return map_tensors(batch, lambda tensor: tensor.to(device, copy=copy))
 
 
+def fields_on_host(output: Any) -> list[Any]:
+    """An output's fields, copied to the host. Its containers, such as a ModelOutput, may be read-only."""
+    fields = leaves(output, lambda node: torch.is_tensor(node) or _is_movable_object(node))
+    return [field.to("cpu") for field in fields]
+
+
 def with_float_type(batch: Any, dtype: torch.dtype) -> Any:
     return map_tensors(batch, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from ipubench.backends.batches import StepBatch, check_output, to_device
+from ipubench.backends.batches import StepBatch, check_output, fields_on_host
 from ipubench.backends.eager import passes
 from ipubench.backends.eager.model_runner import ModelRunner
 from ipubench.backends.protocol import Setup, StepOutcome
-
-_HOST = torch.device("cpu")
 
 
 class InferenceStep:
@@ -53,7 +51,7 @@ class InferenceStep:
         with self._without_gradients():
             output = runner.call(runner.compiled, runner.to_device(batch))
             if clock.is_asynchronous:
-                output = to_device(output, _HOST)
+                output = fields_on_host(output)
                 # The output may hold no tensor whose copy would have waited.
                 clock.wait_for(clock.mark())
         return output
