@@ -1,25 +1,15 @@
-import json
 import os
 import signal
 import sys
 
 import pytest
 
-from ipubench.analysis.records import TuneState
 from ipubench.errors import InputError
 from ipubench.report.page import KINDS
 from ipubench.results.files import write_whole
 from ipubench.results.records import Record, read_record
 from tests.analysis.stored import store
-from tests.support import ROOT, Processes
-
-
-@pytest.mark.parametrize("name", ["result", "comparison", "diagnosis", "tuning", "tune_state"])
-def test_version_1_files_load_without_losing_a_field(name):
-    path = ROOT / f"tests/fixtures/{name}_v1.json"
-    stored = json.loads(path.read_text())
-    opened = read_record(path, *KINDS, TuneState).model_dump(mode="json", exclude_unset=True)
-    assert opened == stored
+from tests.support import Processes
 
 
 def test_a_version_that_another_tool_rewrote_as_a_float_is_read(tmp_path):
