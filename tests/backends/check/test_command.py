@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ipubench import load_config
 from ipubench.backends.ipu.check import meta_model
-from ipubench.backends.ipu.check.run import Checker
+from ipubench.backends.ipu.check.checker import Checker
 from ipubench.launch.rank import RankInfo
 from ipubench.workloads.registry import select
 from tests.backends.check.models import Stack
@@ -168,7 +168,7 @@ def test_the_report_draws_each_stage_and_each_ipu(cli, tmp_path):
 
 
 def test_an_absurd_depth_is_refused(cli, monkeypatch):
-    monkeypatch.setattr(meta_model, "_MOST_PARAMETERS", 200)
+    monkeypatch.setattr(meta_model, "_MAX_PARAMETERS", 200)
     done = cli("check", "--encoder.num_blocks=1000000000")
     assert done.code == 2 and "use fewer layers" in done.err
 

@@ -5,6 +5,7 @@ from torch import arange, nn
 
 from ipubench.backends.ipu.check import operators
 from ipubench.backends.ipu.check.meta_model import MetaModel, build_without_weights
+from ipubench.backends.ipu.check.record import Problems
 from ipubench.backends.ipu.check.tracer import trace
 from tests.backends.check import models
 from tests.backends.check.models import IMAGE, ROWS, SEQUENCE, Case, classes
@@ -15,29 +16,30 @@ only_on_torch_2_0 = pytest.mark.skipif(
 ON_HOST = torch.tensor(3)
 
 
-def findings(case, trains=True, dtype=torch.float32):
+def problems_of(case, trains=True, dtype=torch.float32):
     """The certain problems and the unconfirmed ones."""
-    found = trace(MetaModel.of(case, dtype), case.inputs, trains).findings
-    return [[one.problem for one in found if one.is_certain == wanted] for wanted in (True, False)]
+    problems = Problems()
+    trace(MetaModel.of(case, dtype), case.inputs, trains, problems)
+    return [problems.certain, problems.unconfirmed]
 
 
 @pytest.mark.parametrize("name", models.COMPILE)
 def test_what_poptorch_compiles(name):
     case = models.COMPILE[name]
-    assert findings(case) == findings(case, trains=False, dtype=torch.float16) == [[], []]
+    assert problems_of(case) == problems_of(case, trains=False, dtype=torch.float16) == [[], []]
 
 
 @pytest.mark.parametrize("name", models.FAIL)
 def test_what_poptorch_refuses(name):
     case, words = models.FAIL[name]
-    (problem,), unconfirmed = findings(case)
+    (problem,), unconfirmed = problems_of(case)
     assert words in problem.what and not unconfirmed
 
 
 @pytest.mark.parametrize("name", models.UNDECIDED)
 def test_what_poptorchs_tests_leave_open(name):
     case, words = models.UNDECIDED[name]
-    certain, (problem,) = findings(case)
+    certain, (problem,) = problems_of(case)
     assert words in problem.what and not certain
 
 
@@ -89,7 +91,7 @@ def store_a_triangle(x):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_poptorchs_source_refuses(case, words):
-    (problem,), unconfirmed = findings(case)
+    (problem,), unconfirmed = problems_of(case)
     assert words in problem.what and not unconfirmed
 
 
@@ -111,7 +113,7 @@ def only_off_the_ipu(x):
     ids=["device branch", "decomposed", "gru", "label smoothing", "equal", "broken", "packed"],
 )
 def test_what_is_only_likely_is_never_certain(case):
-    certain, unconfirmed = findings(case)
+    certain, unconfirmed = problems_of(case)
     assert unconfirmed and not certain
 
 
@@ -133,7 +135,7 @@ def test_what_is_only_likely_is_never_certain(case):
     ],
 )
 def test_what_poptorch_never_has_to_compile(function):
-    assert findings(Case(function, ROWS)) == [[], []]
+    assert problems_of(Case(function, ROWS)) == [[], []]
 
 
 class Block(nn.Module):
@@ -150,7 +152,7 @@ class Block(nn.Module):
 
 
 def test_a_problem_has_its_module_its_line_and_a_replacement():
-    (problem,), unconfirmed = findings(
+    (problem,), unconfirmed = problems_of(
         Case(build_without_weights(lambda: nn.Sequential(nn.ReLU(), Block())), ROWS)
     )
     line = Block.forward.__code__.co_firstlineno + 3
@@ -159,14 +161,29 @@ def test_a_problem_has_its_module_its_line_and_a_replacement():
 
 
 def test_a_repeated_block_reports_its_problem_once():
-    (problem,), _ = findings(Case(nn.Sequential(Block(), Block(), Block()), ROWS))
+    (problem,), _ = problems_of(Case(nn.Sequential(Block(), Block(), Block()), ROWS))
     assert problem.where.startswith("function.0 (Block) and 2 more modules, at ")
 
 
 def test_the_trace_changes_neither_the_model_nor_the_generator():
     block, state = Block(), torch.get_rng_state()
-    findings(Case(nn.Sequential(block, Case(lambda x: x + torch.rand(6, device="cpu").to(x))), ROWS))
+    problems_of(Case(nn.Sequential(block, Case(lambda x: x + torch.rand(6, device="cpu").to(x))), ROWS))
     assert (block.calls, block.seen) == (0, 0) and torch.equal(state, torch.get_rng_state())
+
+
+def test_the_trace_leaves_torch_as_it_was_even_after_an_error():
+    def patched():
+        return torch.autocast.__init__, torch.distributions.Distribution._validate_args
+
+    before = patched()
+    _, (stopped,) = problems_of(Case(lambda x: x @ x, ROWS))
+    assert "The trace stopped" in stopped.what and patched() == before
+
+
+def test_only_a_factory_that_is_called_through_torch_makes_its_tensor_on_the_ipu():
+    assert problems_of(Case(lambda x: x + torch.arange(6), ROWS)) == [[], []]
+    (problem,), _ = problems_of(Case(lambda x: x + arange(6), ROWS))
+    assert "on the host" in problem.what
 
 
 def test_a_branch_on_the_batch_is_followed_as_it_really_goes():
@@ -174,7 +191,7 @@ def test_a_branch_on_the_batch_is_followed_as_it_really_goes():
         return x.tril() if (mask.float() * 2).sum() > 5 else x.triu()
 
     for mask, taken in ((torch.ones(3), "tril"), (torch.zeros(3), "triu")):
-        (branch, operation), _ = findings(Case(model, ROWS, mask))
+        (branch, operation), _ = problems_of(Case(model, ROWS, mask))
         assert "branches" in branch.what and taken in operation.what
 
 

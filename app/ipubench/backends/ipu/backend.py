@@ -105,7 +105,7 @@ class IpuBackend(Backend):
     ) -> Callable[[Any], Sequence[str]] | None:
         if config.ipu_options.skip_check:
             return None
-        from ipubench.backends.ipu.check.run import Checker
+        from ipubench.backends.ipu.check.checker import Checker
 
         checker = Checker(model, "the model", config, rank)
 

@@ -6,10 +6,9 @@ import itertools
 from typing import Any, Iterator, Sequence
 
 from ipubench.backends.batches import tensors_in
-from ipubench.backends.ipu.check.graph import Finding
+from ipubench.backends.ipu.check.checker import Checker
 from ipubench.backends.ipu.check.meta_model import build_without_weights
 from ipubench.backends.ipu.check.record import Check, Problem
-from ipubench.backends.ipu.check.run import Checker
 from ipubench.config import Config
 from ipubench.errors import InputError
 from ipubench.jobs.config.arguments import argument_adapter
@@ -37,11 +36,11 @@ def check(config: Config, rank: RankInfo, ipus: int | None) -> Check:
         model = build_without_weights(lambda: workload.model.build(workload.data, eager=False))
         micro_batch = argument_adapter(workload, model, drawn[0])(drawn[0])
         checker = Checker(model, workload.model.label, config, rank)
-    return checker.check(micro_batch, ipus, list(_of_shapes(drawn, workload.data.label)))
+    return checker.check(micro_batch, ipus, list(_shape_problems(drawn, workload.data.label)))
 
 
-def _of_shapes(drawn: Sequence[Any], dataset: str) -> Iterator[Finding]:
+def _shape_problems(drawn: Sequence[Any], dataset: str) -> Iterator[Problem]:
     first, *others = ([list(tensor.shape) for tensor in tensors_in(batch)] for batch in drawn)
     if other := next((shapes for shapes in others if shapes != first), None):
         what = f"An IPU needs micro-batches of one shape, but two have fields of {first} and {other}."
-        yield Finding(Problem(what=what, where=dataset, fix="Pad every sample to a fixed length."), True)
+        yield Problem(what=what, where=dataset, fix="Pad every sample to a fixed length.")

@@ -14,29 +14,30 @@ from ipubench.backends.ipu.memory import IPU_BYTES
 from ipubench.config import Config
 
 # A cut inside a repeated block is harder to read and usually carries more tensors, so it must gain this much.
-_WORTH_A_DEEPER_CUT = 0.05
-_MOST_DEPTH = 3
-# The search takes time in proportion to the square of this; at 600 it is milliseconds for each IPU.
-_MOST_PLACES = 600
-# The modules before a tied head that are tried as the start of its stage.
-_MOST_HEAD_STARTS = 4
+_MIN_DEEPER_GAIN = 0.05
+_MAX_DEPTH = 3
+# A place is a node at which a stage can start. The search's time grows with the square of their number;
+# at 600 it is milliseconds for each IPU.
+_MAX_PLACES = 600
+# How many of the modules before a tied output layer are tried as the start of its stage.
+_MAX_HEAD_STARTS = 4
 
 
 class Cutter:
     def __init__(self, graph: Graph, config: Config) -> None:
         # A training pipeline always accumulates gradients, even if the config does not yet.
         config = config.replace({"ipu_options.gradient_accumulation": 2})
-        self._searches = [_Search(graph, places, config) for places in _places_by_depth(graph)]
+        self._partitioners = [_Partitioner(graph, places, config) for places in _places_by_depth(graph)]
 
     def propose(self, ipus: int, within_memory: bool = True) -> list[Cut] | None:
         """None if no cuts at the starts of modules give that many IPUs."""
         # A weight that two IPUs would have to share is the last resort.
         for may_share in (False, True):
             best: tuple[float, list[Cut]] | None = None
-            for search in self._searches:
-                found = search.best(ipus, within_memory, may_share)
-                if found and (not best or found[0] < (1 - _WORTH_A_DEEPER_CUT) * best[0]):
-                    best = found
+            for partitioner in self._partitioners:
+                partition = partitioner.best(ipus, within_memory, may_share)
+                if partition and (not best or partition[0] < (1 - _MIN_DEEPER_GAIN) * best[0]):
+                    best = partition
             if best:
                 return best[1]
         return None
@@ -50,16 +51,16 @@ def _places_by_depth(graph: Graph) -> Iterator[dict[int, str]]:
     ]
     # Of several modules that start at one node, a list's item makes the clearest name, and then the outermost.
     names.sort(key=lambda name: (_depth(name), not _is_item(name), name.count(".")))
-    before = -1
-    for depth in range(_MOST_DEPTH + 1):
+    previous_count = -1
+    for depth in range(_MAX_DEPTH + 1):
         places: dict[int, str] = {}
         for name in names:
             if _depth(name) <= depth and graph.inputs < graph.calls[name][0] < len(graph.nodes):
                 places.setdefault(graph.calls[name][0], name)
-        if len(places) > before:
-            thinned = sorted(places)[:: len(places) // _MOST_PLACES + 1]
+        if len(places) > previous_count:
+            thinned = sorted(places)[:: len(places) // _MAX_PLACES + 1]
             yield {node: places[node] for node in thinned}
-        before = len(places)
+        previous_count = len(places)
 
 
 def _is_item(name: str) -> bool:
@@ -69,10 +70,10 @@ def _is_item(name: str) -> bool:
 def _depth(name: str) -> int:
     """How far a module lies inside an item of a list."""
     parts = name.split(".")
-    return next((len(parts) - 1 - at for at, part in enumerate(parts) if part.isdecimal()), 0)
+    return next((len(parts) - 1 - index for index, part in enumerate(parts) if part.isdecimal()), 0)
 
 
-class _Search:
+class _Partitioner:
     """Dynamic programming over the places where a stage can start."""
 
     def __init__(self, graph: Graph, places: dict[int, str], config: Config) -> None:
@@ -90,19 +91,17 @@ class _Search:
             if first < last and is_lookup and graph.nodes[uses[-1]].flops and not self._head_starts:
                 # An embedding that is also the output layer's matrix.
                 self._embedding = first
-                self._head_starts = list(range(last, first, -1))[:_MOST_HEAD_STARTS]
-            else:
-                self._splits_a_weight[first + 1 : last + 1] |= not (
-                    self._head_starts and last == self._head_starts[0]
-                )
+                self._head_starts = list(range(last, first, -1))[:_MAX_HEAD_STARTS]
+            elif not (self._head_starts and last == self._head_starts[0]):
+                self._splits_a_weight[first + 1 : last + 1] = True
 
     def best(self, ipus: int, within_memory: bool, may_share: bool) -> tuple[float, list[Cut]] | None:
         """The busiest IPU's FLOPs, and the cuts."""
         ends = self._head_starts if ipus > 1 else []
         if may_share or not ends:
             ends = [*ends, self._end]
-        found = (self._solve(ipus, end, within_memory, may_share) for end in ends)
-        return min(filter(None, found), key=lambda one: one[0], default=None)
+        partitions = (self._solve(ipus, end, within_memory, may_share) for end in ends)
+        return min(filter(None, partitions), key=lambda partition: partition[0], default=None)
 
     def _solve(
         self, ipus: int, end: int, within_memory: bool, may_share: bool
@@ -126,14 +125,12 @@ class _Search:
             return None
         # Among the cuts that reach this, the most even ones have the smallest sum of squares.
         # The small penalty breaks ties in favour of a list's items, which are the usual places to cut.
-        penalty = np.array([not _is_item(name) for name in [*self._names, ""]])[:, None] * (
-            1 + 1e-6 * busiest**2
-        )
-        _, starts = _cheapest(
-            [np.where(one <= busiest, one**2 + penalty, np.inf) for one in loads], end, np.add
-        )
+        is_not_item = np.array([not _is_item(name) for name in [*self._names, ""]])
+        penalty = is_not_item[:, None] * (1 + 1e-6 * busiest**2)
+        squares = [np.where(load <= busiest, load**2 + penalty, np.inf) for load in loads]
+        _, starts = _cheapest(squares, end, np.add)
         pairs = [*zip(starts, range(ipus)), *([(end, 0)] if has_tail else [])]
-        return busiest, [Cut(self._nodes[at], self._names[at], ipu) for at, ipu in pairs]
+        return busiest, [Cut(self._nodes[place], self._names[place], ipu) for place, ipu in pairs]
 
 
 def _cheapest(

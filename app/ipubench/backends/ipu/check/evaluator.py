@@ -17,9 +17,9 @@ from ipubench.backends.batches import map_tensors, tensors_in
 from ipubench.loader.tree import map_leaves
 
 # Values are followed through tensors up to this size, which holds an attention mask of 4,096 tokens.
-_MOST_FOLLOWED_VALUES = 2**24
+_MAX_FOLLOWED_VALUES = 2**24
 # An operator without a meta kernel runs on the CPU, with at most 1 GiB of FLOAT32 in each argument.
-_MOST_GUESSED_VALUES = 2**28
+_MAX_GUESSED_VALUES = 2**28
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.int32: torch.int64}
 
@@ -37,19 +37,19 @@ class Evaluator:
         self._overwritten: set[int] = set()
         self._likely_true: set[int] = set()
         self._reads: Counter[Hashable] = Counter()
-        # Tensors are known by their addresses, which must not be used again.
+        # Tensors are identified by their addresses, so they are kept alive to stop an address from being reused.
         self._alive: list[Tensor] = []
 
-    def know(self, tensor: Tensor, value: Tensor) -> None:
+    def set_value(self, tensor: Tensor, value: Tensor) -> None:
         self._alive.append(tensor)
-        if not value.is_meta and value.numel() <= _MOST_FOLLOWED_VALUES:
+        if not value.is_meta and value.numel() <= _MAX_FOLLOWED_VALUES:
             self._values[id(tensor)] = value.detach().to(tensor.dtype, copy=True)
 
     def read(self, tensor: Tensor, place: Hashable = None) -> Tensor:
         """A tensor's value on the CPU. `place` is the line of code that reads it."""
         if (known := self._value(tensor)) is not None:
             return known
-        if tensor.numel() > _MOST_GUESSED_VALUES:
+        if tensor.numel() > _MAX_GUESSED_VALUES:
             raise MemoryError(f"a tensor of shape {list(tensor.shape)} is too large to make up its values")
         self.guesses += 1
         guess = True
@@ -74,25 +74,25 @@ class Evaluator:
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Tensor]
     ) -> Any:
         with contextlib.suppress(Exception):
-            return _call(op, args, kwargs, lambda one: one if one.is_meta or not one.dim() else one.to(_META))
+            return _call(op, args, kwargs, _on_meta)
         try:
             # PopTorch mixes FLOAT16 with FLOAT32, and takes int32 for int64.
-            result = _call(op, args, kwargs, lambda one: _widened(one.to(_META)))
+            result = _call(op, args, kwargs, lambda tensor: _widened(tensor.to(_META)))
         except Exception:
             # The operator has no meta kernel, or it needs values. If the call is simply wrong, this raises too.
-            result = _call(op, args, kwargs, lambda one: _widened(self.read(one).clone()), _CPU)
+            result = _call(op, args, kwargs, lambda tensor: _widened(self.read(tensor).clone()), _CPU)
         if len(written) == 1 and isinstance(result, Tensor):
             return written[0]
-        floats = {one.dtype for one in tensors_in([args, kwargs]) if one.is_floating_point()}
+        floats = {tensor.dtype for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()}
         dtype = floats.pop() if len(floats) == 1 else None
-        return map_tensors(result, lambda one: one.to(_META, dtype if one.is_floating_point() else None))
+        return map_tensors(result, lambda out: out.to(_META, dtype if out.is_floating_point() else None))
 
     def _follow_values(
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Tensor]
     ) -> bool:
-        if is_random(op) or any(one.numel() > _MOST_FOLLOWED_VALUES for one in outputs):
+        if is_random(op) or any(output.numel() > _MAX_FOLLOWED_VALUES for output in outputs):
             return False
-        if any(self._value(one) is None for one in tensors_in([args, kwargs])):
+        if any(self._value(tensor) is None for tensor in tensors_in([args, kwargs])):
             return False
         try:
             values = tensors_in(_call(op, args, kwargs, self.read, _CPU))
@@ -110,6 +110,11 @@ class Evaluator:
 
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    """torch lets a scalar on the host mix with tensors of any device, so it stays there."""
+    return tensor.to(_META) if tensor.dim() else tensor
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -2,16 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Collection, Mapping, Sequence
-
-from ipubench.backends.ipu.check.record import Problem
-
-
-@dataclass(frozen=True)
-class Finding:
-    problem: Problem
-    is_certain: bool
 
 
 @dataclass(frozen=True)
@@ -48,11 +40,9 @@ class Graph:
     nodes: Sequence[Node]
     """In the order in which they ran. One that PopTorch would drop as unused or constant is left empty."""
     inputs: int
-    """The first so many nodes are the batch's tensors."""
+    """The number of the batch's tensors, which are the first nodes."""
     calls: Mapping[str, Sequence[int]]
     """For each module that was called, by its name, the index of each call's first node."""
-    trained: Collection[Weight] = ()
-    findings: Sequence[Finding] = field(default_factory=list)
-    is_complete: bool = True
-    doubt: str | None = None
+    trained: Collection[Weight]
+    uncertainty: str | None
     """Why an IPU might hold other tensors than this graph says, as a clause."""

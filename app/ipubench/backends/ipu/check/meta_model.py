@@ -18,9 +18,9 @@ from ipubench.errors import InputError
 from ipubench.host.memory import free_bytes
 
 # An uninitialised tensor of more values than this is taken to be a weight, and is not even reserved.
-_MOST_RESERVED_VALUES = 2**24
+_MAX_RESERVED_VALUES = 2**24
 # Far more than 64 IPUs are ever given, and reached in a few seconds.
-_MOST_PARAMETERS = 20_000
+_MAX_PARAMETERS = 20_000
 
 
 def build_without_weights(build: Callable[[], nn.Module]) -> nn.Module:
@@ -28,7 +28,7 @@ def build_without_weights(build: Callable[[], nn.Module]) -> nn.Module:
     replaced: Any = WeakIdKeyDictionary()
     sizes: list[int] = []
     too_many = InputError(
-        f"the model has over {_MOST_PARAMETERS:,} parameter tensors, the limit; use fewer layers"
+        f"the model has over {_MAX_PARAMETERS:,} parameter tensors, the limit; use fewer layers"
     )
 
     def without_storage(_module: nn.Module, _name: str, parameter: Any) -> Any:
@@ -37,7 +37,7 @@ def build_without_weights(build: Callable[[], nn.Module]) -> nn.Module:
         # A parameter that is registered twice must stay one parameter.
         if parameter not in replaced:
             sizes.append(parameter.numel() * parameter.element_size())
-            if len(sizes) > _MOST_PARAMETERS:
+            if len(sizes) > _MAX_PARAMETERS:
                 raise too_many
             replaced[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         return None if parameter.is_meta else replaced[parameter]
@@ -49,7 +49,7 @@ def build_without_weights(build: Callable[[], nn.Module]) -> nn.Module:
             warnings.simplefilter("ignore")
             return build()
     except Exception as error:
-        if len(sizes) > _MOST_PARAMETERS:
+        if len(sizes) > _MAX_PARAMETERS:
             raise too_many from None
         if sum(sizes) > free_bytes():
             raise InputError(
@@ -64,7 +64,7 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.empty and args:
             shape = args[0] if isinstance(args[0], Sequence) else args
-            if math.prod(shape) > _MOST_RESERVED_VALUES:
+            if math.prod(shape) > _MAX_RESERVED_VALUES:
                 kwargs = {**kwargs, "device": "meta"}
         return func(*args, **kwargs)
 
@@ -81,20 +81,15 @@ class MetaModel:
     @classmethod
     def of(cls, model: nn.Module, dtype: torch.dtype) -> MetaModel:
         """The original is not touched, so whatever `forward` caches or counts stays in the copy."""
-        pairs = [(one, _on_meta(one, dtype)) for one in (*model.parameters(), *model.buffers())]
+        pairs = [(tensor, _on_meta(tensor, dtype)) for tensor in (*model.parameters(), *model.buffers())]
         # deepcopy refuses a tensor that has a gradient function, as weight_norm leaves one.
-        derived = [
-            one
-            for module in model.modules()
-            for one in tensors_in(list(vars(module).values()))
-            if not one.is_leaf
-        ]
-        memo = {id(one): new for one, new in [*((one, one.detach()) for one in derived), *pairs]}
+        attributes = tensors_in([list(vars(module).values()) for module in model.modules()])
+        memo = {id(tensor): tensor.detach() for tensor in attributes if not tensor.is_leaf}
+        memo.update((id(original), copied) for original, copied in pairs)
         return cls(copy.deepcopy(model, memo), dtype, pairs)
 
 
 def _on_meta(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    new = torch.empty(
-        tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype, device="meta"
-    )
-    return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    copied = torch.empty(tensor.shape, dtype=dtype, device="meta")
+    return nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied

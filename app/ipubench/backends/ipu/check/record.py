@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional, Tuple
 
 from pydantic import Field
@@ -17,6 +18,17 @@ class Problem(Part):
 
     def __str__(self) -> str:
         return f"{self.what}\n    in {self.where}" + (f"\n    {self.fix}" if self.fix else "")
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Collects the problems of one check, in the order in which they are found."""
+
+    certain: List[Problem] = field(default_factory=list)
+    unconfirmed: List[Problem] = field(default_factory=list)
+
+    def add(self, what: str, where: str, fix: str = "", *, is_certain: bool = False) -> None:
+        (self.certain if is_certain else self.unconfirmed).append(Problem(what=what, where=where, fix=fix))
 
 
 class MemoryUse(Part):

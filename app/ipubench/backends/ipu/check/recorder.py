@@ -32,13 +32,12 @@ class Recorder:
         self._writers: dict[int, int] = {}
         self._weights: dict[int, Weight] = {}
         self._used: set[int] = set()
-        # Tensors are known by their addresses, which must not be used again.
+        # Tensors are identified by their addresses, so they are kept alive to stop an address from being reused.
         self._alive: list[Tensor] = []
 
     def add_weight(self, name: str, tensor: Tensor) -> None:
-        self._weights[storage_of(tensor)] = Weight(
-            name, tensor.numel(), isinstance(tensor, torch.nn.Parameter)
-        )
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        self._weights[storage_of(tensor)] = Weight(name, tensor.numel(), is_parameter)
 
     def add_input(self, tensor: Tensor) -> None:
         self._add(Node(), [tensor], ())
@@ -46,7 +45,7 @@ class Recorder:
     def add_operation(
         self,
         name: str,
-        given: Mapping[str, Any],
+        arguments: Mapping[str, Any],
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
         written: Sequence[Tensor],
@@ -56,10 +55,10 @@ class Recorder:
             # These take only the shape and the type of their argument.
             inputs = ()
         weights = [self._weights[key] for key in map(storage_of, inputs) if key in self._weights]
-        operands = [operand for one in inputs for operand in self._operands(one)]
+        operands = [operand for tensor in inputs for operand in self._operands(tensor)]
         is_constant = not is_random and all(map(self.is_constant, inputs))
-        flops, needs_activation = _product(name, given, outputs[0]) if name in _FACTORS else (0, False)
-        if any(storage_of(one) in self._weights for one in written):
+        flops, needs_activation = _product(name, arguments, outputs[0]) if name in _FACTORS else (0, False)
+        if any(storage_of(tensor) in self._weights for tensor in written):
             self._used.add(len(self.nodes))
         self._add(Node(operands, weights, flops, needs_activation, is_constant), outputs, written)
 
@@ -68,9 +67,9 @@ class Recorder:
             self.nodes[operand.producer].is_constant for operand in self._operands(tensor)
         )
 
-    def keep(self, tensors: Iterable[Tensor]) -> None:
+    def mark_used(self, tensors: Iterable[Tensor]) -> None:
         """Mark tensors that leave the graph."""
-        self._used.update(operand.producer for one in tensors for operand in self._operands(one))
+        self._used.update(operand.producer for tensor in tensors for operand in self._operands(tensor))
 
     def compiled(self) -> set[int]:
         """The nodes that are left once PopTorch has dropped the unused ones and evaluated the constant ones."""
@@ -82,7 +81,7 @@ class Recorder:
 
     def trained(self, outputs: Iterable[Tensor]) -> set[Weight]:
         """The weights that get a gradient, which leaves out those behind `detach` or `no_grad`."""
-        pending: list[Any] = [one.grad_fn for one in outputs]
+        pending: list[Any] = [tensor.grad_fn for tensor in outputs]
         seen = set()
         while pending:
             if (step := pending.pop()) is not None and step not in seen:
@@ -93,27 +92,26 @@ class Recorder:
 
     def _add(self, node: Node, outputs: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         self._alive += [*outputs, *written]
-        for one in outputs:
-            self._makers[id(one)] = len(self.nodes)
-            self._writers.setdefault(storage_of(one), len(self.nodes))
-        self._writers.update((storage_of(one), len(self.nodes)) for one in written)
+        for tensor in outputs:
+            self._makers[id(tensor)] = len(self.nodes)
+            self._writers.setdefault(storage_of(tensor), len(self.nodes))
+        self._writers.update((storage_of(tensor), len(self.nodes)) for tensor in written)
         self.nodes.append(node)
 
     def _operands(self, tensor: Tensor) -> list[Operand]:
         """A view depends both on the operation that made it and on the last one that wrote to its storage."""
-        producers = sorted(
-            {self._makers.get(id(tensor), -1), self._writers.get(storage_of(tensor), -1)} - {-1}
-        )
+        maker, writer = self._makers.get(id(tensor)), self._writers.get(storage_of(tensor))
+        producers = sorted({node for node in (maker, writer) if node is not None})
         values = min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())
         size = values * min(tensor.element_size(), _LARGEST_VALUE_BYTES)
-        return [Operand(one, size if one == producers[-1] else 0) for one in producers]
+        return [Operand(node, size if node == producers[-1] else 0) for node in producers]
 
 
-def _product(name: str, given: Mapping[str, Any], output: Tensor) -> tuple[int, bool]:
+def _product(name: str, arguments: Mapping[str, Any], output: Tensor) -> tuple[int, bool]:
     """The FLOPs, with one more product for each gradient; and whether the backward pass reads the first factor."""
-    first, second = (given[key] for key in _FACTORS[name])
+    first, second = (arguments[key] for key in _FACTORS[name])
     if name == "convolution":
-        forward = 2 * (first if given["transposed"] else output).numel() * math.prod(second.shape[1:])
+        forward = 2 * (first if arguments["transposed"] else output).numel() * math.prod(second.shape[1:])
     else:
         forward = 2 * output.numel() * first.shape[-1]
     if not torch.is_grad_enabled():

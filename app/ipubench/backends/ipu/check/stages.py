@@ -25,12 +25,10 @@ class Cut:
 
 
 class Costs:
-    """Tables whose entry [i, j] describes a stage from the ith of some nodes up to the jth."""
+    """Tables whose entry [i, j] describes the stage from node `boundaries[i]` up to node `boundaries[j]`."""
 
     def __init__(self, graph: Graph, boundaries: Sequence[int], config: Config) -> None:
-        self.parameter_bytes = ParameterBytes.of(
-            config.ipu_options, config.trainer.dtype, config.optimizer_in_use
-        )
+        self.parameter_bytes = parameter_bytes(config)
         self._trains = config.benchmark.trains
         flops, values, parameters, trained = np.zeros((4, len(graph.nodes) + 1), np.int64)
         flops[1:] = [node.flops for node in graph.nodes]
@@ -39,8 +37,8 @@ class Costs:
             values[first + 1] += weight.values
             parameters[first + 1] += weight.values * weight.is_parameter
             trained[first + 1] += weight.values * (weight in graph.trained)
-        sums = (np.cumsum(column)[list(boundaries)] for column in (flops, values, parameters, trained))
-        self.flops, self.values, self.parameters, self.trained = (one[None, :] - one[:, None] for one in sums)
+        sums = np.cumsum([flops, values, parameters, trained], axis=1)[:, list(boundaries)]
+        self.flops, self.values, self.parameters, self.trained = sums[:, None, :] - sums[:, :, None]
         self.inputs = _stashed_inputs(graph, boundaries)
 
     def stash(self, later_stages: int) -> np.ndarray:
@@ -53,11 +51,15 @@ class Costs:
         return stash
 
     def total_bytes(self, later_stages: int) -> np.ndarray:
-        each = self.parameter_bytes
-        state = (self.trained * each.optimizer_state).astype(np.int64)
-        total: np.ndarray = self.values * each.weight + self.trained * each.accumulator + state
+        sizes = self.parameter_bytes
+        state = (self.trained * sizes.optimizer_state).astype(np.int64)
+        total: np.ndarray = self.values * sizes.weight + self.trained * sizes.accumulator + state
         total += self.stash(later_stages)
         return total
+
+
+def parameter_bytes(config: Config) -> ParameterBytes:
+    return ParameterBytes.of(config.ipu_options, config.trainer.dtype, config.optimizer_in_use)
 
 
 def weight_uses(graph: Graph) -> dict[Weight, list[int]]:
@@ -100,16 +102,17 @@ def cuts_of(graph: Graph, starts: Mapping[str, int]) -> list[Cut]:
 
 def stages_of(graph: Graph, cuts: Sequence[Cut], config: Config) -> list[Stage]:
     costs = Costs(graph, [*(cut.node for cut in cuts), len(graph.nodes)], config)
-    each, stages = costs.parameter_bytes, []
-    for at, cut in enumerate(cuts):
-        parameters, trained = int(costs.parameters[at, at + 1]), int(costs.trained[at, at + 1])
+    sizes, stages = costs.parameter_bytes, []
+    for index, cut in enumerate(cuts):
+        span = index, index + 1
+        parameters, trained = int(costs.parameters[span]), int(costs.trained[span])
         memory = MemoryUse(
-            weights=int(costs.values[at, at + 1]) * each.weight,
-            accumulators=trained * each.accumulator,
-            optimizer_state=int(trained * each.optimizer_state),
-            stash=int(costs.stash(len(cuts) - 1 - at)[at, at + 1]),
+            weights=int(costs.values[span]) * sizes.weight,
+            accumulators=trained * sizes.accumulator,
+            optimizer_state=int(trained * sizes.optimizer_state),
+            stash=int(costs.stash(len(cuts) - 1 - index)[span]),
         )
-        flops = int(costs.flops[at, at + 1])
+        flops = int(costs.flops[span])
         stages.append(
             Stage(start=path_of(cut.module), ipu=cut.ipu, flops=flops, parameters=parameters, memory=memory)
         )
@@ -119,11 +122,10 @@ def stages_of(graph: Graph, cuts: Sequence[Cut], config: Config) -> list[Stage]:
 def ipus_of(stages: Sequence[Stage]) -> list[Ipu]:
     ipus = []
     for index in sorted({stage.ipu for stage in stages}):
-        own = [stage for stage in stages if stage.ipu == index]
-        memory = MemoryUse(
-            **{part: sum(getattr(one.memory, part) for one in own) for part in MemoryUse.model_fields}
-        )
-        flops, total = sum(one.flops for one in own), memory.total
+        placed = [stage for stage in stages if stage.ipu == index]
+        sums = {part: sum(getattr(stage.memory, part) for stage in placed) for part in MemoryUse.model_fields}
+        memory = MemoryUse(**sums)
+        flops, total = sum(stage.flops for stage in placed), memory.total
         ipus.append(
             Ipu(index=index, flops=flops, memory=memory, memory_bytes=total, cannot_fit=total > IPU_BYTES)
         )
@@ -141,6 +143,5 @@ def fill_share(stages: int, config: Config) -> float:
     options = config.ipu_options
     if config.benchmark.trains:
         return 2 * (stages - 1) / (options.gradient_accumulation + 2 * (stages - 1))
-    return (stages - 1) / (
-        (options.device_iterations if is_pipelined(options, trains=False) else 1) + stages - 1
-    )
+    micro_batches = options.device_iterations if is_pipelined(options, trains=False) else 1
+    return (stages - 1) / (micro_batches + stages - 1)
