@@ -9,7 +9,7 @@ from ipubench.backends.registry import backend_named
 from ipubench.jobs.config.advice import Measurements, diagnosis_of
 from ipubench.jobs.config.assembly import keeps_freed_memory
 from ipubench.jobs.config.job import ConfigJob
-from ipubench.report.findings import of_diagnosis
+from ipubench.report.findings import diagnosis_summary
 from ipubench.workloads.registry import select
 from tests.support import workload
 
@@ -79,7 +79,7 @@ def test_the_model_is_blamed_only_where_a_perfect_loader_would_gain_little(rates
 def test_a_fast_loader_that_does_not_overlap_the_model_is_the_bottleneck():
     found = diagnosis((320, 100, 76), (1, 1, 1), workers=0)
     assert (found.bottleneck, found.try_next) == ("loader", {WORKERS: 2}) and "not overlap" in found.notes[0]
-    assert of_diagnosis(diagnosis((320, 100, 99), (1, 1, 1))).headline == "bottleneck: the model"
+    assert diagnosis_summary(diagnosis((320, 100, 99), (1, 1, 1))).headline == "bottleneck: the model"
 
 
 def test_every_part_is_measured_with_the_same_allocator_setting(tiny):

@@ -40,7 +40,7 @@ def comparison(
     )
 
 
-def of_evidence(
+def comparison_from_evidence(
     labels: tuple[str, str],
     found: Evidence,
     whole_runs: bool,

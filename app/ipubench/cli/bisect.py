@@ -10,7 +10,7 @@ from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, sides, trials
 from ipubench.errors import Exit
 from ipubench.report import ci
-from ipubench.report.findings import of_bisection
+from ipubench.report.findings import bisection_summary
 from ipubench.report.terminal import summary_lines
 
 
@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with trials.budget(arguments) as (deadline, log):
         options = GateOptions(arguments.threshold, deadline, log)
         found = bisect(jobs, arguments.good, arguments.bad, options)
-    summary = of_bisection(found)
+    summary = bisection_summary(found)
     outputs.publish(
         summary_lines(summary),
         (arguments.output, found.to_json),

@@ -7,7 +7,7 @@ import argparse
 from ipubench.analysis.diagnose import diagnose
 from ipubench.cli import outputs, scripts, trials
 from ipubench.errors import Exit
-from ipubench.report.findings import of_diagnosis
+from ipubench.report.findings import diagnosis_summary
 from ipubench.report.terminal import summary_lines
 
 
@@ -23,5 +23,5 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.check(job.input_files(), arguments.output)
     with trials.budget(arguments) as (deadline, log):
         found = diagnose(job, deadline, log)
-    outputs.publish(summary_lines(of_diagnosis(found)), (arguments.output, found.to_json))
+    outputs.publish(summary_lines(diagnosis_summary(found)), (arguments.output, found.to_json))
     return Exit.OK

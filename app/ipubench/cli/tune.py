@@ -21,7 +21,7 @@ from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
 from ipubench.jobs.config.job import ConfigJob
 from ipubench.report.ci import trials_csv
-from ipubench.report.findings import of_tuning, trial_cells
+from ipubench.report.findings import trial_cells, tuning_summary
 from ipubench.report.terminal import summary_lines
 from ipubench.results.files import is_stream
 from ipubench.workloads import load_config
@@ -89,7 +89,7 @@ def execute(arguments: argparse.Namespace) -> int:
             max_latency=arguments.max_latency_ms and arguments.max_latency_ms / 1000,
         )
         found = tune(request)
-    section, has_pick = of_tuning(found), found.outcome != "over_latency"
+    section, has_pick = tuning_summary(found), found.outcome != "over_latency"
     # The trials were shown as they ended.
     outputs.publish(
         summary_lines(replace(section, tables=section.tables[1:])),

@@ -55,7 +55,11 @@ def check_outputs(arguments: argparse.Namespace, inputs: Sequence[Path]) -> None
 
 
 def deliver(arguments: argparse.Namespace, found: Comparison | SelfTest) -> int:
-    summary = findings.of_self_test(found) if isinstance(found, SelfTest) else findings.of_comparison(found)
+    summary = (
+        findings.self_test_summary(found)
+        if isinstance(found, SelfTest)
+        else findings.comparison_summary(found)
+    )
     seconds = time.monotonic() - arguments.started
     outputs.publish(
         summary_lines(summary),

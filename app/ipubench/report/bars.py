@@ -25,7 +25,7 @@ class Bars:
     bars: Sequence[Bar]
 
     def percent_of_longest(self, bar: Bar) -> float:
-        return round(100 * abs(bar.value) / (max(abs(one.value) for one in self.bars) or 1), 1)
+        return round(100 * abs(bar.value) / (max(abs(other.value) for other in self.bars) or 1), 1)
 
 
 def phases(seconds: Mapping[str, float] | None) -> Bars:
@@ -58,11 +58,11 @@ def profile(result: Result) -> Bars:
     return Bars("Time in a step (the kinds overlap)", bars)
 
 
-def explanation(found: Comparison | None) -> Bars:
+def explanation(comparison: Comparison | None) -> Bars:
     """Each row has a bar of its own, because a module's time is also a phase's and an operator's."""
     bars = [
         _cost_bar(row, row.change_ms, f"{row.change_ms:+,.2f} ms", "worse" if row.change_ms > 0 else "better")
-        for row in (found.explanation if found else ())
+        for row in (comparison.explanation if comparison else ())
     ]
     return Bars("What changed in a step (the kinds overlap)", bars)
 

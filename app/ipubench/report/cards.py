@@ -12,7 +12,7 @@ from ipubench.config import as_text, flatten
 from ipubench.report import bars, charts, findings, history
 from ipubench.report.bars import Bars
 from ipubench.report.charts import Chart
-from ipubench.report.check import check_bars, of_check
+from ipubench.report.check import check_bars, check_summary
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
 from ipubench.results.diagnosis import Diagnosis
@@ -35,11 +35,11 @@ class Card:
     collapsed: Sequence[tuple[str, Table]] = ()
 
 
-def of_series(series: Series) -> Card:
+def series_card(series: Series) -> Card:
     changed = {quantity for quantity, _ in history.lasting_changes(series)}
     return Card(
         history.series_name(series),
-        history.of_series(series),
+        history.series_summary(series),
         "regression" if history.got_worse(series) else "",
         charts=[
             charts.trend(series, name) for name in series.quantities if name == "rate" or name in changed
@@ -48,77 +48,77 @@ def of_series(series: Series) -> Card:
     )
 
 
-def _of_result(name: str, result: Result) -> Card:
+def _result_card(name: str, result: Result) -> Card:
     if commit := result.environment.commit:
         name += f", {history.commit_label(commit)}"
+    no_effect = [f"No effect on this run: {brief_keys(result.no_effect)}"] if result.no_effect else []
     summary = Summary(
         f"{number(result.samples_per_sec)} samples/s",
         [row for row in result_rows(result) if row[0] != "phases"],
         [instance_table(result)] if result.instances[1:] else [],
-        [
-            *result.notes,
-            *([f"No effect on this run: {brief_keys(result.no_effect)}"] if result.no_effect else []),
-        ],
+        [*result.notes, *no_effect],
     )
+    settings = _table(relevant_settings(result.config, result.no_effect))
+    machine = _table(flatten(result.environment.model_dump(exclude={"commit"}, exclude_none=True)))
     return Card(
         name,
         summary,
         bars=[bars.phases(result.phases), bars.latency(result), bars.profile(result)],
         charts=[charts.step_times(result), *([charts.losses(result)] if result.losses else [])],
-        collapsed=[
-            (
-                "Settings that differ from the defaults",
-                _table(relevant_settings(result.config, result.no_effect)),
-            ),
-            (
-                "Machine",
-                _table(flatten(result.environment.model_dump(exclude={"commit"}, exclude_none=True))),
-            ),
-        ],
+        collapsed=[("Settings that differ from the defaults", settings), ("Machine", machine)],
     )
 
 
-def _of_comparison(name: str, found: Comparison) -> Card:
-    return _explained(Card(name, findings.of_comparison(found), found.verdict, charts=_pairs(found)), found)
+def _comparison_card(name: str, comparison: Comparison) -> Card:
+    card = Card(
+        name, findings.comparison_summary(comparison), comparison.verdict, charts=_pair_charts(comparison)
+    )
+    return _with_explanation_chart(card, comparison)
 
 
-def _of_bisection(name: str, found: Bisection) -> Card:
-    css_class = {"no_slowdown": "pass", "unconfirmed": "inconclusive"}.get(found.outcome, "regression")
-    plots = _pairs(found.confirmation, "The commit against its parent")
-    return _explained(Card(name, findings.of_bisection(found), css_class, charts=plots), found.confirmation)
+def _bisection_card(name: str, bisection: Bisection) -> Card:
+    css_class = {"no_slowdown": "pass", "unconfirmed": "inconclusive"}.get(bisection.outcome, "regression")
+    plots = _pair_charts(bisection.confirmation, "The commit against its parent")
+    card = Card(name, findings.bisection_summary(bisection), css_class, charts=plots)
+    return _with_explanation_chart(card, bisection.confirmation)
 
 
-def _of_self_test(name: str, found: SelfTest) -> Card:
-    plots = [*_pairs(found.unchanged, "Unchanged code"), *_pairs(found.planted, "Slowed code")]
-    return Card(name, findings.of_self_test(found), found.verdict, charts=plots)
+def _self_test_card(name: str, self_test: SelfTest) -> Card:
+    plots = [
+        *_pair_charts(self_test.unchanged, "Unchanged code"),
+        *_pair_charts(self_test.planted, "Slowed code"),
+    ]
+    return Card(name, findings.self_test_summary(self_test), self_test.verdict, charts=plots)
 
 
-def _of_diagnosis(name: str, found: Diagnosis) -> Card:
-    summary = findings.of_diagnosis(found)
+def _diagnosis_card(name: str, diagnosis: Diagnosis) -> Card:
+    summary = findings.diagnosis_summary(diagnosis)
     rows = [row for row in summary.rows if row[0] != "phases"]
-    return Card(name, replace(summary, rows=rows), bars=[bars.phases(found.phases)])
+    return Card(name, replace(summary, rows=rows), bars=[bars.phases(diagnosis.phases)])
 
 
-def _of_tuning(name: str, found: Tuning) -> Card:
-    plots = [charts.throughput_against_latency(found)] if any(row.p99 for row in found.trials) else []
-    plots += _pairs(found.confirmation, "The pick against the starting config")
-    return Card(name, findings.of_tuning(found), "pass" if found.outcome == "faster" else "", charts=plots)
+def _tuning_card(name: str, tuning: Tuning) -> Card:
+    plots = [charts.throughput_against_latency(tuning)] if any(row.p99 for row in tuning.trials) else []
+    plots += _pair_charts(tuning.confirmation, "The pick against the starting config")
+    return Card(
+        name, findings.tuning_summary(tuning), "pass" if tuning.outcome == "faster" else "", charts=plots
+    )
 
 
-def _of_check(name: str, found: Check) -> Card:
-    css_class = "regression" if found.problems else "" if found.traced else "inconclusive"
-    return Card(name, of_check(found), css_class, bars=check_bars(found))
+def _check_card(name: str, check: Check) -> Card:
+    css_class = "regression" if check.problems else "" if check.traced else "inconclusive"
+    return Card(name, check_summary(check), css_class, bars=check_bars(check))
 
 
-def _explained(card: Card, found: Comparison | None) -> Card:
+def _with_explanation_chart(card: Card, comparison: Comparison | None) -> Card:
     """Draw the explanation, in place of its table."""
-    drawn = findings.of_comparison(found).tables if found else ()
+    drawn = findings.comparison_summary(comparison).tables if comparison else ()
     tables = [table for table in card.summary.tables if table not in drawn]
-    return replace(card, summary=replace(card.summary, tables=tables), lead=bars.explanation(found))
+    return replace(card, summary=replace(card.summary, tables=tables), lead=bars.explanation(comparison))
 
 
-def _pairs(found: Comparison | None, title: str = "Candidate against base") -> list[Chart]:
-    return [charts.pairs(found, title)] if found and found.pair_changes_percent else []
+def _pair_charts(comparison: Comparison | None, title: str = "Candidate against base") -> list[Chart]:
+    return [charts.pairs(comparison, title)] if comparison and comparison.pair_changes_percent else []
 
 
 def _table(values: Mapping[str, Any]) -> Table:
@@ -126,11 +126,11 @@ def _table(values: Mapping[str, Any]) -> Table:
 
 
 CARDS: dict[type[Record], Callable[[str, Any], Card]] = {
-    Result: _of_result,
-    Comparison: _of_comparison,
-    Bisection: _of_bisection,
-    SelfTest: _of_self_test,
-    Diagnosis: _of_diagnosis,
-    Tuning: _of_tuning,
-    Check: _of_check,
+    Result: _result_card,
+    Comparison: _comparison_card,
+    Bisection: _bisection_card,
+    SelfTest: _self_test_card,
+    Diagnosis: _diagnosis_card,
+    Tuning: _tuning_card,
+    Check: _check_card,
 }

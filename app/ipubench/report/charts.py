@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import heapq
 import io
 from dataclasses import dataclass
 from typing import Any, Sequence
@@ -53,11 +54,8 @@ def losses(result: Result) -> Chart:
 
 def trend(series: Series, quantity: Quantity) -> Chart:
     narrow, wide = (_uri(_trend_figure(series, quantity, width)) for width in (_NARROW, _WIDE))
-    return Chart(
-        f"{QUANTITY_NAMES[quantity].capitalize()} by {'commit' if series.is_by_commit else 'run'}",
-        narrow,
-        wide,
-    )
+    title = f"{QUANTITY_NAMES[quantity].capitalize()} by {'commit' if series.is_by_commit else 'run'}"
+    return Chart(title, narrow, wide)
 
 
 def _trend_figure(series: Series, quantity: Quantity, width: float) -> Figure:
@@ -67,14 +65,8 @@ def _trend_figure(series: Series, quantity: Quantity, width: float) -> Figure:
     spikes = set(measured.trend.spikes if measured.trend else ())
     runs = [(at, value / scale) for at, values in enumerate(measured.runs) for value in values]
     size = 6 if count < 30 else 3
-    axes.plot(
-        *zip(*(run for run in runs if run[0] not in spikes)),
-        "o",
-        color=_BLUE,
-        ms=size,
-        alpha=0.7,
-        label="run",
-    )
+    ordinary = [(at, value) for at, value in runs if at not in spikes]
+    axes.plot(*zip(*ordinary), "o", color=_BLUE, ms=size, alpha=0.7, label="run")
     if spikes:
         axes.plot(*zip(*(run for run in runs if run[0] in spikes)), "x", color=_GREY, ms=4, label="spike")
     low, high = min(value for _, value in runs), max(value for _, value in runs)
@@ -85,9 +77,8 @@ def _trend_figure(series: Series, quantity: Quantity, width: float) -> Figure:
         fitted = np.array(measured.trend.fitted) / scale
         axes.plot(fitted, color="#0f172a", linewidth=1.5, label="level")
         changes = measured.trend.changes
-        labelled = sorted(changes, key=lambda change: -abs(change.percent))[
-            : _MAX_LABELS if width == _WIDE else 2
-        ]
+        label_count = _MAX_LABELS if width == _WIDE else 2
+        labelled = heapq.nlargest(label_count, changes, key=lambda change: abs(change.percent))
         for order, change in enumerate(sorted(labelled, key=lambda change: change.at)):
             _label(axes, series, quantity, change, order % 2)
         for change in changes:
@@ -119,39 +110,33 @@ def _label(axes: Any, series: Series, quantity: Quantity, change: Change, row: i
     )
 
 
-def pairs(found: Comparison, title: str) -> Chart:
+def pairs(comparison: Comparison, title: str) -> Chart:
     figure, axes = _figure("pair of processes", "change in rate, %")
-    if found.interval:
-        axes.axhspan(*found.interval, color=_BLUE, alpha=0.15, linewidth=0, label="95% interval")
+    if comparison.interval:
+        axes.axhspan(*comparison.interval, color=_BLUE, alpha=0.15, linewidth=0, label="95% interval")
     axes.axhline(0, color=_GREY, linewidth=1)
-    axes.axhline(-found.threshold_percent, color=_RED, linestyle="--", label="threshold")
-    changes = found.pair_changes_percent
+    axes.axhline(-comparison.threshold_percent, color=_RED, linestyle="--", label="threshold")
+    changes = comparison.pair_changes_percent
     axes.plot(range(1, len(changes) + 1), changes, "o", color=_BLUE)
     axes.set_xlim(0.5, len(changes) + 0.5)
     return Chart(title, _uri(figure))
 
 
-def throughput_against_latency(found: Tuning) -> Chart:
+def throughput_against_latency(tuning: Tuning) -> Chart:
     """Each point is a trial whose p99 is known, labelled if it changed only the batch size."""
     figure, axes = _figure("p99 batch latency, ms", "samples/s")
-    points = [(1000 * row.p99, row.samples_per_sec, row.settings) for row in found.trials if row.p99]
+    points = [(1000 * row.p99, row.samples_per_sec, row.settings) for row in tuning.trials if row.p99]
     for latency, rate, settings in points:
-        is_pick = settings == found.changes and found.outcome != "over_latency"
-        axes.plot(
-            latency,
-            rate,
-            "o",
-            color=_ORANGE if is_pick else _BLUE,
-            zorder=3 + is_pick,
-            label="pick" * is_pick,
-        )
+        is_pick = settings == tuning.changes and tuning.outcome != "over_latency"
+        style = {"color": _ORANGE, "zorder": 4, "label": "pick"} if is_pick else {"color": _BLUE, "zorder": 3}
+        axes.plot(latency, rate, "o", **style)
         if settings.keys() <= {BATCH}:
             label = str(settings[BATCH]) if settings else "start"
             axes.annotate(
                 label, (latency, rate), (0, -14), textcoords="offset points", ha="center", parse_math=False
             )
-    if found.max_latency_seconds:
-        axes.axvline(1000 * found.max_latency_seconds, color=_RED, linestyle="--", label="limit")
+    if tuning.max_latency_seconds:
+        axes.axvline(1000 * tuning.max_latency_seconds, color=_RED, linestyle="--", label="limit")
     # Batch sizes double, so their latencies would crowd together at the left of a linear axis.
     axes.set_xscale("log")
     low, high = axes.get_xlim()

@@ -76,16 +76,14 @@ def trials_csv(tuning: Tuning) -> str:
     """One row for each trial. A setting's cell is empty if the trial kept the starting config's value."""
     keys = list(dict.fromkeys(key for row in tuning.trials for key in row.settings))
     figures = ["status", "samples_per_sec", "loader_wait_fraction", "seconds", "error"]
+    columns = {name: name for name in figures}
+    if any(row.latency_percentiles for row in tuning.trials):
+        columns["latency_p99_seconds"] = "p99"
     text = io.StringIO()
     writer = csv.writer(text)
-    has_latency = any(row.latency_percentiles for row in tuning.trials)
-    writer.writerow([*keys, *figures, *["latency_p99_seconds"] * has_latency])
+    writer.writerow([*keys, *columns])
     for row in tuning.trials:
-        cells = [
-            *map(row.settings.get, keys),
-            *(getattr(row, name) for name in figures),
-            *[row.p99] * has_latency,
-        ]
+        cells = [*map(row.settings.get, keys), *(getattr(row, field) for field in columns.values())]
         writer.writerow(map(_escape_formula, cells))
     return text.getvalue()
 

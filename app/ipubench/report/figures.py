@@ -43,14 +43,10 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     low, high = result.interval
     yield "95% interval", f"{number(low)} to {number(high)}, for this run"
     yield "ran", what_ran(result)
-    yield (
-        "measured",
-        f"{counted(result.samples, 'sample')} in {counted(result.plan.steps, 'step')}, {duration(result.seconds)}",
-    )
-    yield (
-        "step time",
-        ", ".join(f"{at} {in_ms(time)}" for at, time in result.step_time_percentiles.items()),
-    )
+    samples, steps = counted(result.samples, "sample"), counted(result.plan.steps, "step")
+    yield "measured", f"{samples} in {steps}, {duration(result.seconds)}"
+    step_times = (f"{name} {in_ms(time)}" for name, time in result.step_time_percentiles.items())
+    yield "step time", ", ".join(step_times)
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
     yield "loader wait", "unknown" if result.loader == "unknown" else f"{result.loader_wait_fraction:.1%}"
@@ -58,23 +54,20 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "phases", phase_times(result.phases)
     if result.validation_seconds:
         yield "validation", f"{duration(result.validation_seconds)}, which the rate leaves out"
-    before = {
+    setup_times = {
         "compile": result.compile_seconds,
         "first batch": result.first_batch_seconds,
         "warm-up": result.warmup_seconds,
     }
-    known = (f"{name} {duration(round(time, 4))}" for name, time in before.items() if time is not None)
+    known = (f"{name} {duration(round(time, 4))}" for name, time in setup_times.items() if time is not None)
     yield "not measured", ", ".join(known)
     if result.optimizer:
         yield "optimizer", _optimizer(result, result.optimizer)
     if result.losses:
         yield "loss", f"{result.losses[0]:.4g} to {result.losses[-1]:.4g}"
-    on_device = result.peak_device_memory_bytes
-    yield (
-        "peak memory",
-        f"{mebibytes(result.peak_memory_bytes)} MiB"
-        + (f", {mebibytes(on_device)} MiB on the device" if on_device else ""),
-    )
+    device_bytes = result.peak_device_memory_bytes
+    on_device = f", {mebibytes(device_bytes)} MiB on the device" if device_bytes else ""
+    yield "peak memory", f"{mebibytes(result.peak_memory_bytes)} MiB{on_device}"
     for workload in all_workloads():
         yield from workload.result_rows(result)
     for metric in all_metrics():
@@ -108,8 +101,8 @@ def _latency(percentiles: Mapping[str, float | None]) -> str:
     return ", ".join(
         f"{name} {in_ms(seconds)}"
         if (seconds := percentiles.get(name)) is not None
-        else f"{name} needs {batches_needed(at)} batches"
-        for name, at in LATENCY_PERCENTILES.items()
+        else f"{name} needs {batches_needed(percentile)} batches"
+        for name, percentile in LATENCY_PERCENTILES.items()
     )
 
 
@@ -127,13 +120,13 @@ def instance_table(result: Result) -> list[list[str]]:
         ["instance", "host", "samples/s", "loader wait", "wait for others"],
         *(
             [
-                f"{one.index}{' (straggler)' * (one.index == result.straggler)}",
-                one.host,
-                number(one.samples_per_sec),
-                duration(one.loader_wait_seconds),
-                "unknown" if one.peer_wait_seconds is None else duration(one.peer_wait_seconds),
+                f"{instance.index}{' (straggler)' * (instance.index == result.straggler)}",
+                instance.host,
+                number(instance.samples_per_sec),
+                duration(instance.loader_wait_seconds),
+                "unknown" if instance.peer_wait_seconds is None else duration(instance.peer_wait_seconds),
             ]
-            for one in result.instances
+            for instance in result.instances
         ),
     ]
 

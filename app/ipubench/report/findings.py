@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
-from ipubench.analysis.records import Bisection, Comparison, SelfTest, Side, TrialRow, Tuning
+from ipubench.analysis.records import Bisection, Comparison, LossChange, SelfTest, Side, TrialRow, Tuning
 from ipubench.config import as_text
 from ipubench.report.figures import cost_name, milliseconds, phase_times
 from ipubench.results.diagnosis import Coverage, Diagnosis
@@ -26,7 +26,7 @@ class Summary:
     rows: Sequence[tuple[str, str]] = ()
     tables: Sequence[Table] = ()
     """Each starts with its header."""
-    notes: Sequence[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
@@ -34,92 +34,90 @@ def as_flags(settings: Mapping[str, Any]) -> str:
     return " ".join(f"--{key} {shlex.quote(as_text(value))}" for key, value in settings.items())
 
 
-def change(found: Comparison) -> str:
-    if found.change_percent is None:
+def change(comparison: Comparison) -> str:
+    if comparison.change_percent is None:
         return "no change could be measured"
-    if not found.interval:
-        return f"{found.change_percent:+.1f}% (too few runs for an interval)"
-    return (
-        f"{found.change_percent:+.1f}% (95% interval {found.interval[0]:+.1f}% to {found.interval[1]:+.1f}%)"
-    )
+    bounds = "too few runs for an interval"
+    if comparison.interval:
+        bounds = "95% interval {:+.1f}% to {:+.1f}%".format(*comparison.interval)
+    return f"{comparison.change_percent:+.1f}% ({bounds})"
 
 
-def of_comparison(found: Comparison) -> Summary:
-    unlike = found.verdict == "not_comparable"
-    rows = [("base", _side(found.base)), ("candidate", _side(found.candidate))]
-    if not unlike:
-        runs = f"{found.base.runs} pairs of processes, in {found.method}"
-        if found.method == "stored results":
-            runs = f"{found.base.runs} against {found.candidate.runs} stored runs"
-        rows += [("threshold", f"{found.threshold_percent:g}%"), ("evidence", runs)]
-    if found.coverage:
-        rows.append(("covered", _coverage(found.coverage)))
-    if found.micro_batches_per_pass:
-        rows.append(("micro-batches a pass", f"{found.micro_batches_per_pass} on both sides"))
-    if any(found.matmul_libraries):
-        base, candidate = (name or "not recorded" for name in found.matmul_libraries)
+def comparison_summary(comparison: Comparison) -> Summary:
+    is_incomparable = comparison.verdict == "not_comparable"
+    rows = [("base", _side(comparison.base)), ("candidate", _side(comparison.candidate))]
+    if not is_incomparable:
+        runs = f"{comparison.base.runs} pairs of processes, in {comparison.method}"
+        if comparison.method == "stored results":
+            runs = f"{comparison.base.runs} against {comparison.candidate.runs} stored runs"
+        rows += [("threshold", f"{comparison.threshold_percent:g}%"), ("evidence", runs)]
+    if comparison.coverage:
+        rows.append(("covered", _coverage(comparison.coverage)))
+    if comparison.micro_batches_per_pass:
+        rows.append(("micro-batches a pass", f"{comparison.micro_batches_per_pass} on both sides"))
+    if any(comparison.matmul_libraries):
+        base, candidate = (name or "not recorded" for name in comparison.matmul_libraries)
         rows.append(
             ("matmul library", f"{base} on both sides" if base == candidate else f"{base} -> {candidate}")
         )
-    is_slower = found.verdict == "regression" and "throughput" in (found.failed or ["throughput"])
-    if found.detectable_percent is not None and not is_slower:
-        rows.append(("sensitivity", f"slowdowns under {found.detectable_percent:.1f}% would go unnoticed"))
-    if found.cause:
-        slower = (found.change_percent or 0) < 0
-        rows.append(("time went to" if slower else "time was saved in", _PARTS[found.cause]))
-    rows += [*_memory_rows(found), *_loss_rows(found), *_explained_rows(found)]
-    rows += [("differs", line) for line in found.differences]
-    rows += [("package", line) for line in found.packages[:_MOST_PACKAGES]]
-    if rest := found.packages[_MOST_PACKAGES:]:
-        rows.append(("package", f"and {len(rest)} more, which the JSON lists"))
-    return Summary(_verdict(found), rows, _explanation_tables(found), found.notes)
-
-
-def _verdict(found: Comparison) -> str:
-    if found.verdict == "not_comparable":
-        return "not comparable: the workloads or machines differ"
-    others = []
-    if "memory" in found.failed:
-        where, most = max(found.memory.items(), key=lambda entry: entry[1].change_percent)
-        others.append(f"peak {where} memory {most.change_percent:+.1f}%")
-    if "loss" in found.failed and found.loss:
-        others.append(f"the losses differ by {found.loss.difference_percent:.3g}%")
-    return f"{found.verdict}: {', '.join([*others, 'throughput ' * bool(others) + change(found)])}"
-
-
-def _memory_rows(found: Comparison) -> list[tuple[str, str]]:
-    return [
-        (
-            f"peak {where} memory",
-            f"{one.change_percent:+.1f}%, from {mebibytes(one.base_bytes)} to {mebibytes(one.candidate_bytes)} MiB",
+    is_slower = comparison.verdict == "regression" and "throughput" in (comparison.failed or ["throughput"])
+    if comparison.detectable_percent is not None and not is_slower:
+        rows.append(
+            ("sensitivity", f"slowdowns under {comparison.detectable_percent:.1f}% would go unnoticed")
         )
-        for where, one in found.memory.items()
-    ]
+    if comparison.cause:
+        slower = (comparison.change_percent or 0) < 0
+        rows.append(("time went to" if slower else "time was saved in", _PARTS[comparison.cause]))
+    rows += [*_memory_rows(comparison), *_loss_rows(comparison.loss), *_explained_rows(comparison)]
+    rows += [("differs", line) for line in comparison.differences]
+    rows += _first_rows("package", comparison.packages, _MOST_PACKAGES)
+    return Summary(_verdict(comparison), rows, _explanation_tables(comparison), comparison.notes)
 
 
-def _loss_rows(found: Comparison) -> list[tuple[str, str]]:
-    loss = found.loss
+def _first_rows(label: str, values: Sequence[str], limit: int) -> list[tuple[str, str]]:
+    more = [f"and {len(values) - limit} more, which the JSON lists"] if len(values) > limit else []
+    return [(label, value) for value in [*values[:limit], *more]]
+
+
+def _verdict(comparison: Comparison) -> str:
+    if comparison.verdict == "not_comparable":
+        return "not comparable: the workloads or machines differ"
+    other_failures = []
+    if "memory" in comparison.failed:
+        where, largest = max(comparison.memory.items(), key=lambda entry: entry[1].change_percent)
+        other_failures.append(f"peak {where} memory {largest.change_percent:+.1f}%")
+    if "loss" in comparison.failed and comparison.loss:
+        other_failures.append(f"the losses differ by {comparison.loss.difference_percent:.3g}%")
+    throughput = f"throughput {change(comparison)}" if other_failures else change(comparison)
+    return f"{comparison.verdict}: {', '.join([*other_failures, throughput])}"
+
+
+def _memory_rows(comparison: Comparison) -> list[tuple[str, str]]:
+    rows = []
+    for where, peak in comparison.memory.items():
+        sizes = f"from {mebibytes(peak.base_bytes)} to {mebibytes(peak.candidate_bytes)} MiB"
+        rows.append((f"peak {where} memory", f"{peak.change_percent:+.1f}%, {sizes}"))
+    return rows
+
+
+def _loss_rows(loss: LossChange | None) -> list[tuple[str, str]]:
     if loss is None:
         return []
-    steps = counted(loss.steps, "step")
     if loss.differs:
-        return [("loss", f"differs by {loss.difference_percent:.3g}% over {steps}")]
-    if loss.same_code_percent:
-        return [
-            (
-                "loss",
-                f"within the {loss.same_code_percent:.3g}% by which runs of one side differ, over {steps}",
-            )
-        ]
-    return [("loss", f"the same over {steps}")]
+        outcome = f"differs by {loss.difference_percent:.3g}%"
+    elif loss.same_code_percent:
+        outcome = f"within the {loss.same_code_percent:.3g}% by which runs of one side differ,"
+    else:
+        outcome = "the same"
+    return [("loss", f"{outcome} over {counted(loss.steps, 'step')}")]
 
 
-def _explained_rows(found: Comparison) -> list[tuple[str, str]]:
-    shares = ", ".join(f"the {kind}s {share:.0f}%" for kind, share in found.explained_percent.items())
+def _explained_rows(comparison: Comparison) -> list[tuple[str, str]]:
+    shares = ", ".join(f"the {kind}s {share:.0f}%" for kind, share in comparison.explained_percent.items())
     return [("explained", f"of the slowdown, the listed rows account for: {shares}")] if shares else []
 
 
-def _explanation_tables(found: Comparison | None) -> list[Table]:
+def _explanation_tables(comparison: Comparison | None) -> list[Table]:
     rows = [
         [
             f"{row.change_ms:+,.2f}",
@@ -128,13 +126,13 @@ def _explanation_tables(found: Comparison | None) -> list[Table]:
             row.kind,
             cost_name(row),
         ]
-        for row in (found.explanation if found else ())
+        for row in (comparison.explanation if comparison else ())
     ]
     return [[["ms a step", "base", "candidate", "kind", "name"], *rows]] if rows else []
 
 
-def of_bisection(found: Bisection) -> Summary:
-    names = [found.labels.get(commit, commit) for commit in found.candidates]
+def bisection_summary(bisection: Bisection) -> Summary:
+    names = [bisection.labels.get(commit, commit) for commit in bisection.candidates]
     commits = counted(len(names), "commit")
     headline = {
         "found": f"the first slow commit is {names[0] if names else ''}",
@@ -142,65 +140,64 @@ def of_bisection(found: Bisection) -> Summary:
         "ambiguous": f"no single commit: the slowdown is in one of {commits}, some of which do not run",
         "no_slowdown": "no slowdown was confirmed between the two revisions",
         "unconfirmed": f"no commit was confirmed; the slowdown is probably among {commits}",
-    }[found.outcome]
-    rows = [("bad against good", change(found.overall))]
-    if found.outcome != "found":
-        rows += [("candidate", name) for name in names[:_MOST_CANDIDATES]]
-        if rest := names[_MOST_CANDIDATES:]:
-            rows.append(("candidate", f"and {len(rest)} more, which the JSON lists"))
-    if last := found.confirmation:
-        subject = "" if found.outcome == "found" else f", for {last.candidate.label}"
-        rows += [("against its parent", change(last) + subject), *_memory_rows(last), *_loss_rows(last)]
+    }[bisection.outcome]
+    rows = [("bad against good", change(bisection.overall))]
+    if bisection.outcome != "found":
+        rows += _first_rows("candidate", names, _MOST_CANDIDATES)
+    if last := bisection.confirmation:
+        subject = "" if bisection.outcome == "found" else f", for {last.candidate.label}"
+        rows += [("against its parent", change(last) + subject), *_memory_rows(last), *_loss_rows(last.loss)]
         rows += _explained_rows(last)
     steps = [
         [step.base[:7], change(step.comparison) if step.comparison else "does not run", step.label]
-        for step in found.steps
+        for step in bisection.steps
     ]
-    tables = [*_explanation_tables(found.confirmation), [["against", "change", "commit"], *steps]]
-    return Summary(headline, rows, tables, found.notes)
+    tables = [*_explanation_tables(bisection.confirmation), [["against", "change", "commit"], *steps]]
+    return Summary(headline, rows, tables, bisection.notes)
 
 
-def of_self_test(found: SelfTest) -> Summary:
+def self_test_summary(self_test: SelfTest) -> Summary:
     rows = [
-        ("unchanged code", f"{found.unchanged.verdict}, {change(found.unchanged)}"),
-        (f"slowed by {found.planted_percent:g}%", f"{found.planted.verdict}, {change(found.planted)}"),
+        ("unchanged code", f"{self_test.unchanged.verdict}, {change(self_test.unchanged)}"),
+        (
+            f"slowed by {self_test.planted_percent:g}%",
+            f"{self_test.planted.verdict}, {change(self_test.planted)}",
+        ),
     ]
-    can = "can" if found.can_gate else "cannot"
-    notes = list(dict.fromkeys([*found.unchanged.notes, *found.planted.notes]))
+    can = "can" if self_test.can_gate else "cannot"
+    notes = list(dict.fromkeys([*self_test.unchanged.notes, *self_test.planted.notes]))
     return Summary(
-        f"this runner {can} gate at a threshold of {found.unchanged.threshold_percent:g}%", rows, notes=notes
+        f"this runner {can} gate at a threshold of {self_test.unchanged.threshold_percent:g}%",
+        rows,
+        notes=notes,
     )
 
 
-def of_diagnosis(found: Diagnosis) -> Summary:
+def diagnosis_summary(diagnosis: Diagnosis) -> Summary:
     def rate(name: str) -> str:
-        busy = found.busy_cores.get(name)
-        cores = "" if busy is None else f", {busy:.1f} of {found.usable_cores} cores busy"
-        return f"{number(found.rates[name])} samples/s{cores}"
+        busy = diagnosis.busy_cores.get(name)
+        cores = "" if busy is None else f", {busy:.1f} of {diagnosis.usable_cores} cores busy"
+        return f"{number(diagnosis.rates[name])} samples/s{cores}"
 
-    if found.phases:
-        rows = [("as it is", rate("train")), ("replaying batches", rate("device"))]
-        rows.append(("phases", phase_times(found.phases)))
-    else:
-        rows = [
-            ("loader alone", rate("loader")),
-            ("model alone", rate("device")),
-            ("together", rate("train")),
-        ]
+    labels = {"loader": "loader alone", "device": "model alone", "train": "together"}
+    if diagnosis.phases:
+        labels = {"train": "as it is", "device": "replaying batches"}
+    rows = [(label, rate(mode)) for mode, label in labels.items()]
+    rows += [("phases", phase_times(diagnosis.phases))] if diagnosis.phases else []
     rows += [
-        ("a perfect loader", f"would gain {found.perfect_loader_gain_percent:.0f}%"),
-        ("advice", found.advice),
+        ("a perfect loader", f"would gain {diagnosis.perfect_loader_gain_percent:.0f}%"),
+        ("advice", diagnosis.advice),
     ]
-    rows += [("covered", _coverage(found.coverage))] if found.coverage else []
-    rows += [("try next", as_flags(found.try_next))] if found.try_next else []
-    race = sorted(found.loaders.items(), key=lambda entry: -entry[1])
+    rows += [("covered", _coverage(diagnosis.coverage))] if diagnosis.coverage else []
+    rows += [("try next", as_flags(diagnosis.try_next))] if diagnosis.try_next else []
+    race = sorted(diagnosis.loaders.items(), key=lambda entry: -entry[1])
     tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
-    return Summary(f"bottleneck: {_PARTS[found.bottleneck]}", rows, tables, found.notes)
+    return Summary(f"bottleneck: {_PARTS[diagnosis.bottleneck]}", rows, tables, diagnosis.notes)
 
 
-def of_tuning(found: Tuning) -> Summary:
-    measured = change(found.confirmation) if found.confirmation else ""
-    limit = in_ms(found.max_latency_seconds or 0)
+def tuning_summary(tuning: Tuning) -> Summary:
+    measured = change(tuning.confirmation) if tuning.confirmation else ""
+    limit = in_ms(tuning.max_latency_seconds or 0)
     headline = {
         "within_latency": f"the pick's p99 latency is under {limit}, which the starting config's was not",
         "over_latency": f"no setting was shown to have a p99 latency under {limit}",
@@ -208,21 +205,21 @@ def of_tuning(found: Tuning) -> Summary:
         "cheaper": "no gain: the starting config is already as fast as any, but a cheaper one ties with it",
         "unchanged": "no gain: the starting config is already the best",
         "unconfirmed": "no gain could be confirmed",
-    }[found.outcome]
-    rows = [("settings", as_flags(found.changes))] if found.changes else []
-    chosen = next((row for row in found.trials if row.settings == found.changes), None)
-    if chosen and chosen.samples_per_sec and chosen.p99 and found.outcome != "over_latency":
+    }[tuning.outcome]
+    rows = [("settings", as_flags(tuning.changes))] if tuning.changes else []
+    chosen = next((row for row in tuning.trials if row.settings == tuning.changes), None)
+    if chosen and chosen.samples_per_sec and chosen.p99 and tuning.outcome != "over_latency":
         rows.append(("runs at", f"{number(chosen.samples_per_sec)} samples/s, p99 {in_ms(chosen.p99)}"))
-    if found.confirmation:
-        rows.append(("pick against start", f"{measured}, over {found.confirmation.base.runs} pairs"))
-    tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, found.trials)]]
-    if found.scaling:
+    if tuning.confirmation:
+        rows.append(("pick against start", f"{measured}, over {tuning.confirmation.base.runs} pairs"))
+    tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, tuning.trials)]]
+    if tuning.scaling:
         scaling = (
             [str(row.instances), number(row.samples_per_sec), f"{row.efficiency:.0%}"]
-            for row in found.scaling
+            for row in tuning.scaling
         )
         tables.append([["instances", "samples/s", "efficiency"], *scaling])
-    return Summary(headline, rows, tables, found.notes)
+    return Summary(headline, rows, tables, tuning.notes)
 
 
 def _latency(row: TrialRow) -> str:
@@ -233,13 +230,10 @@ def _latency(row: TrialRow) -> str:
 
 
 def trial_cells(row: TrialRow) -> list[str]:
-    what = as_flags(row.settings) or "the starting config"
-    why = f": {row.error.splitlines()[0]}" if row.error else ""
-    return [
-        number(row.samples_per_sec) if row.samples_per_sec else "-",
-        row.status,
-        what + _latency(row) + why,
-    ]
+    settings = as_flags(row.settings) or "the starting config"
+    error = f": {row.error.splitlines()[0]}" if row.error else ""
+    rate = number(row.samples_per_sec) if row.samples_per_sec else "-"
+    return [rate, row.status, settings + _latency(row) + error]
 
 
 def _coverage(covered: Coverage) -> str:

@@ -34,7 +34,7 @@ def is_worse(quantity: Quantity, change: Change) -> bool:
 
 
 def got_worse(series: Series) -> bool:
-    return any(_is_still_worse(series, *found) for found in lasting_changes(series))
+    return any(_is_still_worse(series, quantity, change) for quantity, change in lasting_changes(series))
 
 
 def _is_still_worse(series: Series, quantity: Quantity, change: Change) -> bool:
@@ -62,16 +62,15 @@ def series_name(series: Series) -> str:
 
 
 def summaries(all_series: Sequence[Series]) -> list[Summary]:
-    """What got worse comes first. Among several series, one of a single run is only in the overview."""
+    """Series that got worse come first. If there are several, those with one run appear only in the overview."""
     if len(all_series) == 1:
-        return [of_series(all_series[0])]
-    found = [
-        of_series(series) for series in sorted(all_series, key=got_worse, reverse=True) if series.runs[1:]
-    ]
-    return [*found, overview(all_series)] if all_series else []
+        return [series_summary(all_series[0])]
+    worst_first = sorted(all_series, key=got_worse, reverse=True)
+    histories = [series_summary(series) for series in worst_first if series.runs[1:]]
+    return [*histories, overview(all_series)] if all_series else []
 
 
-def of_series(series: Series) -> Summary:
+def series_summary(series: Series) -> Summary:
     rows = [("runs", _extent(series))]
     if series.distinction:
         rows.append(("with", _distinction(series)))
@@ -124,19 +123,21 @@ def _headline(series: Series) -> str:
     if not series.has_trend:
         return f"{counted(len(series.runs), 'run')}, too few to tell a lasting change from noise"
     if not changes:
-        pending = any(list(_latest(*one)) for one in series.quantities.items())
+        pending = any(list(_latest(name, measured)) for name, measured in series.quantities.items())
         return f"no lasting change in {_points(series)}" + ", but the latest is unusual" * pending
-    # The headline is the latest change that is still unfixed, a slowdown before memory; or else the latest.
-    unfixed = [one for one in changes if _is_still_worse(series, *one)]
-    slower = [one for one in unfixed if one[0] == "rate"]
-    quantity, change = max(slower or unfixed or changes, key=lambda one: one[1].first_after)
+    # Prefer the latest slowdown that remains, then the latest memory growth that remains, then any change.
+    unfixed = [entry for entry in changes if _is_still_worse(series, *entry)]
+    slower = [entry for entry in unfixed if entry[0] == "rate"]
+    quantity, change = max(slower or unfixed or changes, key=lambda entry: entry[1].first_after)
     what = f"{QUANTITY_NAMES[quantity]} {'rose' if change.percent > 0 else 'fell'} {abs(change.percent):.1f}%"
     others = f", with {counted(len(changes) - 1, 'other change')}" if changes[1:] else ""
     return f"{what} {_where(series, change)}{others}"
 
 
 def _where(series: Series, change: Change) -> str:
-    at, first, last = (point_name(series, one) for one in (change.at, change.last_before, change.first_after))
+    at, first, last = (
+        point_name(series, index) for index in (change.at, change.last_before, change.first_after)
+    )
     if change.kind == "drift":
         drift = f"in a slow drift from {first} to {last}"
         return drift if change.is_clear else f"{drift}, or perhaps in a step near {at}"

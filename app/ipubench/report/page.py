@@ -8,7 +8,7 @@ import jinja2
 
 from ipubench.analysis.history.series import Series
 from ipubench.report import history
-from ipubench.report.cards import CARDS, Card, of_series
+from ipubench.report.cards import CARDS, Card, series_card
 from ipubench.results.records import Record
 from ipubench.results.result import Result
 
@@ -18,8 +18,8 @@ _MAX_RUN_CARDS = 12
 
 def page(records: Sequence[tuple[str, Record]], all_series: Sequence[Series] = ()) -> str:
     """Render (display name, record) pairs as HTML. Results are shown through `all_series`, their histories."""
-    cards = [CARDS[type(one)](name, one) for name, one in records if not isinstance(one, Result)]
-    cards += [of_series(series) for series in all_series if series.runs[1:]]
+    cards = [CARDS[type(record)](name, record) for name, record in records if not isinstance(record, Result)]
+    cards += [series_card(series) for series in all_series if series.runs[1:]]
     cards.sort(key=lambda card: card.css_class != "regression")
     if all_series[1:]:
         cards.append(Card("The latest rate of each", history.overview(all_series)))

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Callable
 
-from ipubench.analysis.comparison import of_evidence, pair_line
+from ipubench.analysis.comparison import comparison_from_evidence, pair_line
 from ipubench.analysis.evidence import until_clear
 from ipubench.analysis.gate import revisions
 from ipubench.analysis.gate.environment import inspect_environment, package_differences
@@ -117,7 +117,7 @@ def gate(
         )
     shared_size = sizes[0] if len(set(sizes)) == 1 else None
     rows = [row.model_copy(update={"name": shorten(row.name)}) for row in why.rows]
-    compared = of_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
+    compared = comparison_from_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
         update={
             "micro_batches_per_pass": shared_size,
             "matmul_libraries": tuple(info.matmul_library for info in first.infos) if first else (None, None),

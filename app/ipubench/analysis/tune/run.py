@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from ipubench.analysis.comparison import of_evidence, pair_line
+from ipubench.analysis.comparison import comparison_from_evidence, pair_line
 from ipubench.analysis.evidence import Evidence, until_clear
 from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.baseline import Baseline, with_settings
@@ -204,7 +204,7 @@ def _confirm(
     except RunError as error:
         found, notes = Evidence([], None, request.threshold, last=True), [f"The confirmation failed: {error}"]
     labels = "the starting config", "the pick"
-    return judge(found, is_cheaper), of_evidence(labels, found, runner.whole_runs, notes)
+    return judge(found, is_cheaper), comparison_from_evidence(labels, found, runner.whole_runs, notes)
 
 
 def judge(found: Evidence, is_cheaper: bool) -> TuneOutcome:
