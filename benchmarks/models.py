@@ -4,7 +4,9 @@ All take turns on one model, a step at a time and in one process. They train wit
 the gradient. The bare loop has no loader: it repeats one batch. ipubench's rate is the one that it reports, so it
 includes the loader, and not the setup that a run does once.
 
-python -m benchmarks.models [--rounds N] [--section.key VALUE ...]
+With `--benchmark.matmul`, only ipubench's steps use that library. The default model is BERT-mini.
+
+python -m benchmarks.models [--config NAME] [--tasks TASK ...] [--rounds N] [--section.key VALUE ...]
 """
 
 from __future__ import annotations
@@ -26,11 +28,16 @@ from ipubench.cli.train import Display
 from ipubench.host.machine import cpu_name
 from ipubench.jobs.config.assembly import assemble
 from ipubench.jobs.config.measurement import ConfigRun
+from ipubench.probe.speedups import onednn_matmul
 
 OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"
+TASKS = ("train", "inference")
 # BERT-mini. The smaller the model, the more a harness's cost shows.
+MINI = {
+    "workload.params": "{hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 4, intermediate_size: 1024}"
+}
 SETTINGS = {
-    "workload.params": "{hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 4, intermediate_size: 1024}",
+    "ipu_options.device_iterations": 1,
     "train_iterator.batch_size": 2,
     "ipu_options.gradient_accumulation": 1,
     "benchmark.backend": "cpu",
@@ -103,20 +110,25 @@ def with_trainer(job, model, others, rounds):
     return turns.rates
 
 
-def measure(task, overrides, rounds):
-    config = load_config("bert_base", {**SETTINGS, **overrides, "benchmark.task": task})
+def measure(config, rounds):
     with contextlib.ExitStack() as stack:
         display = Display(config, stack)
         job = stack.enter_context(assemble(config, display))
         model, samples = Unwrapped(job.model), job.plan.samples_per_step
         batch = job.executor.make_resident(next(job.batches)).concatenated()
 
+        uses_onednn = onednn_matmul.is_enabled()
+
         def ours():
+            if uses_onednn:
+                onednn_matmul.enable(force=True)
             with contextlib.redirect_stdout(io.StringIO()):
-                return samples / ConfigRun(job, display).take_steps(3, 1).seconds
+                seconds = ConfigRun(job, display).take_steps(3, 1).seconds
+            onednn_matmul.disable()
+            return samples / seconds
 
         ours()
-        if task == "inference":
+        if not config.benchmark.trains:
             bare = torch.inference_mode()(lambda: model(**batch).logits)
             return take_turns({OURS: ours, BARE: timed(bare, samples)}, 3 * rounds)
         optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
@@ -133,14 +145,20 @@ def measure(task, overrides, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=80)
+    parser.add_argument("--config", help="a Hugging Face config, such as bert_base")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     words, overrides = split_overrides(sys.argv[1:])
-    rounds = parser.parse_args(words).rounds
+    arguments = parser.parse_args(words)
     print(f"{cpu_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    training, inference = (measure(task, overrides, rounds) for task in ("train", "inference"))
+    settings = {**SETTINGS, **({} if arguments.config else MINI), **overrides}
     targets = Targets()
-    targets.at_least("training over a bare loop", ratio(training, OURS, BARE), 0.98)
-    targets.at_least("training over Trainer", ratio(training, OURS, TRAINER), 1)
-    targets.at_least("inference over a bare loop", ratio(inference, OURS, BARE), 0.98)
+    for task in arguments.tasks:
+        config = load_config(arguments.config or "bert_base", {**settings, "benchmark.task": task})
+        rates = measure(config, arguments.rounds)
+        should_gain = config.benchmark.matmul in ("auto", "onednn") and onednn_matmul.is_faster()
+        targets.at_least(f"{task} over a bare loop", ratio(rates, OURS, BARE), 1.5 if should_gain else 0.98)
+        if TRAINER in rates:
+            targets.at_least(f"{task} over Trainer", ratio(rates, OURS, TRAINER), 1)
     return targets.exit_code
 
 

@@ -153,6 +153,8 @@ def test_both_sides_get_one_pass_size_although_one_sees_less_memory(
     done = cli(*GATE, *flags, "--base=HEAD~1")
     assert sizes == [[4, 1], [1, 1]] and done.json["base"]["runs"] == 1
     assert done.json["micro_batches_per_pass"] == 1 and "1 on both sides" in done.out
+    base, candidate = done.json["matmul_libraries"]
+    assert base == candidate and f"{base} on both sides" in done.out
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot show pinning")

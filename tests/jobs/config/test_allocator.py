@@ -3,6 +3,7 @@
 import json
 import platform
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,26 @@ assert not keeps_memory(**own) and not keeps_memory(**{"benchmark.path": "plain"
 assert keeps_memory(**own, **{"benchmark.keep_freed_memory": True})
 assert all(keeps_memory(**{"benchmark.mode": mode}) for mode in ("train", "loader", "device"))
 """
+
+
+HUGE_PAGES = """
+import re, resource, sys
+from ipubench.host.allocator import keeping_freed_memory
+
+if sys.argv[1] == "limited":
+    resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))
+with keeping_freed_memory():
+    heap_flags = re.findall(r"(?s)\\[heap\\].*?VmFlags:([^\\n]*)", open("/proc/self/smaps").read())
+print(" hg" in "".join(heap_flags))
+"""
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+@pytest.mark.parametrize("addresses", ["unlimited", "limited"])
+def test_the_heap_gets_huge_pages_unless_addresses_are_limited(tmp_path, addresses):
+    with Processes(tmp_path) as processes:
+        _, output = processes.run([sys.executable, "-c", HUGE_PAGES, addresses])
+    assert output.strip() == str(addresses == "unlimited")
 
 
 def test_which_runs_keep_freed_memory(tmp_path):

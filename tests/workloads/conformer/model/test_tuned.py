@@ -11,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from ipubench.probe.speedups import onednn_matmul
 from ipubench.workloads.conformer.model import front_end_cpu
 from ipubench.workloads.conformer.model.conformer import Conformer
 from ipubench.workloads.conformer.model.plain import Plain
 from ipubench.workloads.conformer.model.tuned import Tuned
 from ipubench.workloads.conformer.model.tuned_cpu import TunedForCpu, dropout_mask
+from tests.probe.speedups.products import needs_onednn, record_small_products
 from tests.workloads.conformer.model.tiny import (
     DROPOUT_KEYS,
     loss_and_gradients,
@@ -124,6 +126,28 @@ def test_with_the_same_masks_dropout_gives_the_plain_loss_and_gradients():
         torch.manual_seed(0)
         results.append(loss_and_gradients(Conformer(config, path), batch))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@needs_onednn
+@settings(max_examples=10)
+@given(changes=ARCHITECTURES, rate=st.sampled_from([0.2, 0.0]))
+def test_onednn_gives_the_plain_loss_and_gradients_and_shows_a_nan(changes, rate):
+    config = tiny_config({**changes, **dict.fromkeys(DROPOUT_KEYS, rate)})
+    batch = varied_batch(config, 3)
+    torch.manual_seed(0)
+    expected = loss_and_gradients(Conformer(config, PlainWithTunedMasks()), batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(front_end_cpu, "_BLOCK_VALUES_PER_THREAD", 2000)
+        products = record_small_products(patch)
+        onednn_matmul.enable(force=True)
+        try:
+            torch.manual_seed(0)
+            model = Conformer(config, TunedForCpu())
+            torch.testing.assert_close(loss_and_gradients(model, batch), expected, rtol=1e-3, atol=1e-4)
+            batch[1][0, 0, 0] = math.nan
+            assert products and model(*batch).isnan()
+        finally:
+            onednn_matmul.disable()
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.relu])

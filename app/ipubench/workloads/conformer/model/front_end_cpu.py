@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ipubench.probe.speedups import onednn_matmul
+
 _BLOCK_VALUES_PER_THREAD = 1 << 20
 
 
@@ -34,8 +36,10 @@ class _TwoLayers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, patches: Tensor, inner: Tensor, outer: Tensor, bias: Tensor) -> Tensor:
         y = patches.new_empty(len(patches), len(outer))
+        # oneDNN's fused ReLU turns NaN into zero, which would hide bad features or weights from the loss.
+        bias = bias + 0 * (patches.sum() + inner.sum())
         for rows, hidden in _blocks(patches, inner):
-            torch.mm(hidden, outer.t(), out=y[rows]).add_(bias).relu_()
+            torch.add(hidden @ outer.t(), bias, out=y[rows]).relu_()
         ctx.save_for_backward(patches, inner, outer, y)
         return y
 
@@ -48,15 +52,31 @@ class _TwoLayers(torch.autograd.Function):
         for rows, hidden in _blocks(patches, inner):
             d_sum = relu_backward(d_y[rows], y[rows], 0)
             d_bias += d_sum.sum(0)
-            d_outer.addmm_(d_sum.t(), hidden)
+            _add_product(d_outer, d_sum.t(), hidden)
             relu_backward(d_sum @ outer, hidden, 0, grad_input=hidden)
-            d_inner.addmm_(patches[rows].flatten(0, 1).t(), hidden.view(-1, len(inner)))
+            _add_product(d_inner, patches[rows].flatten(0, 1).t(), hidden.view(-1, len(inner)))
         return None, d_inner.t(), d_outer, d_bias
 
 
 def _blocks(patches: Tensor, inner: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows, each with the first layer's output for them."""
     size = max(1, _BLOCK_VALUES_PER_THREAD * torch.get_num_threads() // (9 * len(inner)))
+    if onednn_matmul.is_enabled():  # it repacks the weights for every block
+        size *= 2
     for start in range(0, len(patches), size):
         rows = slice(start, start + size)
-        yield rows, F.linear(patches[rows], inner).relu_().flatten(1)
+        if onednn_matmul.is_enabled():
+            yield (
+                rows,
+                onednn_matmul.linear(patches[rows].flatten(0, 1), inner, relu=True).view(-1, 9 * len(inner)),
+            )
+        else:
+            yield rows, F.linear(patches[rows], inner).relu_().flatten(1)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b. The in-place kernel is always torch's default one."""
+    if onednn_matmul.is_enabled():
+        total += a @ b
+    else:
+        total.addmm_(a, b)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Callable
+from typing import Any, Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ipubench.probe.speedups import onednn_matmul
 from ipubench.workloads.conformer.model import front_end_cpu
 from ipubench.workloads.conformer.model.plain import Plain, Positions
 from ipubench.workloads.conformer.model.tuned import Tuned
@@ -60,11 +61,17 @@ class TunedForCpu(Tuned):
     ) -> Tensor:
         if not (_on_cpu(x) and rate):
             return super().feed_forward(x, expand, activation, rate, out)
-        hidden = x.flatten(0, 1) @ expand.weight.t()
-        hidden += expand.bias
+        rows = x.flatten(0, 1)
         # Dropping units before the activation leaves the backward pass with no mask to keep or apply.
-        hidden.add_(dropout_mask(hidden, rate, ones_are="dropped"), alpha=_DROPPED)
-        return torch.add(out.bias, activation(hidden) @ out.weight.t(), alpha=1 / (1 - rate)).view_as(x)
+        dropped = dropout_mask(
+            x.new_empty(()).expand(len(rows), expand.out_features), rate, ones_are="dropped"
+        )
+        if onednn_matmul.is_enabled() and activation is F.silu:
+            y = _SwishLayers.apply(rows, expand.weight, expand.bias, out.weight, dropped)  # type: ignore[no-untyped-call]
+        else:
+            hidden = (rows @ expand.weight.t()).add_(expand.bias).add_(dropped, alpha=_DROPPED)
+            y = activation(hidden) @ out.weight.t()
+        return torch.add(out.bias, y, alpha=1 / (1 - rate)).view_as(x)
 
     def subsample(self, features: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> Tensor:
         return (front_end_cpu.subsample if _on_cpu(features) else super().subsample)(features, first, second)
@@ -87,6 +94,24 @@ class TunedForCpu(Tuned):
             return super().attend(q, k, v, visible, rate, positions)
         # A CPU's fused kernel has no dropout, and torch's fallback would draw its own slow masks.
         return Plain.attend(self, q, k, v, visible, rate, positions)
+
+
+class _SwishLayers(torch.autograd.Function):
+    """swish(x @ inner.T + bias + _DROPPED * dropped) @ outer.T, in place. It overwrites `dropped`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor, dropped: Tensor) -> Tensor:
+        hidden = F.linear(x, inner, bias).add_(dropped, alpha=_DROPPED)
+        activated: Tensor = torch.ops.aten.silu(hidden, out=dropped)
+        ctx.save_for_backward(x, inner, outer, hidden, activated)
+        return activated @ outer.t()
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
+        x, inner, outer, hidden, activated = ctx.saved_tensors
+        d_outer, d_hidden = d_y.t() @ activated, d_y @ outer
+        torch.ops.aten.silu_backward(d_hidden, hidden, grad_input=d_hidden)
+        return d_hidden @ inner, d_hidden.t() @ x, d_hidden.sum(0), d_outer, None
 
 
 def _on_cpu(x: Tensor) -> bool:
