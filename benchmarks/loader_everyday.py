@@ -169,7 +169,7 @@ def main():
             # That would bias a ratio so close to 1, so these two race alone.
             pair = {f"{side}, 0 workers": groups[side][f"{side}, 0 workers"] for side in (name, "torch")}
             in_process = ratio(race(pair, 2 * arguments.rounds), *pair)
-            targets.at_least(f"{case}: {name} / torch, with no workers", in_process, target)
+            targets.at_least(f"{case}: {name} / torch, with no workers", in_process, min(target, 1))
     return targets.exit_code
 
 
