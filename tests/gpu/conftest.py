@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 
+from tests.analysis.conftest import few_pairs  # noqa: F401
 from tests.gpu import simulator
 
 if sys.platform != "linux" or torch.version.cuda or torch.version.hip:

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from ipubench.launch.group import Group
     from ipubench.probe.matmul import Peak
 
+# Two jobs must fit on one GPU, with a fifth of it left for their CUDA contexts and for fragmentation.
+_SHAREABLE_MEMORY = 0.4
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -137,6 +140,8 @@ class Backend(ABC):
     """Only one process at a time can hold the device."""
     computes_on_host = False
     """The model uses the host's cores and memory."""
+    is_asynchronous = False
+    """The host queues work and runs ahead of the device."""
     runs_eagerly = True
     """It runs ordinary PyTorch, so a model's tuned path and torch's profiler work on it."""
     own_keys: tuple[str, ...] = ()
@@ -223,9 +228,9 @@ class Backend(ABC):
         """The device to which the native loader should copy batches in advance, if any."""
         return None
 
-    def leaves_room_for_another(self) -> bool:
-        """After a few steps: whether a second process of the same job would fit on the device."""
-        return not self.exclusive
+    def leaves_room_for_another(self, memory_share: float | None) -> bool:
+        """Whether a second job fits beside one that has taken this share of the device's own memory."""
+        return not self.exclusive and (memory_share or 0) <= _SHAREABLE_MEMORY
 
     def suggest(self, benchmark: Benchmark, cores: int) -> Suggestion | None:
         """What `diagnose` should advise when the model is the bottleneck."""

@@ -14,9 +14,6 @@ if TYPE_CHECKING:
 
     from ipubench.launch.group import Group
 
-# Two jobs must fit on one GPU, with a fifth of it left for their CUDA contexts and for fragmentation.
-_SHAREABLE_GPU_FRACTION = 0.4
-
 
 class CpuBackend(Backend):
     name = "cpu"
@@ -46,6 +43,7 @@ class CpuBackend(Backend):
 
 class CudaBackend(Backend):
     name = "cuda"
+    is_asynchronous = True
     own_keys = ("benchmark.cuda.",)
 
     def build(self, setup: Setup, group: Group) -> Executor:
@@ -66,11 +64,6 @@ class CudaBackend(Backend):
         from ipubench.backends.eager.cuda import device_for
 
         return device_for(rank.local_index) if benchmark.cuda.overlap_copies else None
-
-    def leaves_room_for_another(self) -> bool:
-        from ipubench.probe.device import clock_in_use
-
-        return (clock_in_use().memory_share() or 0) <= _SHAREABLE_GPU_FRACTION
 
     def suggest(self, benchmark: Benchmark, cores: int) -> Suggestion | None:
         if benchmark.compile or benchmark.cuda.compile:

@@ -11,6 +11,7 @@ import time
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
+from ipubench.backends.registry import all_backends
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.config import first_release
 from ipubench.jobs.config.forking import ForkServer
@@ -23,6 +24,7 @@ from ipubench.jobs.trial import (
     OutOfTime,
     Trial,
     TrialInfo,
+    TrialRunError,
     Turn,
     error_from,
 )
@@ -52,7 +54,13 @@ class LiveTrials:
             adopt(trial)
             trial.start(self._fork_server, deadline)
         for trial in trials:
-            trial.warm_up(deadline)
+            try:
+                trial.warm_up(deadline)
+            except TrialRunError:
+                # An earlier trial may hold GPU memory that this one needs. If it fails alone too, that is reported.
+                if trials[0].holds_device_memory:
+                    raise Exclusive from None
+                raise
         return trials
 
     def close(self) -> None:
@@ -70,6 +78,12 @@ class LiveTrial(Trial):
         self._losses: list[float] = []
         self._group = ProcessGroup(job)
         self._connection, self._far_end = multiprocessing.Pipe()
+
+    @property
+    def holds_device_memory(self) -> bool:
+        return any(
+            backend.name == self.info.backend and not backend.computes_on_host for backend in all_backends()
+        )
 
     def start(self, fork_server: ForkServer | None, deadline: float) -> None:
         with self._far_end:

@@ -21,6 +21,7 @@ from ipubench.jobs.config.profiling import profile_steps
 from ipubench.jobs.config.trial_protocol import PROTOCOL, error_message, send
 from ipubench.jobs.trial import KEPT_LOSSES, LOADER_MATTERS
 from ipubench.launch.children import follow_parent
+from ipubench.probe.device import clock_in_use
 from ipubench.results.rank import Step
 from ipubench.workloads import load_config
 
@@ -67,7 +68,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
         first = _first_steps(job)
         timing = _warm_up(job)
-        if job.backend and not job.backend.leaves_room_for_another():
+        if job.backend and not job.backend.leaves_room_for_another(clock_in_use().memory_share()):
             return
         epoch = job.plan.steps_per_epoch
         facts = job.executor.facts() if job.executor else None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Callable, Sequence
 
+from ipubench.backends.protocol import Backend
 from ipubench.backends.registry import backend_named
 from ipubench.jobs.protocol import WholeRun
 from ipubench.jobs.script.run import Ranks, ScriptRun
@@ -39,6 +41,8 @@ _FEWEST_WARMUP_STEPS = 4
 _TURN_SECONDS = (0.4, 3.0)
 _TURN_OVER_BLOCK = 50
 """A read or a sleep goes on while its worker is frozen. In a turn this much longer, that hides 1% on average."""
+_FEWEST_QUEUED_STEPS = 4
+"""In a turn on a GPU, so that most of its steps are timed."""
 
 
 class ScriptTrials:
@@ -74,7 +78,7 @@ class ScriptTrials:
 
 
 class ScriptTrial(Trial):
-    def __init__(self, job: ScriptJob) -> None:
+    def __init__(self, job: ScriptJob, is_alone: bool = False) -> None:
         super().__init__(job.name)
         self.loader = LoaderInfo()
         self.steps: list[ScriptStep] = []
@@ -83,21 +87,25 @@ class ScriptTrial(Trial):
         self._losses: list[float] = []
         self._replay: int | None = None
         self._started = 0.0
+        self._is_alone = is_alone
+        self._fills_queue = False
+        self._random = random.Random(0)
 
     def start(self) -> None:
         self._started = time.monotonic()
         self._run.process.start()
 
-    def await_first_step(self, deadline: float, alone: bool = False) -> None:
+    def await_first_step(self, deadline: float) -> None:
         self._run.first_step(deadline)
-        if backend_named(self._run.process.ranks[0].introduction.backend).exclusive and not alone:
-            raise Exclusive
+        self._check_room()
+        self._fills_queue = self._backend.is_asynchronous and not self._is_alone
 
     def warm_up(self, deadline: float) -> None:
         run = self._run
         run.advance(max(run.warmup_steps(run.loader()), _FEWEST_WARMUP_STEPS) - 1, deadline)
         if run.has_ended:
             raise run.process.failure(run.steps_taken)
+        self._check_room()
         ranks = self._read()
         run.check_samples(ranks)
         steps = ranks[0]
@@ -106,11 +114,13 @@ class ScriptTrial(Trial):
         self.longest_answer = time.monotonic() - self._started
         self.step_seconds = median(taken.step.seconds for taken in steps[1:])
         self.stride = self._stride(steps)
+        if self._fills_queue:
+            self.stride *= math.ceil(_FEWEST_QUEUED_STEPS / self.stride)
         self._replay = steps[-1].dataset if run.script.replays_batches else None
         batches = median(taken.batches for taken in steps[1:])
         epoch = math.ceil(self.loader.batches / batches) if self.loader.batches and batches else None
         self.info = TrialInfo(
-            run.process.ranks[0].introduction.backend,
+            self._backend.name,
             {},
             run.script.steps,
             epoch,
@@ -121,22 +131,26 @@ class ScriptTrial(Trial):
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         run, start = self._run, time.monotonic()
         ranks: list[list[ScriptStep]] = [[] for _ in run.process.ranks]
+        profiler = None if profile == "phases" else profile
+        # A turn starts with the GPU's queue empty, so in its first step the host cannot work ahead as it usually
+        # does. One or two steps go untimed; with a fixed number, a periodic cost could fall on them every time.
+        untimed = self._random.randint(1, 2) if self._fills_queue and not profiler else 0
         # A step that reuses the batch before it has no samples of its own, and so no rate.
-        while not any(taken.step.samples for rank in ranks for taken in rank):
-            run.advance(
-                1 if ranks[0] else steps, deadline, None if profile == "phases" else profile, self._replay
-            )
+        while not any(taken.step.samples for rank in ranks for taken in rank[untimed:]):
+            run.advance(1 if ranks[0] else untimed + steps, deadline, profiler, self._replay)
             run.process.freeze()
             self._replay = None
             if run.has_ended:
                 raise JobEnded(run.process.failure(run.steps_taken))
             for kept, new in zip(ranks, self._read()):
                 kept += new
-            if len(ranks[0]) > steps + _FEWEST_WARMUP_STEPS or not all(
+            if len(ranks[0]) > untimed + steps + _FEWEST_WARMUP_STEPS or not all(
                 taken.is_counted for taken in ranks[0]
             ):
                 run.check_samples(ranks)
         self.longest_answer = max(self.longest_answer, time.monotonic() - start)
+        untimed_seconds = math.fsum(taken.step.seconds for taken in ranks[0][:untimed])
+        ranks = [rank[untimed:] for rank in ranks]
         self.steps += ranks[0]
         phases = total_phases(taken.phases for taken in ranks[0])
         turn = Turn(
@@ -144,6 +158,7 @@ class ScriptTrial(Trial):
             max(math.fsum(taken.step.seconds for taken in rank) for rank in ranks),
             max(math.fsum(taken.step.loader_seconds for taken in rank) for rank in ranks),
             len(ranks[0]),
+            untimed_seconds,
             costs=[Cost("phase", *phase) for phase in phases.items()] if profile == "phases" else run.costs,
             phases=phases,
         )
@@ -163,6 +178,14 @@ class ScriptTrial(Trial):
 
     def close(self) -> None:
         self._run.process.close()
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_named(self._run.process.ranks[0].introduction.backend)
+
+    def _check_room(self) -> None:
+        if not (self._is_alone or self._backend.leaves_room_for_another(None)):
+            raise Exclusive
 
     def _read(self) -> Ranks:
         ranks = self._run.read()
@@ -192,9 +215,9 @@ class ScriptTrial(Trial):
 
 
 def whole_run(job: ScriptJob, deadline: float) -> WholeRun:
-    with contextlib.closing(ScriptTrial(job)) as trial:
+    with contextlib.closing(ScriptTrial(job, is_alone=True)) as trial:
         trial.start()
-        trial.await_first_step(deadline, alone=True)
+        trial.await_first_step(deadline)
         trial.warm_up(deadline)
         try:
             turn = trial.turn(job.steps or WHOLE_RUN_STEPS, deadline)

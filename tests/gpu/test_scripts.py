@@ -1,0 +1,92 @@
+"""`watch`, `diagnose` and `gate` on the simulated GPU.
+
+Its kernels keep their pace whatever the machine does. A busy machine only adds host time, so the kernels are
+long, and what the device is meant to hide is well under their length.
+"""
+
+import sys
+import uuid
+
+import pytest
+
+from tests.analysis.repositories import new_repository, write
+from tests.gpu.script import script
+from tests.support import ROOT
+
+KERNEL = 0.1
+COMMAND = "--", sys.executable, "train.py"
+GATE = "gate", "--base=HEAD", "--no-explain"
+
+
+@pytest.fixture
+def project(cli, tmp_path, monkeypatch):
+    """Call it with the files of the base, and those that the candidate changes."""
+    monkeypatch.setenv("SIMULATED_GPU_MACHINE", uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (2.0, 2.0))
+
+    def make(base, changes=None):
+        folder = new_repository(tmp_path / "project", base)
+        write(folder, changes or {})
+        monkeypatch.chdir(folder)
+
+    return make
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("load", "bottleneck"), [(0.4 * KERNEL, "device"), (2 * KERNEL, "loader")])
+def test_diagnose_blames_only_a_loader_that_the_device_cannot_hide(cli, project, load, bottleneck):
+    project({"train.py": script(KERNEL, load)})
+    done = cli("diagnose", "--steps=16", *COMMAND)
+    assert done.code == 0 and done.json["bottleneck"] == bottleneck, done.out + done.err
+    if bottleneck == "device":
+        assert done.json["perfect_loader_gain_percent"] < 3
+
+
+@pytest.mark.slow
+def test_a_gate_catches_an_added_synchronisation(cli, project, few_pairs):
+    few_pairs(3)
+    # Once the host waits for each step, it can no longer load meanwhile: the rate falls by a fifth.
+    base, candidate = (script(KERNEL, KERNEL / 4, after_step=line) for line in ("pass", "loss.item()"))
+    project({"train.py": base}, {"train.py": candidate})
+    done = cli(*GATE, "--steps=16", *COMMAND)
+    assert (done.code, done.json["method"]) == (1, "turns"), done.out + done.err
+    assert done.json["change_percent"] < -19
+
+
+@pytest.mark.slow
+def test_a_gate_passes_host_work_that_the_device_hides(cli, project, few_pairs):
+    few_pairs(5)
+    project(
+        {"train.py": script(KERNEL)}, {"train.py": script(KERNEL, after_step=f"time.sleep({KERNEL / 2})")}
+    )
+    done = cli(*GATE, "--steps=16", *COMMAND)
+    assert (done.code, done.json["method"]) == (0, "turns"), done.out + done.err
+
+
+def assert_memory_regression(done):
+    assert (done.code, done.json["method"], done.json["failed"]) == (1, "whole runs", ["memory"]), done.err
+    assert done.json["memory"]["device"]["change_percent"] == 100
+
+
+@pytest.mark.slow
+def test_a_script_that_no_longer_fits_beside_its_base_is_a_memory_regression(cli, project, few_pairs):
+    few_pairs(1)
+    project({"train.py": script(0.02, percent=35)}, {"train.py": script(0.02, percent=70)})
+    assert_memory_regression(cli(*GATE, "--steps=4", "--memory-threshold=50", *COMMAND))
+
+
+@pytest.mark.slow
+def test_a_config_that_no_longer_fits_beside_its_base_is_a_memory_regression(
+    cli, project, few_pairs, monkeypatch
+):
+    few_pairs(1)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/gpu/site"), prepend=":")
+    config = """
+workload: {dataset: "tests.gpu.work:Data", model: "tests.gpu.work:Model", params: {percent: %d}}
+trainer: {dtype: FLOAT32}
+train_iterator: {num_workers: 0}
+benchmark: {backend: cuda, steps: 4}
+"""
+    project({"bench.yaml": config % 35}, {"bench.yaml": config % 70})
+    assert_memory_regression(cli(*GATE, "--config=bench.yaml", "--memory-threshold=50"))
