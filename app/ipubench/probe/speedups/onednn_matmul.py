@@ -1,7 +1,7 @@
 """Run a CPU's large FLOAT32 matrix products through oneDNN, which torch ships, in place of MKL.
 
-On AMD's Zen 5, MKL leaves AVX-512 unused, and oneDNN is about twice as fast. This file needs only torch. To
-keep the gain in your own training, copy it next to your script and write, before the first step:
+On AMD's Zen 5, oneDNN is over twice as fast. This file needs only torch. To keep the gain in your own
+training, copy it next to your script and write, before the first step:
 
     import onednn_matmul
     onednn_matmul.enable()
@@ -94,7 +94,10 @@ def disable() -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
-    """x @ weight.T + bias through oneDNN, without autograd. `weight` or its transpose must be contiguous."""
+    """x @ weight.T + bias through oneDNN, without autograd. `weight` or its transpose must be contiguous.
+
+    Unlike torch's, the fused ReLU turns NaN into zero.
+    """
     activation = ("relu", [], "") if relu else _NO_ACTIVATION
     y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *activation)
     return y
