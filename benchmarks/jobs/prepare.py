@@ -1,6 +1,6 @@
 """Sets up an ordinary job in a folder, and prints its command: python -m benchmarks.jobs.prepare JOB FOLDER
 
-The data is generated from a fixed seed. Its labels can be learnt, so that each job's loss falls.
+The data is generated from a fixed seed. Its labels depend on its content, so there is something to learn.
 """
 
 from __future__ import annotations
