@@ -11,7 +11,7 @@ from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.baseline import Baseline
 from ipubench.analysis.tune.run import judge
-from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, Search
+from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, SettingsSearch
 from ipubench.analysis.tune.state import SavedSearch
 from ipubench.analysis.verdict import Estimate
 from ipubench.jobs.trial import OutOfTime
@@ -20,7 +20,7 @@ from tests.support import IPUBENCH, Processes, read_until, workload
 
 
 def climb(rate, start):
-    search = Search(load_config({}, start), instances=1, cores=4, tie=0.025)
+    search = SettingsSearch(load_config({}, start), instances=1, cores=4, tie=0.025)
 
     def measure(settings):
         device, loader = rate(lambda key: search.value(settings, key))
@@ -145,7 +145,7 @@ def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeyp
     def impatient(baseline, settings, **options):
         """Only the last trial gets a limit that a busy machine could exceed."""
         if settings.get(BATCH) == 3:
-            baseline._trial_seconds = 10
+            baseline.trial_seconds = 10
         return measure(baseline, settings, **options)
 
     measure = Baseline.measure

@@ -5,7 +5,7 @@ import pytest
 
 from ipubench import load_config
 from ipubench.analysis.records import TrialRow
-from ipubench.analysis.tune.search import BATCH, CHANNELS_LAST, COMPILE, MATMUL, WORKERS, Search
+from ipubench.analysis.tune.search import BATCH, CHANNELS_LAST, COMPILE, MATMUL, WORKERS, SettingsSearch
 from tests.support import workload
 
 INFERENCE = "--benchmark.task=inference"
@@ -20,7 +20,9 @@ SLEEPER = (
 
 
 def search(seconds, start, limit=None):
-    found = Search(load_config({}, {WORKERS: 0, **start}), instances=1, cores=1, tie=0.025, max_latency=limit)
+    found = SettingsSearch(
+        load_config({}, {WORKERS: 0, **start}), instances=1, cores=1, tie=0.025, max_latency=limit
+    )
 
     def measure(settings):
         def value(key):

@@ -36,17 +36,17 @@ def compare(
     current: Sequence[Result],
     threshold: float,
     noise: float,
-    limits: Limits | None = None,
+    limits: Limits,
 ) -> Comparison:
-    """`noise` is the deviation between runs, in per cent, to assume at the least where too few show it."""
+    """`noise` is the least standard deviation between runs, in per cent, to assume when runs are too few."""
     baseline, current = _distinct(baseline), _distinct(current)
     sides = side(labels[0], [*map(_turn, baseline)]), side(labels[1], [*map(_turn, current)])
-    rest: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
-    first = baseline[0]
-    unlike = [line for run in [*baseline, *current] for line in differences(identity(first), identity(run))]
-    if unlike:
-        lines = list(dict.fromkeys(unlike))
-        return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **rest)
+    fields: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
+    first, runs = baseline[0], [*baseline, *current]
+    mismatches = [line for run in runs for line in differences(identity(first), identity(run))]
+    if mismatches:
+        lines = list(dict.fromkeys(mismatches))
+        return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **fields)
     estimate, notes = _estimate(baseline, current, noise / 100)
     verdict = estimate.verdict(threshold, last=True)
     if verdict == "inconclusive":
@@ -54,15 +54,14 @@ def compare(
             "The interval spans the threshold; store more runs on each side, or use `ipubench gate`."
         )
     changed = differences(_settings(first), _settings(current[0]))
-    found = comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **rest)
-    runs = [*baseline, *current]
+    compared = comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **fields)
     seeds = {
         str([value for key, value in flatten(run.config).items() if key.endswith("random_seed")])
         for run in runs
     }
     first_step = max(map(_steps_before, runs)) if len(seeds) == 1 else None
     before, after = ([_observed(run, first_step) for run in group] for group in (baseline, current))
-    return with_memory_and_loss(found, before, after, limits or Limits())
+    return with_memory_and_loss(compared, before, after, limits)
 
 
 def _steps_before(run: Result) -> int:
@@ -70,7 +69,7 @@ def _steps_before(run: Result) -> int:
 
 
 def _observed(run: Result, first_step: int | None) -> Observed:
-    """With its losses from that step on, so that runs with different warm-ups line up."""
+    """Keeps the losses from `first_step` on, so that runs with different warm-ups line up."""
     losses = [] if first_step is None else run.losses[first_step - _steps_before(run) :][:KEPT_LOSSES]
     return Observed(run.peak_memory_bytes, run.peak_device_memory_bytes, losses)
 

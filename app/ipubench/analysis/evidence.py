@@ -45,18 +45,18 @@ def until_clear(
     source: PairSource,
     threshold: float,
     log: Callable[[Evidence], None] = lambda _: None,
-    is_clear: Callable[[Evidence], bool] = lambda found: found.verdict != "inconclusive",
+    is_clear: Callable[[Evidence], bool] = lambda evidence: evidence.verdict != "inconclusive",
     earlier: Sequence[Pair] = (),
 ) -> Evidence:
     """Measure pairs, after the `earlier` ones, until the evidence is clear or time is up."""
     pairs = list(earlier)
     while True:
-        found = weigh(pairs, threshold, False, source.seconds_spent)
+        evidence = weigh(pairs, threshold, False, source.seconds_spent)
         if pairs:
-            log(found)
-            if is_clear(found):
-                return found
-        pair = (source.measure(long=True) if found.wants_long else None) or source.measure(long=False)
+            log(evidence)
+            if is_clear(evidence):
+                return evidence
+        pair = (source.measure(long=True) if evidence.wants_long else None) or source.measure(long=False)
         if pair is None:
             return weigh(pairs, threshold, True, source.seconds_spent)
         pairs.append(pair)
@@ -81,7 +81,7 @@ def weigh(pairs: Sequence[Pair], threshold: float, last: bool, spent: Callable[[
         # Each part's variance falls in inverse proportion to the time spent on it.
         wants_long = stalls.margin**2 * (spent(False) + spent(True)) >= typical.margin**2 * spent(True) / 2
         if len(long) == 1 and abs(stalls.mean) > -limit:
-            wants_long = True  # a stall of the job's own comes again in a second pair; a burst does not
+            wants_long = True  # the job's own stall recurs in a second pair; outside noise does not
         if _disagree(short, long, estimate.verdict(threshold, last), limit):
             estimate, wants_long = _overall(long, last), True
     if estimate.verdict(threshold, last) == "inconclusive":
@@ -105,11 +105,11 @@ def _typical(pairs: Sequence[Pair], last: bool) -> Estimate:
     """A random-effects mean with Hartung and Knapp's interval: long pairs count for more, but only as far as
     the offsets between processes allow."""
     count, changes = len(pairs), [pair.typical for pair in pairs]
-    of_one_round = median(pair.typical_error**2 * pair.rounds for pair in pairs)
-    within = [of_one_round / pair.rounds for pair in pairs]
-    seen = _deviation(changes) ** 2
-    # With one standard error added, since a few pairs say little about the offsets.
-    offsets = max(seen - fmean(within), 0) + seen * math.sqrt(2 / count) + 1e-12
+    round_variance = median(pair.typical_error**2 * pair.rounds for pair in pairs)
+    within = [round_variance / pair.rounds for pair in pairs]
+    observed_variance = _deviation(changes) ** 2
+    # The variance of the offsets between processes, plus one standard error, since few pairs estimate it badly.
+    offsets = max(observed_variance - fmean(within), 0) + observed_variance * math.sqrt(2 / count) + 1e-12
     weights = [1 / (offsets + variance) for variance in within]
     mean = sum(weight * change for weight, change in zip(weights, changes)) / sum(weights)
     scatter = sum(weight * (change - mean) ** 2 for weight, change in zip(weights, changes)) / (count - 1)
@@ -118,8 +118,8 @@ def _typical(pairs: Sequence[Pair], last: bool) -> Estimate:
 
 
 def _stalls(long: Sequence[Pair], last: bool) -> Estimate:
-    """One slow round may be a neighbour's burst, so its whole size counts as uncertainty too. It becomes
-    certain by coming often, or by coming alike in every long pair."""
+    """What stalls add to the change. A single slow round may be caused by another program, so its whole size
+    also counts as uncertainty. That shrinks if stalls are frequent, or are alike in every long pair."""
     count, changes = len(long), [pair.stalls for pair in long]
     error = math.sqrt(sum(pair.stall_error**2 for pair in long)) / count
     freedom = min(sum(pair.rounds - 1 for pair in long), 100)

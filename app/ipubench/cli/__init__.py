@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import time
 import traceback
@@ -14,7 +15,7 @@ from ipubench import __version__
 from ipubench.cli import bisect, check, compare, diagnose, gate, plan, report, train, tune, watch
 from ipubench.cli.arguments import split_overrides
 from ipubench.cli.outputs import Output
-from ipubench.cli.signals import defer_ignored_interrupts, signal_of
+from ipubench.cli.signals import Terminated, defer_ignored_interrupts
 from ipubench.cli.streams import GuardedStream, guarded_streams
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.jobs.config.trial_protocol import report_to_parent
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED
         except KeyboardInterrupt as interrupt:
             print("ipubench: interrupted", file=sys.stderr)
-            return 128 + signal_of(interrupt)
+            return 128 + (int(interrupt.args[0]) if isinstance(interrupt, Terminated) else signal.SIGINT)
         except Exception:
             # Python would exit with 1, which means a throughput regression here.
             traceback.print_exc()

@@ -65,9 +65,6 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
     return number
 
 
-count = whole_number(1, 1024)
-
-
 def number_between(low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = float(text.rstrip("%"))
@@ -77,3 +74,7 @@ def number_between(low: float, high: float) -> Callable[[str], float]:
         return value
 
     return number
+
+
+count = whole_number(1, 1024)
+positive = number_between(0, math.inf)

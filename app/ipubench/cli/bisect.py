@@ -30,11 +30,11 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.check(jobs[0].input_files(), arguments.output, arguments.markdown)
     with trials.budget(arguments) as (deadline, log):
         options = GateOptions(arguments.threshold, deadline, log)
-        found = bisect(jobs, arguments.good, arguments.bad, options)
-    summary = bisection_summary(found)
+        bisection = bisect(jobs, arguments.good, arguments.bad, options)
+    summary = bisection_summary(bisection)
     outputs.publish(
         summary_lines(summary),
-        (arguments.output, found.to_json),
+        (arguments.output, bisection.to_json),
         (arguments.markdown, lambda: ci.markdown(summary)),
     )
-    return Exit.OK if found.commit else Exit.INCONCLUSIVE
+    return Exit.OK if bisection.commit else Exit.INCONCLUSIVE

@@ -36,9 +36,9 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.check(config_files(arguments.config), arguments.output)
     from ipubench.jobs.config.check import check
 
-    found = check(config, rank, arguments.ipus)
+    report = check(config, rank, arguments.ipus)
     if rank.index == 0:
-        outputs.publish(list(check_lines(found)), (arguments.output, found.to_json))
-    if found.problems:
+        outputs.publish(list(check_lines(report)), (arguments.output, report.to_json))
+    if report.problems:
         return Exit.BAD_INPUT
-    return Exit.OK if found.traced else Exit.INCONCLUSIVE
+    return Exit.OK if report.traced else Exit.INCONCLUSIVE

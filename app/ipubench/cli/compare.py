@@ -31,6 +31,6 @@ def execute(arguments: argparse.Namespace) -> int:
     (baseline, baseline_notes), (current, current_notes) = (read_records(label, Result) for label in labels)
     verdicts.check_outputs(arguments, [*baseline, *current])
     runs = [*baseline.values()], [*current.values()]
-    found = compare(labels, *runs, arguments.threshold, arguments.noise, verdicts.limits(arguments))
-    notes = [*found.notes, *dict.fromkeys([*baseline_notes, *current_notes])]
-    return verdicts.deliver(arguments, found.model_copy(update={"notes": notes}))
+    comparison = compare(labels, *runs, arguments.threshold, arguments.noise, verdicts.limits(arguments))
+    notes = [*comparison.notes, *dict.fromkeys([*baseline_notes, *current_notes])]
+    return verdicts.deliver(arguments, comparison.model_copy(update={"notes": notes}))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
-from dataclasses import replace
 
 from ipubench.analysis.gate.run import GateOptions, gate_revisions, self_test
 from ipubench.analysis.records import Comparison, SelfTest
@@ -59,23 +58,19 @@ def execute(arguments: argparse.Namespace) -> int:
     base, candidate = sides.jobs_from(arguments)
     verdicts.check_outputs(arguments, base.input_files())
     with trials.budget(arguments) as (deadline, log):
-        found: Comparison | SelfTest
-        options = GateOptions(arguments.threshold, deadline, log)
+        record: Comparison | SelfTest
         if arguments.self_test:
-            found = self_test(candidate, options)
+            record = self_test(candidate, GateOptions(arguments.threshold, deadline, log))
         else:
-            options = replace(
-                options,
-                explain=not arguments.no_explain,
-                limits=verdicts.limits(arguments),
-            )
-            found = gate_revisions((base, candidate), arguments.base, arguments.candidate, options)
-    return verdicts.deliver(arguments, found)
+            explain, limits = not arguments.no_explain, verdicts.limits(arguments)
+            options = GateOptions(arguments.threshold, deadline, log, explain, limits)
+            record = gate_revisions((base, candidate), arguments.base, arguments.candidate, options)
+    return verdicts.deliver(arguments, record)
 
 
 def _python(name: str) -> str:
-    found = shutil.which(os.path.expanduser(name))
-    if not found:
+    path = shutil.which(os.path.expanduser(name))
+    if not path:
         raise argparse.ArgumentTypeError(f"{name!r} is not a program; name an environment's bin/python")
     # Not resolved: a virtual environment's python is a link to another environment's.
-    return os.path.abspath(found)
+    return os.path.abspath(path)

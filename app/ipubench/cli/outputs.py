@@ -128,9 +128,9 @@ def _try_writing(target: Path) -> None:
         target.stat()  # raises for a loop of symbolic links
     existing = next(folder for folder in target.parents if os.path.lexists(folder))
     with tempfile.TemporaryDirectory(prefix=".ipubench-", dir=existing) as scratch:
-        probe = scratch / target.relative_to(existing)
-        probe.parent.mkdir(parents=True, exist_ok=True)
-        probe.write_bytes(b"\n")
+        test_file = scratch / target.relative_to(existing)
+        test_file.parent.mkdir(parents=True, exist_ok=True)
+        test_file.write_bytes(b"\n")
 
 
 def publish(summary: Iterable[str], *files: tuple[Output | None, Callable[[], str]]) -> None:

@@ -88,25 +88,18 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     yield "samples per step", f"{plan.samples_per_step:,} in each instance ({factors})"
     yield "global batch size", f"{plan.global_batch_size:,}"
     if plan.dataset_length is not None:
-        yield (
-            "dataset length",
-            f"{counted(plan.dataset_length, 'sample')}, {counted(plan.steps_per_epoch or 0, 'step')} an epoch",
-        )
+        epoch = counted(plan.steps_per_epoch or 0, "step")
+        yield "dataset length", f"{counted(plan.dataset_length, 'sample')}, {epoch} an epoch"
     yield "steps", f"{plan.warmup_steps:,} to warm up, {plan.steps:,} measured"
     if backend:
         yield "model", model_size(model.parameters, model.flops_per_sample)
         yield from backend.plan_rows(options, plan.instances)
     yield "host memory", f"at least {size(memory.on_host(on_host))} in each instance"
     in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""
-    yield (
-        "  loader",
-        _size(memory.loader) + (f", at {size(memory.batch)} a step{in_shared}" if memory.batch else ""),
-    )
+    per_step = f", at {size(memory.batch)} a step{in_shared}" if memory.batch else ""
+    yield "  loader", _size(memory.loader) + per_step
     if backend:
-        yield (
-            "  model and optimizer" if config.benchmark.trains else "  model",
-            _size(memory.model),
-        )
+        yield "  model and optimizer" if config.benchmark.trains else "  model", _size(memory.model)
         yield "  activations", _size(memory.activations) + ("" if on_host else ", on the device")
     yield (
         "  not counted",

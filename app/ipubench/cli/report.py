@@ -32,8 +32,8 @@ def execute(arguments: argparse.Namespace) -> int:
     records: dict[Path, Record] = {}
     notes = []
     for name in arguments.results:
-        found, skipped = read_records(name, *KINDS)
-        records.update(found)
+        loaded, skipped = read_records(name, *KINDS)
+        records.update(loaded)
         notes += skipped
     outputs.check(records, arguments.output, arguments.markdown)
     named = [(str(path), record) for path, record in records.items()]
@@ -42,11 +42,9 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.markdown and not shown:
         raise InputError("--markdown writes the history of `train` results, but none were given")
     is_history = sum(isinstance(record, Result) for record in records.values()) > 1
+    lines = [line for summary in shown for line in summary_lines(summary)] if is_history else []
     outputs.publish(
-        [
-            *(line for summary in (shown if is_history else ()) for line in summary_lines(summary)),
-            *note_lines(notes),
-        ],
+        [*lines, *note_lines(notes)],
         (arguments.output, lambda: page(named, all_series)),
         (arguments.markdown, lambda: "\n".join(map(ci.markdown, shown))),
     )

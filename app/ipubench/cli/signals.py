@@ -10,13 +10,8 @@ from typing import Any, Iterator
 _deferred: list[KeyboardInterrupt] = []
 
 
-class _Terminated(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def signal_of(interrupt: KeyboardInterrupt) -> int:
-    return interrupt.number if isinstance(interrupt, _Terminated) else signal.SIGINT
+class Terminated(KeyboardInterrupt):
+    """Its argument is the signal's number."""
 
 
 @contextlib.contextmanager
@@ -24,7 +19,7 @@ def termination_as_interrupt() -> Iterator[None]:
     """Handle SIGTERM (a cancelled CI job) and SIGHUP (a closed terminal) like Ctrl-C."""
 
     def interrupt(number: int, _frame: object) -> None:
-        raise _Terminated(number)
+        raise Terminated(number)
 
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):

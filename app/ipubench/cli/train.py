@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import os
 
 from ipubench.cli import arguments as shared
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_instances(parser, "start N instances on this host, with torch's launcher")
     parser.add_argument(
         "--min-throughput",
-        type=shared.number_between(0, math.inf),
+        type=shared.positive,
         metavar="RATE",
         help="exit with 1 below this many samples a second",
     )
@@ -51,8 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    flags = {"ipu_options.compile_only": True} if arguments.compile_only else {}
-    flags.update({"ipu_options.skip_check": True} if arguments.skip_check else {})
+    flags = {f"ipu_options.{key}": True for key in ("compile_only", "skip_check") if getattr(arguments, key)}
     config = load_config(arguments.config, {**arguments.overrides, **flags})
     trace = None
     if arguments.profile is not None:
@@ -113,12 +111,8 @@ class Display(Observer):
         where = f"{plan.instances} instances, " if plan.instances > 1 else ""
         size = f"{counted(plan.samples_per_step * plan.instances, 'sample')} a step"
         steps = f"{plan.warmup_steps:,} warm-up and {counted(plan.steps, 'measured step')}"
-        say(
-            [
-                f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}",
-                *note_lines(notes, no_effect),
-            ]
-        )
+        headline = f"{backend or 'no device'}, {loader} loader, {where}{size}, {steps}"
+        say([headline, *note_lines(notes, no_effect)])
 
     def expects(self, seconds: float) -> None:
         if seconds > _LONG_SECONDS and not self._warned:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import shlex
 import time
 from typing import Callable, Iterator
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser, seconds: int) -> None:
     shared.add_config(parser)
     parser.add_argument(
         "--max-seconds",
-        type=shared.number_between(0, math.inf),
+        type=shared.positive,
         default=seconds,
         metavar="S",
         help="time to spend at most (default: %(default)s)",

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from ipubench.analysis.records import Tuning
-from ipubench.analysis.tune.run import Request, tune
+from ipubench.analysis.tune.run import TuneRequest, tune
 from ipubench.analysis.tune.search import INSTANCES
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, trials
@@ -41,14 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--trial-seconds",
-        type=shared.number_between(0, math.inf),
+        type=shared.positive,
         default=120,
         metavar="S",
         help="give up on a trial after this long (default: %(default)s)",
     )
     parser.add_argument(
         "--max-latency-ms",
-        type=shared.number_between(0, math.inf),
+        type=shared.positive,
         metavar="X",
         help="for inference, pick the fastest setting whose p99 batch latency is under X milliseconds",
     )
@@ -76,7 +76,7 @@ def execute(arguments: argparse.Namespace) -> int:
     tuned, state = _config_and_state(arguments, job.file.stem)
     outputs.check(config_files(job.file), tuned, state, arguments.output, arguments.csv, arguments.html)
     with trials.budget(arguments) as (deadline, log):
-        request = Request(
+        request = TuneRequest(
             job=job,
             config=config,
             vary=vary,
@@ -88,15 +88,15 @@ def execute(arguments: argparse.Namespace) -> int:
             log=log,
             max_latency=arguments.max_latency_ms and arguments.max_latency_ms / 1000,
         )
-        found = tune(request)
-    section, has_pick = tuning_summary(found), found.outcome != "over_latency"
+        tuning = tune(request)
+    summary, has_pick = tuning_summary(tuning), tuning.outcome != "over_latency"
     # The trials were shown as they ended.
     outputs.publish(
-        summary_lines(replace(section, tables=section.tables[1:])),
-        (arguments.output, found.to_json),
-        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, job, found, tuned.path)),
-        (arguments.csv, lambda: trials_csv(found)),
-        (arguments.html, lambda: _page(arguments.config, found)),
+        summary_lines(replace(summary, tables=summary.tables[1:])),
+        (arguments.output, tuning.to_json),
+        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, job, tuning, tuned.path)),
+        (arguments.csv, lambda: trials_csv(tuning)),
+        (arguments.html, lambda: _page(arguments.config, tuning)),
     )
     return Exit.OK if has_pick else Exit.INCONCLUSIVE
 
@@ -128,15 +128,15 @@ def _config_and_state(arguments: argparse.Namespace, stem: str) -> tuple[outputs
     return tuned, outputs.Output(state, outputs.TUNE_STATE, "--write-config")
 
 
-def _page(name: str, found: Tuning) -> str:
+def _page(name: str, tuning: Tuning) -> str:
     from ipubench.report.page import page  # matplotlib is slow to import
 
-    return page([(name, found)])
+    return page([(name, tuning)])
 
 
-def _tuned_config(name: str, job: ConfigJob, found: Tuning, path: Path) -> str:
+def _tuned_config(name: str, job: ConfigJob, tuning: Tuning, path: Path) -> str:
     """It holds the command line's overrides too, since the search ran with them."""
-    changes = {key: value for key, value in found.changes.items() if key != INSTANCES}
+    changes = {key: value for key, value in tuning.changes.items() if key != INSTANCES}
     settings = {**job.overrides, **changes}
     resolved = flatten(load_config(job.file, settings).to_dict())
     own = {
@@ -146,9 +146,8 @@ def _tuned_config(name: str, job: ConfigJob, found: Tuning, path: Path) -> str:
     }
     is_bundled = not os.path.exists(os.path.expanduser(name))
     extends = job.file.stem if is_bundled else os.path.relpath(job.file.resolve(), path.resolve().parent)
-    advice = f"# Run it with --instances {found.changes[INSTANCES]}.\n" if INSTANCES in found.changes else ""
-    return (
-        _HEADER
-        + advice
-        + yaml.safe_dump({"extends": extends, **nest(own)}, sort_keys=False, allow_unicode=True)
+    advice = (
+        f"# Run it with --instances {tuning.changes[INSTANCES]}.\n" if INSTANCES in tuning.changes else ""
     )
+    text = yaml.safe_dump({"extends": extends, **nest(own)}, sort_keys=False, allow_unicode=True)
+    return _HEADER + advice + text

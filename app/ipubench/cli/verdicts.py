@@ -54,17 +54,17 @@ def check_outputs(arguments: argparse.Namespace, inputs: Sequence[Path]) -> None
     outputs.check(inputs, arguments.output, arguments.junit, arguments.markdown)
 
 
-def deliver(arguments: argparse.Namespace, found: Comparison | SelfTest) -> int:
+def deliver(arguments: argparse.Namespace, record: Comparison | SelfTest) -> int:
     summary = (
-        findings.self_test_summary(found)
-        if isinstance(found, SelfTest)
-        else findings.comparison_summary(found)
+        findings.self_test_summary(record)
+        if isinstance(record, SelfTest)
+        else findings.comparison_summary(record)
     )
     seconds = time.monotonic() - arguments.started
     outputs.publish(
         summary_lines(summary),
-        (arguments.output, found.to_json),
-        (arguments.junit, lambda: ci.junit(arguments.command, found.verdict, summary, seconds)),
+        (arguments.output, record.to_json),
+        (arguments.junit, lambda: ci.junit(arguments.command, record.verdict, summary, seconds)),
         (arguments.markdown, lambda: ci.markdown(summary)),
     )
-    return _EXITS[found.verdict]
+    return _EXITS[record.verdict]

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, LASTING_POINTS, Change
-from ipubench.analysis.history.series import MOST_POINTS, Measurements, Quantity, Series
+from ipubench.analysis.history.series import MOST_POINTS, Quantity, QuantityHistory, Series
 from ipubench.report.figures import what_ran
 from ipubench.report.findings import Summary, Table
 from ipubench.results.formatting import counted, mebibytes, number
@@ -162,7 +162,7 @@ def _change_rows(series: Series, quantity: Quantity, change: Change) -> Iterator
         yield "", f"to confirm it: ipubench bisect --good {good} --bad {bad}"
 
 
-def _level(quantity: Quantity, measured: Measurements) -> str:
+def _level(quantity: Quantity, measured: QuantityHistory) -> str:
     trend = measured.trend
     if trend is None:
         values = [value for point in measured.runs for value in point]
@@ -176,7 +176,7 @@ def _level(quantity: Quantity, measured: Measurements) -> str:
     return f"now {_amounts(quantity, trend.fitted[-1])}, with {trend.noise:.1%} noise{spikes}"
 
 
-def _latest(quantity: Quantity, measured: Measurements) -> Iterator[str]:
+def _latest(quantity: Quantity, measured: QuantityHistory) -> Iterator[str]:
     trend = measured.trend
     if trend and len(measured.medians) - 1 in trend.spikes:
         yield (

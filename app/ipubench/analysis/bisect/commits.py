@@ -12,7 +12,7 @@ MOST_COMMITS = 20_000
 
 
 class CommitRange:
-    """All that `bad` has and `good` lacks, with merged branches. Sets of commits are kept as bit masks."""
+    """The commits in `good..bad`, including merged branches. Sets of commits are kept as bit masks."""
 
     def __init__(self, repository: Path, good: str, bad: str) -> None:
         try:
@@ -50,9 +50,8 @@ class CommitRange:
             count = bin(self._ancestors[commit] & ~cleared).count("1")
             return min(count, len(suspects) - count)
 
-        return max(
-            (one for one in suspects if one != bad and one not in skipped), key=smaller_half, default=None
-        )
+        untested = (commit for commit in suspects if commit != bad and commit not in skipped)
+        return max(untested, key=smaller_half, default=None)
 
     def _union(self, commits: Iterable[str]) -> int:
         mask = 0

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ipubench.analysis.bisect.commits import CommitRange
-from ipubench.analysis.bisect.search import Finding, Search, TimeIsUp, until_conclusive
+from ipubench.analysis.bisect.search import CommitSearch, SearchResult, TimeIsUp, until_conclusive
 from ipubench.analysis.gate import revisions
 from ipubench.analysis.gate.run import GateOptions, gate_revisions
 from ipubench.analysis.records import Bisection, BisectState, BisectStep, Comparison
@@ -23,7 +23,7 @@ from ipubench.results.formatting import counted
 from ipubench.results.records import read_record
 
 _GATES_IN_BUDGET = 10
-"""One gate gets this part of the time. That is enough for 250 commits, even if each gate uses it all."""
+"""Each gate may use a tenth of the time. That is enough for 250 commits, even if each uses its whole share."""
 _LEAST_GATE_SECONDS = 90
 _MOST_LABELS = 100
 
@@ -32,41 +32,41 @@ def bisect(jobs: tuple[Job, Job], good: str, bad: str, options: GateOptions) -> 
     repository = revisions.repository()
     good, bad = revisions.commit(repository, good), revisions.commit(repository, bad)
     commits = CommitRange(repository, good, bad)
-    gates = _SavedGates(repository, jobs, options, _state_file(jobs[0], good, bad, options))
+    state = _state_file(jobs[0], good, bad, options)
+    gates = _SavedGates(repository, jobs, options, state)
     try:
-        gates.must_run = True
         overall = until_conclusive(gates, good, bad, options.threshold)[-1]
     except TimeIsUp:
         raise RunError("time ran out before --good and --bad were compared; raise --max-seconds") from None
-    gates.must_run = False
+    gates.may_skip = True  # --good and --bad must run, but a commit between them may be broken
     if overall.verdict == "regression":
-        finding = Search(commits, good, bad, overall, gates).run()
+        result = CommitSearch(commits, good, bad, overall, gates).run()
     elif overall.verdict == "pass":
         note = f"--bad is not {options.threshold:g}% slower than --good. For a smaller slowdown, lower --threshold."
-        finding = Finding("no_slowdown", [], notes=[note])
+        result = SearchResult("no_slowdown", [], notes=[note])
     else:
-        finding = Finding("no_slowdown", [], notes=overall.notes)
+        result = SearchResult("no_slowdown", [], notes=overall.notes)
     if not gates.is_out_of_time:
-        gates.forget()
+        state.unlink(missing_ok=True)
     return Bisection(
-        outcome=finding.outcome,
-        commit=finding.candidates[0] if finding.outcome == "found" else None,
-        candidates=finding.candidates,
-        labels={commit: revisions.label(repository, commit) for commit in finding.candidates[:_MOST_LABELS]},
+        outcome=result.outcome,
+        commit=result.candidates[0] if result.outcome == "found" else None,
+        candidates=result.candidates,
+        labels={commit: revisions.label(repository, commit) for commit in result.candidates[:_MOST_LABELS]},
         overall=overall,
-        confirmation=finding.confirmation,
+        confirmation=result.confirmation,
         steps=gates.steps,
-        notes=[*finding.notes, *gates.notes(), *(finding.confirmation.notes if finding.confirmation else ())],
+        notes=[*result.notes, *gates.notes(), *(result.confirmation.notes if result.confirmation else ())],
     )
 
 
 class _SavedGates:
-    """The search is a function of the verdicts, so it resumes by being given the saved ones again."""
+    """Saves each verdict. The search depends only on the verdicts, so replaying the saved ones resumes it."""
 
     def __init__(self, repository: Path, jobs: tuple[Job, Job], options: GateOptions, path: Path) -> None:
         self.steps: list[BisectStep] = []
-        self.must_run = self.is_out_of_time = False
-        self._repository, self._specs, self._options, self._path = repository, jobs, options, path
+        self.may_skip = self.is_out_of_time = False
+        self._repository, self._jobs, self._options, self._path = repository, jobs, options, path
         self._gate_seconds = max(
             (options.deadline - time.monotonic()) / _GATES_IN_BUDGET, _LEAST_GATE_SECONDS
         )
@@ -85,15 +85,14 @@ class _SavedGates:
                 self.is_out_of_time = True
                 raise TimeIsUp
         self.steps.append(step)
-        found = step.comparison
-        what = f"{found.verdict} {found.change_percent or 0:+.1f}%" if found else "does not run"
+        comparison = step.comparison
+        what = (
+            f"{comparison.verdict} {comparison.change_percent or 0:+.1f}%" if comparison else "does not run"
+        )
         if not self._saved:
             write_whole(self._path, BisectState(steps=self.steps).to_json())
         self._options.log(f"{what} against {base[:7]}: {step.label}")
-        return found
-
-    def forget(self) -> None:
-        self._path.unlink(missing_ok=True)
+        return comparison
 
     def notes(self) -> list[str]:
         notes = [f"{step.label} was passed over: {step.error}" for step in self.steps if step.error]
@@ -110,9 +109,9 @@ class _SavedGates:
         )
         step = BisectStep(base=base, commit=commit, label=revisions.label(self._repository, commit))
         try:
-            return step.model_copy(update={"comparison": gate_revisions(self._specs, base, commit, options)})
+            return step.model_copy(update={"comparison": gate_revisions(self._jobs, base, commit, options)})
         except TrialError as error:
-            if self.must_run:
+            if not self.may_skip:
                 raise
             # A traceback names its cause last, and ipubench's own messages name it first.
             lines = error.reason.splitlines()
@@ -122,7 +121,6 @@ class _SavedGates:
 
 def _state_file(job: Job, good: str, bad: str, options: GateOptions) -> Path:
     """In the user's cache folder, because the working tree is never written to."""
-
     share, description = job.identity()
     files = [file.read_bytes() for file in job.input_files()]
     search = f"({good!a}, {bad!a}, {options.threshold}, {share!a}, {description}, {files!a}, {cpu_name()!a})"

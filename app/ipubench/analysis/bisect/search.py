@@ -13,7 +13,7 @@ from ipubench.analysis.verdict import percent
 
 _TRIES = 2
 _NONE, _ALL = 0.25, 0.75
-"""A commit with less than the first share of the slowdown has none of it, and with more than the second all."""
+"""A commit with under 25% of the slowdown counts as having none of it, and one with over 75% as having all."""
 
 
 class Gates(Protocol):
@@ -26,7 +26,7 @@ class TimeIsUp(Exception):
 
 
 @dataclass
-class Finding:
+class SearchResult:
     outcome: BisectOutcome
     candidates: list[str]
     confirmation: Comparison | None = None
@@ -37,15 +37,15 @@ def until_conclusive(
     gates: Gates, base: str, commit: str, threshold: float, explain: bool = False
 ) -> list[Comparison]:
     """An inconclusive gate is run again. The list is empty if the commit does not run."""
-    found: list[Comparison] = []
-    while len(found) < _TRIES and (not found or found[-1].verdict == "inconclusive"):
-        if not (one := gates.run(base, commit, threshold, explain)):
+    attempts: list[Comparison] = []
+    while len(attempts) < _TRIES and (comparison := gates.run(base, commit, threshold, explain)):
+        attempts.append(comparison)
+        if comparison.verdict != "inconclusive":
             break
-        found.append(one)
-    return found
+    return attempts
 
 
-class Search:
+class CommitSearch:
     """Every commit is gated against the good revision, at half of the whole slowdown."""
 
     def __init__(self, commits: CommitRange, good: str, bad: str, overall: Comparison, gates: Gates) -> None:
@@ -57,41 +57,41 @@ class Search:
         self._shares = {bad: 1.0}
         """How much of the slowdown each measured commit has."""
 
-    def run(self) -> Finding:
+    def run(self) -> SearchResult:
         try:
             while commit := self._commits.middle(self._good, self._bad, self._skipped):
                 self._judge(commit)
             return self._confirm(self._commits.between(self._good, self._bad))
         except TimeIsUp:
             note = "Time ran out. Run the same command again to go on from here."
-            return Finding("unconfirmed", self._commits.between(self._good, self._bad), notes=[note])
+            return SearchResult("unconfirmed", self._commits.between(self._good, self._bad), notes=[note])
 
     def _judge(self, commit: str) -> None:
-        found = until_conclusive(self._gates, self._start, commit, self._threshold)
-        changes = [_change(one) for one in found if one.change_percent is not None]
+        attempts = until_conclusive(self._gates, self._start, commit, self._threshold)
+        changes = [_change(attempt) for attempt in attempts if attempt.change_percent is not None]
         if not changes:
             self._skipped.append(commit)
             return
         self._shares[commit] = share = fmean(changes) / self._whole
-        # Where it stays inconclusive, the estimate decides. The last gate would expose a wrong turn.
-        if found[-1].verdict == "regression" or (found[-1].verdict == "inconclusive" and share > 0.5):
+        # If the gates stay inconclusive, the estimate decides. The final confirmation exposes a wrong choice.
+        if attempts[-1].verdict == "regression" or (attempts[-1].verdict == "inconclusive" and share > 0.5):
             self._bad = commit
         else:
             self._good.append(commit)
 
-    def _confirm(self, suspects: list[str]) -> Finding:
+    def _confirm(self, suspects: list[str]) -> SearchResult:
         parent, *other_parents = self._commits.parents[suspects[0]]
-        found = until_conclusive(self._gates, parent, self._bad, self._threshold, explain=True)
-        last = found[-1] if found else None
+        attempts = until_conclusive(self._gates, parent, self._bad, self._threshold, explain=True)
+        last = attempts[-1] if attempts else None
         is_slower = last is not None and last.verdict == "regression"
         if last and is_slower and len(suspects) > 1:
-            return Finding("ambiguous", suspects, last)
+            return SearchResult("ambiguous", suspects, last)
         # Noise alone can make a commit seem to have only a part of the slowdown, so a gate must find the rest.
         has_partial = any(_NONE < share < _ALL for share in self._shares.values())
         seems_spread = has_partial and not (last and _change(last) / self._whole >= _ALL)
         rest = self._gate_the_rest(parent) if seems_spread else None
         if rest and rest.verdict == "regression":
-            return Finding("spread", self._affected(), last)
+            return SearchResult("spread", self._affected(), last)
         if is_slower:
             # A merge is also slower than its first parent if the other one was slow all along.
             others = [
@@ -101,9 +101,9 @@ class Search:
                 notes = ["It is a merge, and slower than each of its parents."] * bool(other_parents)
                 if rest and rest.verdict == "inconclusive":
                     notes.append("Other commits may hold a part of the slowdown.")
-                return Finding("found", suspects, last, notes)
+                return SearchResult("found", suspects, last, notes)
         note = "The last suspect was not shown to be slower than its parent. The machine may have been too noisy."
-        return Finding("unconfirmed", self._affected(), last, [note])
+        return SearchResult("unconfirmed", self._affected(), last, [note])
 
     def _gate_the_rest(self, parent: str) -> Comparison | None:
         """Gate the commits before the suspect or those after it, whichever seem to hold more of the slowdown."""
@@ -120,5 +120,5 @@ class Search:
         return min(filter(None, (self._commits.between(clean, commit) for commit in slow)), key=len)
 
 
-def _change(found: Comparison) -> float:
-    return math.log1p(max(found.change_percent or 0.0, -99.999) / 100)
+def _change(comparison: Comparison) -> float:
+    return math.log1p(max(comparison.change_percent or 0.0, -99.999) / 100)

@@ -15,8 +15,8 @@ from urllib.request import url2pathname
 from ipubench.errors import InputError
 from ipubench.host.checkout import Checkout
 
-_PROBE = "import json, platform, sys; print(); print(json.dumps([platform.python_version(), sys.path[1:]]))"
-_PROBE_SECONDS = 60
+_QUERY = "import json, platform, sys; print(); print(json.dumps([platform.python_version(), sys.path[1:]]))"
+_QUERY_SECONDS = 60
 _LISTED_FIRST = ("python", "torch", "numpy")
 
 
@@ -39,10 +39,10 @@ class PythonEnvironment:
 
 def inspect_environment(python: str, repository: Path) -> PythonEnvironment:
     try:
-        done = subprocess.run(
-            [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
+        process = subprocess.run(
+            [python, "-c", _QUERY], stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_SECONDS
         )
-        version, path = json.loads(done.stdout.splitlines()[-1])
+        version, path = json.loads(process.stdout.splitlines()[-1])
     except (OSError, subprocess.TimeoutExpired, IndexError, TypeError, ValueError):
         raise InputError(f"{python} does not run as Python; name an environment's bin/python") from None
     versions = {"python": version}
@@ -95,10 +95,12 @@ def source_of(copy: InstalledCopy, checkout: Checkout) -> Path | None:
     return checkout.root / best if matches else None
 
 
-def are_alike(one: Path, other: Path) -> bool:
+def are_alike(first: Path, second: Path) -> bool:
     """Whether two files look like versions of one file: they share at least half of their distinct lines."""
     try:
-        ours, theirs = ({*map(bytes.strip, file.read_bytes().splitlines())} - {b""} for file in (one, other))
+        ours, theirs = (
+            {*map(bytes.strip, file.read_bytes().splitlines())} - {b""} for file in (first, second)
+        )
     except OSError:
         return False
     return 2 * len(ours & theirs) >= max(len(ours), len(theirs), 1)

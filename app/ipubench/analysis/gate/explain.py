@@ -10,6 +10,7 @@ import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 from typing import Any, Iterator, Sequence
 
@@ -25,7 +26,7 @@ from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Round, rounds
 
 _SECONDS = {"phases": 1.0, "functions": 0.6, "operators": 0.3}
-"""Of steps on each side. torch's profiler takes several times as long again to sort its events."""
+"""How long each profiler runs on each side. torch's then needs several times as long to sort its events."""
 _BLOCKS, _FEWEST_ROUNDS = 6, 4
 _BEYOND_NOISE_T = 2.6
 """Student's 95% quantile for six blocks."""
@@ -44,16 +45,16 @@ class Explanation:
     notes: Sequence[str] = ()
 
 
-def explain(runner: TrialRunner, jobs: Sequence[Job], found: Evidence, deadline: float) -> Explanation:
-    assert found.estimate
-    long = [pair for pair in found.pairs if pair.is_long]
-    base = total([pair.base for pair in long or found.pairs])
+def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadline: float) -> Explanation:
+    assert evidence.estimate
+    long = [pair for pair in evidence.pairs if pair.is_long]
+    base = total([pair.base for pair in long or evidence.pairs])
     step_seconds, samples = base.seconds / base.steps, base.samples / base.steps
-    slowdown = step_seconds * math.expm1(-found.estimate.mean)
-    # A stall must be met as often as the gate met it.
-    has_stalls = bool(long) and fmean(pair.stalls for pair in long) < _STALLS_MATTER * found.estimate.mean
+    slowdown = step_seconds * math.expm1(-evidence.estimate.mean)
+    # If stalls caused the slowdown, profile as many steps as the gate ran, so that they occur here too.
+    has_stalls = bool(long) and fmean(pair.stalls for pair in long) < _STALLS_MATTER * evidence.estimate.mean
     covered = max(pair.other.steps for pair in long) if has_stalls else 0
-    workers = max(info.workers or 0 for info in found.pairs[-1].infos)
+    workers = max(info.workers or 0 for info in evidence.pairs[-1].infos)
     changes: dict[Any, tuple[Cost, Cost]] = {}
     notes = []
 
@@ -63,16 +64,10 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], found: Evidence, deadline:
         )
         # The speed of a large operator differs between processes, so a second pair must show the same change.
         pairs = [_take(runner, sides, name, steps, deadline) for _ in range(2 if name == "operators" else 1)]
-        signs = [
-            {
-                (after.key, after.seconds > before.seconds)
-                for before, after in _changes(taken, samples, slowdown)
-            }
-            for taken in pairs
-        ]
-        for before, after in _changes([both for taken in pairs for both in taken], samples, slowdown):
-            if all((after.key, after.seconds > before.seconds) in seen for seen in signs):
-                changes[after.key] = before, after
+        directions = [set(map(_direction, _changes(pair, samples, slowdown))) for pair in pairs]
+        for costs in _changes(list(chain(*pairs)), samples, slowdown):
+            if all(_direction(costs) in seen for seen in directions):
+                changes[costs[1].key] = costs
 
     if runner.whole_runs:
         return Explanation(
@@ -120,6 +115,11 @@ class _TooOld(Exception):
     pass
 
 
+def _direction(both: tuple[Cost, Cost]) -> tuple[Any, bool]:
+    """Which cost this is, and whether it grew."""
+    return both[1].key, both[1].seconds > both[0].seconds
+
+
 def _size_of_change(both: tuple[Cost, Cost]) -> float:
     return abs(both[1].seconds - both[0].seconds)
 
@@ -133,7 +133,7 @@ def _take(runner: TrialRunner, jobs: Sequence[Job], name: str, steps: int, deadl
         turn = stride * math.ceil(steps / (stride * _BLOCKS * (1 if name == "operators" else 4)))
         steps = max(steps, _FEWEST_ROUNDS * turn)
         for both in rounds(base, candidate, True, deadline, turn, (steps, steps), name):
-            if not all(one.costs for one in both):
+            if not all(side.costs for side in both):
                 raise _TooOld
             taken.append(both)
     return taken
@@ -146,10 +146,11 @@ def _changes(taken: Sequence[Round], samples: float, slowdown: float) -> Iterato
     counts = np.zeros((2, blocks))
     latest: dict[Any, Cost] = {}
     for at, both in enumerate(taken):
+        block = at * blocks // len(taken)
         for side, turn in enumerate(both):
-            counts[side, at * blocks // len(taken)] += turn.samples
+            counts[side, block] += turn.samples
             for cost in turn.costs:
-                seconds[cost.key][side, at * blocks // len(taken)] += cost.seconds
+                seconds[cost.key][side, block] += cost.seconds
                 if side or cost.key not in latest:  # the candidate's line is the one to look at
                     latest[cost.key] = cost
     for key, times in seconds.items():

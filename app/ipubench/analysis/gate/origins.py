@@ -13,6 +13,11 @@ from ipubench.errors import InputError
 _NATIVE_SOURCES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".rs", ".f90"}
 _BUILD_FILES = {"setup.py", "CMakeLists.txt", "Makefile", "meson.build", "Cargo.toml", "Cargo.lock"}
 _MOST_NAMED = 5
+_BUILD_EACH_REVISION = (
+    "build each revision in an environment of its own, and name them with --base-python and "
+    "--candidate-python"
+)
+_INSTALL_FROM_HERE = "install the package from this repository, as with `pip install -e .`"
 
 
 class OriginCheck:
@@ -43,21 +48,21 @@ class OriginCheck:
                 continue
             if self._belongs_to_project(side, path):
                 self._shared.add(path)
-                self._refuse_if_touched(side, path, self._possible_sources(path))
+                _refuse_if_touched(side, path, self._possible_sources(path), _BUILD_EACH_REVISION)
             else:
-                self._refuse_if_touched(side, path, self._copies_of(path))
+                _refuse_if_touched(side, path, self._copies_of(path), _INSTALL_FROM_HERE)
 
     def notes(self) -> list[str]:
         notes = []
         if self._shared:
             notes.append(
                 "These modules belong to no revision, so the gate could not swap them: "
-                f"{_some(sorted(self._shared))}."
+                f"{_first_names(sorted(self._shared))}."
             )
         if native := [name for name in self._changed if name.suffix in _NATIVE_SOURCES]:
             notes.append(
-                f"The gate compiles nothing, so the change to {_some(native)} counts only if the job compiles "
-                "it, or each side's environment has its own build."
+                f"The gate compiles nothing, so the change to {_first_names(native)} counts only if the job "
+                "compiles it, or each side's environment has its own build."
             )
         if self._changed and not self._swapped:
             notes.append(
@@ -67,7 +72,7 @@ class OriginCheck:
 
     def _is_built_for_its_side(self, side: GateSide, path: Path) -> bool:
         """Whether it is a compiled module of an environment that only this side uses."""
-        own_environment = len({one.job.python for one in self._sides}) > 1
+        own_environment = len({other.job.python for other in self._sides}) > 1
         return own_environment and path.suffix == ".so" and _is_installed(path)
 
     def _belongs_to_project(self, side: GateSide, path: Path) -> bool:
@@ -91,31 +96,27 @@ class OriginCheck:
             name
             for name in self._by_stem.get(_stem(path), ())
             if name not in self._swapped
-            and any(are_alike(path, one.checkout.root / name) for one in self._sides)
+            and any(are_alike(path, other.checkout.root / name) for other in self._sides)
         )
 
-    def _refuse_if_touched(self, side: GateSide, path: Path, sources: Iterable[Path]) -> None:
-        if touched := list(sources):
-            fix = (
-                "build each revision in an environment of its own, and name them with --base-python and "
-                "--candidate-python"
-                if self._belongs_to_project(side, path)
-                else "install the package from this repository, as with `pip install -e .`"
-            )
-            raise InputError(
-                f"the revisions differ in {_some(touched)}, but the {side.job.name} imports {path}, which the "
-                f"gate cannot swap, so both sides would run the same code; {fix}"
-            )
+
+def _refuse_if_touched(side: GateSide, path: Path, sources: Iterable[Path], fix: str) -> None:
+    if touched := list(sources):
+        raise InputError(
+            f"the revisions differ in {_first_names(touched)}, but the {side.job.name} imports {path}, which the "
+            f"gate cannot swap, so both sides would run the same code; {fix}"
+        )
 
 
 def _real_path(side: GateSide, path: Path) -> Path:
     """The file that a side's processes saw at this path."""
+    checkout = side.checkout
     for seen in (path, Path(os.path.realpath(path))):
         if (
-            side.checkout.seen_at in seen.parents
-            and seen.relative_to(side.checkout.seen_at) in side.checkout.files
+            checkout.seen_at in seen.parents
+            and (name := seen.relative_to(checkout.seen_at)) in checkout.files
         ):
-            return Path(os.path.realpath(side.checkout.root / seen.relative_to(side.checkout.seen_at)))
+            return Path(os.path.realpath(checkout.root / name))
     return seen
 
 
@@ -137,6 +138,6 @@ def _stem(path: Path) -> str:
     return path.name.partition(".")[0]
 
 
-def _some(paths: Sequence[Path]) -> str:
+def _first_names(paths: Sequence[Path]) -> str:
     more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
     return ", ".join(map(str, paths[:_MOST_NAMED])) + more

@@ -47,7 +47,7 @@ def gate_revisions(
     commits = chosen.base, chosen.candidate
     environments = {python: inspect_environment(python, original) for python in {job.python for job in jobs}}
     with scratch_folder("gate") as folder:
-        # The names have one length, since even the size of a process's environment can shift its speed.
+        # The folders' names are equally long, since even the size of a process's environment can shift its speed.
         sides = [
             prepare_side(*job.in_revision(original, commit, folder / name), environments[job.python])
             for job, commit, name in zip(jobs, commits, "ab")
@@ -62,7 +62,7 @@ def gate_revisions(
 
         labels = revisions.label(original, chosen.base), revisions.label(original, chosen.candidate)
         try:
-            found = gate((sides[0].job, sides[1].job), labels, options, origins.check, in_repository)
+            comparison = gate((sides[0].job, sides[1].job), labels, options, origins.check, in_repository)
         except TrialError as error:
             failed = sides[error.name == jobs[1].name]
             hint = (
@@ -72,12 +72,9 @@ def gate_revisions(
         except (InputError, RunError) as error:
             kind = InputError if isinstance(error, InputError) else RunError
             raise kind(in_repository(str(error))) from error
-    return found.model_copy(
-        update={
-            "packages": package_differences(*(environments[job.python] for job in jobs)),
-            "notes": [*chosen.notes, *(origins.notes() if found.coverage else ()), *found.notes],
-        }
-    )
+    packages = package_differences(*(environments[job.python] for job in jobs))
+    notes = [*chosen.notes, *(origins.notes() if comparison.coverage else ()), *comparison.notes]
+    return comparison.model_copy(update={"packages": packages, "notes": notes})
 
 
 def gate(
@@ -98,34 +95,34 @@ def gate(
                 source.jobs, sizes = pin_pass_size(jobs, first.infos, options.deadline)
                 if sizes != [info.micro_batches_per_pass for info in first.infos]:
                     earlier = []
-        found = until_clear(
+        evidence = until_clear(
             source, options.threshold, lambda so_far: options.log(pair_line(so_far)), earlier=earlier
         )
-        why = Explanation()
-        if options.explain and found.verdict == "regression":
+        explanation = Explanation()
+        if options.explain and evidence.verdict == "regression":
             options.log("this is a regression; profiling both sides to find its cause")
-            why = explain(runner, source.jobs, found, options.deadline)
-    notes = [*why.notes]
-    if any(side.validates for pair in found.pairs for side in pair.observed):
+            explanation = explain(runner, source.jobs, evidence, options.deadline)
+    notes = [*explanation.notes]
+    if any(side.validates for pair in evidence.pairs for side in pair.observed):
         notes.append("The script's validation passes are left out of both rates.")
-    if found.verdict == "inconclusive" and len(found.pairs) < _FEW_PAIRS:
+    if evidence.verdict == "inconclusive" and len(evidence.pairs) < _FEW_PAIRS:
         shorter = f"lower {jobs[0].steps_setting}" if runner.whole_runs else "make the job's steps shorter"
         notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
-    elif found.verdict == "inconclusive":
+    elif evidence.verdict == "inconclusive":
         notes.append(
             "The pairs scatter too much for a verdict; raise --max-seconds, or use a quieter machine."
         )
     shared_size = sizes[0] if len(set(sizes)) == 1 else None
-    rows = [row.model_copy(update={"name": shorten(row.name)}) for row in why.rows]
-    compared = comparison_from_evidence(labels, found, runner.whole_runs, notes, shorten).model_copy(
+    rows = [row.model_copy(update={"name": shorten(row.name)}) for row in explanation.rows]
+    compared = comparison_from_evidence(labels, evidence, runner.whole_runs, notes, shorten).model_copy(
         update={
             "micro_batches_per_pass": shared_size,
             "matmul_libraries": tuple(info.matmul_library for info in first.infos) if first else (None, None),
             "explanation": rows,
-            "explained_percent": why.percent_by_kind,
+            "explained_percent": explanation.percent_by_kind,
         }
     )
-    base, candidate = ([pair.observed[side] for pair in found.pairs] for side in (0, 1))
+    base, candidate = ([pair.observed[side] for pair in evidence.pairs] for side in (0, 1))
     return with_memory_and_loss(compared, base, candidate, options.limits)
 
 

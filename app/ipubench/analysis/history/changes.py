@@ -69,7 +69,7 @@ class Trend:
 
 
 @dataclass(frozen=True)
-class _Weighed:
+class _Classified:
     """A change, with positions in the series without spikes."""
 
     kind: Literal["step", "drift"]
@@ -79,7 +79,7 @@ class _Weighed:
     span: _Ramp
 
 
-def noise_of(values: Sequence[float]) -> float:
+def relative_noise(values: Sequence[float]) -> float:
     """The relative deviation of one value. Neighbours' differences show it whatever steps and spikes there are."""
     return float(_MAD_TO_DEVIATION * np.median(np.abs(np.diff(np.log(values)))) / math.sqrt(2))
 
@@ -87,36 +87,38 @@ def noise_of(values: Sequence[float]) -> float:
 def find_trend(values: Sequence[float], smallest_percent: float, least_noise: float = 0.0) -> Trend:
     """Needs `FEWEST_POINTS` values. Changes under `smallest_percent` are fitted, but not listed."""
     logs, least_noise = np.log(values), max(least_noise, _LEAST_NOISE)
-    noise = max(noise_of(values), least_noise)
+    noise = max(relative_noise(values), least_noise)
     rough = _fit(logs, np.abs(logs - _running_median(logs)) > _SPIKE_DEVIATIONS * noise, noise, least_noise)
     # The fit knows the levels and the noise better than a few neighbours do. Beside a step, either level will do.
     noise = max(rough.noise, least_noise)
     levels = np.lib.stride_tricks.sliding_window_view(np.pad(np.log(rough.fitted), 1, mode="edge"), 3)
     is_spike = np.abs(logs[:, None] - levels).min(axis=1) > _SPIKE_DEVIATIONS * noise
     trend = _fit(logs, is_spike, noise, least_noise)
-    return replace(trend, changes=[one for one in trend.changes if abs(one.percent) >= smallest_percent])
+    return replace(
+        trend, changes=[change for change in trend.changes if abs(change.percent) >= smallest_percent]
+    )
 
 
 def _fit(logs: Any, is_spike: Any, noise: float, least_noise: float) -> Trend:
     kept = np.flatnonzero(~is_spike)
-    model = _Model(logs[kept], least_noise)
+    model = _RampModel(logs[kept], least_noise)
     ramps = model.improved(_proposed_steps(logs[kept], noise))
-    weighed = []
+    classified = []
     for index in range(len(ramps)):
-        weighed.append(model.weighed(ramps[:index] + ramps[index + 1 :]))
-        ramps[index] = weighed[-1].ramp
+        classified.append(model.classify(ramps[:index] + ramps[index + 1 :]))
+        ramps[index] = classified[-1].ramp
     design = model.design(ramps)
     sizes = np.linalg.lstsq(design, model.logs, rcond=None)[0]
     fitted = design @ sizes
     changes = []
-    for one, size in zip(weighed, sizes[1:]):
-        before = math.exp(fitted[one.ramp[0] - 1])
-        positions = (int(kept[at]) for at in (one.at, one.span[0] - 1, one.span[1]))
-        changes.append(Change(one.kind, one.is_clear, before, before * math.exp(size), *positions))
+    for change, size in zip(classified, sizes[1:]):
+        before = math.exp(fitted[change.ramp[0] - 1])
+        positions = (int(kept[at]) for at in (change.at, change.span[0] - 1, change.span[1]))
+        changes.append(Change(change.kind, change.is_clear, before, before * math.exp(size), *positions))
     # A spike takes the level of the last point before it that is not one.
     levels = fitted[np.maximum(np.cumsum(~is_spike) - 1, 0)]
     return Trend(
-        sorted(changes, key=lambda one: one.at),
+        sorted(changes, key=lambda change: change.at),
         np.flatnonzero(is_spike).tolist(),
         np.exp(levels).tolist(),
         float(np.std(model.logs - fitted, ddof=1)),
@@ -138,7 +140,7 @@ def _proposed_steps(logs: Any, noise: float) -> list[_Ramp]:
     return [(at, at) for at in search.fit_predict(logs / noise, pen=_PROPOSAL_PENALTY)[:-1]]
 
 
-class _Model:
+class _RampModel:
     """Least-squares fits of ramps to a series without spikes."""
 
     def __init__(self, logs: Any, least_noise: float) -> None:
@@ -167,14 +169,14 @@ class _Model:
             for width in (1, 2, 3, 0):
                 at = 0
                 while at <= (len(ramps) - width if width else 0):
-                    found_cost, found = self._best_with(ramps[:at] + ramps[at + width :])
-                    if found_cost < cost - 1e-6:
-                        cost, ramps = found_cost, found
+                    new_cost, new_ramps = self._best_with(ramps[:at] + ramps[at + width :])
+                    if new_cost < cost - 1e-6:
+                        cost, ramps = new_cost, new_ramps
                     else:
                         at += 1
         return ramps
 
-    def weighed(self, others: Sequence[_Ramp]) -> _Weighed:
+    def classify(self, others: Sequence[_Ramp]) -> _Classified:
         """Weigh a step against a drift, for the change that `others` leave."""
         deviances = self._deviances(others)[1]
         likelihoods = np.exp((deviances.min() - deviances) / 2)
@@ -184,15 +186,15 @@ class _Model:
         for_step, for_drift = steps.mean(), np.average(drifts, weights=~is_step * self._lengths**2)
         drift = self._candidate(drifts.argmax())
         if for_drift > _DRIFT_ODDS * for_step:
-            return _Weighed("drift", True, drift, drift[0], drift)
+            return _Classified("drift", True, drift, drift[0], drift)
         chances = steps / steps.sum()
         first, last = np.searchsorted(np.cumsum(chances), [(1 - _CREDIBLE) / 2, (1 + _CREDIBLE) / 2])
         # Choose the position that most probably has the step near it, and among near equals the likeliest.
         near = np.convolve(chances, np.ones(2 * _NEAR_POINTS + 1))[_NEAR_POINTS:-_NEAR_POINTS]
         first, at, last = self._first[[first, np.clip((near + chances / 20).argmax(), first, last), last]]
         if for_drift > for_step:
-            return _Weighed("drift", False, drift, at, drift)
-        return _Weighed("step", bool(for_step > _STEP_ODDS * for_drift), (at, at), at, (first, last))
+            return _Classified("drift", False, drift, at, drift)
+        return _Classified("step", bool(for_step > _STEP_ODDS * for_drift), (at, at), at, (first, last))
 
     def _best_with(self, ramps: list[_Ramp]) -> tuple[float, list[_Ramp]]:
         alone, with_one = self._deviances(ramps)

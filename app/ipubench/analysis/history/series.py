@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
 
 from ipubench.analysis.compare import identity
 from ipubench.analysis.comparison import differences
-from ipubench.analysis.history.changes import FEWEST_POINTS, Trend, find_trend, noise_of
+from ipubench.analysis.history.changes import FEWEST_POINTS, Trend, find_trend, relative_noise
 from ipubench.results.result import Commit, Result
 from ipubench.workloads.registry import effective_settings
 
@@ -27,7 +27,7 @@ _QUANTITIES: dict[Quantity, tuple[Callable[[Result], float | None], float]] = {
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     name: str
     result: Result
     identity: Mapping[str, Any]
@@ -45,7 +45,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Measurements:
+class QuantityHistory:
     runs: Sequence[Sequence[float]]
     """The values of each point's runs."""
     medians: Sequence[float]
@@ -55,15 +55,15 @@ class Measurements:
 
 @dataclass(frozen=True)
 class Series:
-    points: Sequence[Sequence[Run]]
+    points: Sequence[Sequence[StoredRun]]
     """Oldest first. The runs of one commit make one point, since they tend to share their machine's noise."""
-    quantities: Mapping[Quantity, Measurements]
+    quantities: Mapping[Quantity, QuantityHistory]
     distinction: Mapping[str, Any]
     """The settings that tell this series from the others."""
     points_left_out: int
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         return [run for point in self.points for run in point]
 
     @property
@@ -93,16 +93,20 @@ def histories(results: Iterable[tuple[str, Result]]) -> list[Series]:
     ]
 
 
-def _run(name: str, result: Result) -> Run:
+def _run(name: str, result: Result) -> StoredRun:
     environment = result.environment
     # Runs outside a repository have no place among commits.
     fixed = {**identity(result), "in a repository": environment.commit is not None}
     settings = effective_settings(result.config, result.no_effect)
-    return Run(name, result, fixed, {**environment.versions, "threads": environment.threads, **settings})
+    return StoredRun(
+        name, result, fixed, {**environment.versions, "threads": environment.threads, **settings}
+    )
 
 
-def _grouped(runs: Iterable[Run], describe: Callable[[Run], Mapping[str, Any]]) -> list[list[Run]]:
-    groups: list[list[Run]] = []
+def _grouped(
+    runs: Iterable[StoredRun], describe: Callable[[StoredRun], Mapping[str, Any]]
+) -> list[list[StoredRun]]:
+    groups: list[list[StoredRun]] = []
     for run in runs:
         own = describe(run)
         group = next((group for group in groups if not differences(describe(group[-1]), own)), None)
@@ -113,7 +117,7 @@ def _grouped(runs: Iterable[Run], describe: Callable[[Run], Mapping[str, Any]]) 
     return groups
 
 
-def _in_commit_order(runs: Sequence[Run]) -> list[Run]:
+def _in_commit_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """A rebase gives many commits one time; those go by their first run, as do the runs of one commit."""
     first_run: dict[str, int] = {}
     for at, run in enumerate(runs):
@@ -121,7 +125,7 @@ def _in_commit_order(runs: Sequence[Run]) -> list[Run]:
     return sorted(runs, key=lambda run: (run.commit.time if run.commit else 0, first_run[run.commit_hash]))
 
 
-def _variants(runs: Sequence[Run]) -> list[list[Run]]:
+def _variants(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Split off the settings that are measured side by side.
 
     A setting that changes with a commit, even if it is later put back, is part of the history and may explain a
@@ -140,21 +144,20 @@ def _variants(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _values_by_key(mappings: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+    values: dict[str, list[str]] = {}
     for mapping in mappings:
         for key, value in mapping.items():
-            found.setdefault(key, []).append(str(value))
-    return found
+            values.setdefault(key, []).append(str(value))
+    return values
 
 
-def _series(runs: Sequence[Run], distinction: Mapping[str, Any]) -> Series:
-    # A tree with uncommitted changes may hold different code at each run.
-    points = [
-        list(group)
-        for _, group in groupby(
-            runs, lambda run: run.commit.hash if run.commit and not run.commit.dirty else id(run)
-        )
-    ]
+def _code_identity(run: StoredRun) -> str | int:
+    """A tree with uncommitted changes may hold different code at each run."""
+    return run.commit.hash if run.commit and not run.commit.dirty else id(run)
+
+
+def _series(runs: Sequence[StoredRun], distinction: Mapping[str, Any]) -> Series:
+    points = [list(group) for _, group in groupby(runs, _code_identity)]
     if len(points) == 1:  # the same code throughout, as in a nightly run that watches the machine
         points = [[run] for run in runs]
     latest, quantities = points[-MOST_POINTS:], {}
@@ -165,11 +168,11 @@ def _series(runs: Sequence[Run], distinction: Mapping[str, Any]) -> Series:
     return Series(latest, quantities, distinction, len(points) - len(latest))
 
 
-def _measurements(runs: Sequence[Sequence[float]], smallest_percent: float) -> Measurements:
+def _measurements(runs: Sequence[Sequence[float]], smallest_percent: float) -> QuantityHistory:
     medians = [median(values) for values in runs]
     if len(runs) < FEWEST_POINTS:
-        return Measurements(runs, medians, None)
+        return QuantityHistory(runs, medians, None)
     # The points with the fewest runs are the noisiest, and their noise must not be taken for a change.
     fewest, most = min(map(len, runs)), max(map(len, runs))
-    least_noise = noise_of([median(values[:fewest]) for values in runs]) if fewest < most else 0.0
-    return Measurements(runs, medians, find_trend(medians, smallest_percent, least_noise))
+    least_noise = relative_noise([median(values[:fewest]) for values in runs]) if fewest < most else 0.0
+    return QuantityHistory(runs, medians, find_trend(medians, smallest_percent, least_noise))

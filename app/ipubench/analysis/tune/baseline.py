@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
@@ -28,88 +28,67 @@ _REAL_STALLS = math.log(1.05)
 """Stalls that change a rate by less than this are more often the machine's than the job's."""
 
 
-@dataclass(frozen=True)
-class _Rating:
-    rate: float
-    own: Turn
-    is_dropped: bool = False
-
-
 def with_settings(job: ConfigJob, settings: Mapping[str, Any]) -> ConfigJob:
     keys = {key: value for key, value in settings.items() if key != INSTANCES}
     return replace(job.with_settings(keys), instances=settings.get(INSTANCES, job.instances))
 
 
+@dataclass
 class Baseline:
     """The best setting so far. Its process stays alive, to take turns with each new setting."""
 
-    def __init__(
-        self,
-        job: ConfigJob,
-        runner: TrialRunner,
-        tie: float,
-        trial_seconds: float,
-        deadline: float,
-        max_latency: float | None = None,
-    ) -> None:
-        self._spec, self._runner, self._tie = job, runner, tie
-        self._trial_seconds, self._deadline = trial_seconds, deadline
-        self._max_latency = max_latency
-        self._best: TrialRow | None = None
-        self._trial: Trial | None = None
-        self._held = contextlib.ExitStack()
+    job: ConfigJob
+    runner: TrialRunner
+    tie: float
+    """The share by which a setting must be faster to become the best."""
+    trial_seconds: float
+    deadline: float
+    max_latency: float | None
+    _best: TrialRow | None = None
+    _trial: Trial | None = None
+    _held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def measure(self, settings: Settings, must_be_valid: bool) -> TrialRow:
         """A setting that fails is a row too, unless it is bad input and `must_be_valid`.
 
         Raises OutOfTime when the whole search's time is spent.
         """
-        if self._best and not self._trial and not self._runner.whole_runs:
-            (self._trial,) = self._held.enter_context(self._open(self._best.settings, self._deadline))
+        if self._best and not self._trial and not self.runner.whole_runs:
+            (self._trial,) = self._held.enter_context(self._open(self._best.settings, self.deadline))
         start = time.monotonic()
-        deadline = min(self._deadline, start + self._trial_seconds)
+        deadline = min(self.deadline, start + self.trial_seconds)
         with contextlib.ExitStack() as stack:
             trial = None
+            outcome: dict[str, Any]
             try:
                 (trial,) = stack.enter_context(self._open(settings, deadline))
-                rating = self._rate(trial, deadline)
-                row = TrialRow(
-                    settings=settings,
-                    status="dropped" if rating.is_dropped else "ok",
-                    samples_per_sec=rating.rate,
-                    loader_wait_fraction=rating.own.loader_seconds / rating.own.seconds,
-                    latency_percentiles=measure_latency(trial, rating.own, self._max_latency, deadline),
-                    backend=trial.info.backend,
-                    matmul_library=trial.info.matmul_library,
-                    seconds=time.monotonic() - start,
-                )
+                rate, steps, is_dropped = self._rate(trial, deadline)
+                outcome = {
+                    "status": "dropped" if is_dropped else "ok",
+                    "samples_per_sec": rate,
+                    "loader_wait_fraction": steps.loader_seconds / steps.seconds,
+                    "latency_percentiles": measure_latency(trial, steps, self.max_latency, deadline),
+                    "backend": trial.info.backend,
+                    "matmul_library": trial.info.matmul_library,
+                }
             except OutOfTime:
-                if deadline == self._deadline:
+                if deadline == self.deadline:
                     raise
-                reason = f"no result within {self._trial_seconds:g} s"
-                row = TrialRow(
-                    settings=settings, status="timeout", error=reason, seconds=time.monotonic() - start
-                )
+                outcome = {"status": "timeout", "error": f"no result within {self.trial_seconds:g} s"}
             except TrialError as error:
                 if must_be_valid and isinstance(error, InputError):
                     raise InputError(error.reason) from error
-                row = TrialRow(
-                    settings=settings, status="failed", error=error.reason, seconds=time.monotonic() - start
-                )
+                outcome = {"status": "failed", "error": error.reason}
+            row = TrialRow(settings=settings, seconds=time.monotonic() - start, **outcome)
             if trial and not row.samples_per_sec:
                 self.close()  # the baseline may have been cut off in the middle of its own turn
-            if self.consider(row) and not self._runner.whole_runs:
+            if self.consider(row) and not self.runner.whole_runs:
                 self._trial, self._held = trial, stack.pop_all()
         return row
 
-    def measure_alone(self, settings: Settings) -> TrialRow:
-        """In a fresh process, with no other alive."""
-        self.reset()
-        return self.measure(settings, must_be_valid=False)
-
     def consider(self, row: TrialRow) -> bool:
         """Make this row the baseline if it is clearly the best so far."""
-        to_beat = (self._best.samples_per_sec or 0.0) * (1 + self._tie) if self._best else 0.0
+        to_beat = (self._best.samples_per_sec or 0.0) * (1 + self.tie) if self._best else 0.0
         if (row.samples_per_sec or 0.0) <= to_beat:
             return False
         self.close()
@@ -127,21 +106,22 @@ class Baseline:
     def _open(
         self, settings: Settings, deadline: float
     ) -> contextlib.AbstractContextManager[Sequence[Trial]]:
-        return self._runner.open([with_settings(self._spec, settings)], deadline)
+        return self.runner.open([with_settings(self.job, settings)], deadline)
 
-    def _rate(self, trial: Trial, deadline: float) -> _Rating:
-        if self._runner.whole_runs:
+    def _rate(self, trial: Trial, deadline: float) -> tuple[float, Turn, bool]:
+        """The trial's rate, the total of its turns, and whether it was dropped early."""
+        if self.runner.whole_runs:
             self.close()  # the run may need the whole device
             own = trial.turn(1, deadline)
-            return _Rating(own.rate, own)
+            return own.rate, own, False
         if not (self._best and self._best.samples_per_sec and self._trial):
             own = _alone(trial, deadline)
-            return _Rating(own.rate, own)
+            return own.rate, own, False
         # Under a latency limit, a setting that is far slower than the best may still be the pick.
-        taken, is_dropped = _in_turns(self._trial, trial, deadline, may_drop=not self._max_latency)
+        taken, is_dropped = _in_turns(self._trial, trial, deadline, may_drop=not self.max_latency)
         pair = Pair.of(taken)
         change = pair.overall if abs(pair.stalls) > _REAL_STALLS else pair.typical
-        return _Rating(self._best.samples_per_sec * math.exp(change), pair.other, is_dropped)
+        return self._best.samples_per_sec * math.exp(change), pair.other, is_dropped
 
 
 def _covering_steps(trial: Trial, step_seconds: float, deadline: float) -> int:

@@ -13,7 +13,7 @@ from ipubench.analysis.evidence import Evidence, until_clear
 from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.baseline import Baseline, with_settings
 from ipubench.analysis.tune.latency import P99_BATCHES, meets
-from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Search, Settings
+from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Settings, SettingsSearch
 from ipubench.analysis.tune.state import SavedSearch
 from ipubench.analysis.verdict import percent
 from ipubench.config import Config
@@ -30,7 +30,7 @@ _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
 
 
 @dataclass(frozen=True)
-class Request:
+class TuneRequest:
     job: ConfigJob
     config: Config
     vary: Mapping[str, Sequence[Any]]
@@ -45,7 +45,7 @@ class Request:
     """The limit on an inference batch's p99 latency, in seconds."""
 
 
-def tune(request: Request) -> Tuning:
+def tune(request: TuneRequest) -> Tuning:
     # Whole runs need a fixed length, because the synthetic dataset's epochs grow with the workers.
     benchmark = request.config.benchmark
     steps = None if benchmark.steps else _WHOLE_RUN_STEPS
@@ -57,26 +57,19 @@ def tune(request: Request) -> Tuning:
     saved = SavedSearch(request.state, repr(described))
     counts = request.vary.get(INSTANCES, [job.instances])
     with contextlib.closing(TrialRunner([replace(job, instances=max(counts))])) as runner:
-        return _tune(request, job, runner, saved)
+        return _tune(replace(request, job=job), runner, saved)
 
 
-def _tune(request: Request, job: ConfigJob, runner: TrialRunner, saved: SavedSearch) -> Tuning:
-    search = Search(
-        request.config,
-        job.instances,
-        cores_per_rank(job.instances),
-        _tie(request.threshold),
-        request.max_latency,
-    )
-    finished = _search(request, job, runner, search, saved)
-    start = search.rows[:1]
+def _tune(request: TuneRequest, runner: TrialRunner, saved: SavedSearch) -> Tuning:
+    job, tie = request.job, _tie(request.threshold)
+    cores = cores_per_rank(job.instances)
+    search = SettingsSearch(request.config, job.instances, cores, tie, request.max_latency)
+    finished = _search(request, runner, search, saved)
     if not any(row.samples_per_sec for row in search.rows):
         request.state.unlink(missing_ok=True)
-        raise RunError(
-            f"every trial failed; the first: {start[0].error}"
-            if start
-            else "time ran out before the first trial ended; raise --max-seconds"
-        )
+        if search.rows:
+            raise RunError(f"every trial failed; the first: {search.rows[0].error}")
+        raise RunError("time ran out before the first trial ended; raise --max-seconds")
     notes = list(saved.notes)
     if not finished:
         notes.append("Time ran out before the search ended; run the same command again to resume it.")
@@ -86,19 +79,17 @@ def _tune(request: Request, job: ConfigJob, runner: TrialRunner, saved: SavedSea
             "unnoticed; set benchmark.steps to cover more."
         )
     outcome: TuneOutcome = "unchanged"
-    pick = _pick_with_checked_latency(request, job, runner, search)
+    pick = _pick_with_checked_latency(request, runner, search)
     confirmation, changes = None, pick.settings if pick else {}
     if not pick:
         outcome = "over_latency"
     elif not meets(search.rows[0], request.max_latency):
         outcome = "within_latency"
-    elif not start[0].samples_per_sec:
+    elif not search.rows[0].samples_per_sec:
         outcome = "unconfirmed"
         notes.append("The starting config gave no result, so there is nothing to compare the pick with.")
     elif changes:
-        outcome, confirmation = _confirm(
-            request, job, runner, changes, search.cost(changes) < search.cost({})
-        )
+        outcome, confirmation = _confirm(request, runner, changes, search.cost(changes) < search.cost({}))
         notes += confirmation.notes
         changes = changes if outcome in ("faster", "cheaper") else {}
     if outcome == "unchanged" and not finished:
@@ -120,14 +111,15 @@ def _tune(request: Request, job: ConfigJob, runner: TrialRunner, saved: SavedSea
 
 
 def _pick_with_checked_latency(
-    request: Request, job: ConfigJob, runner: TrialRunner, search: Search
+    request: TuneRequest, runner: TrialRunner, search: SettingsSearch
 ) -> TrialRow | None:
     """The best of many settings may have met the limit by luck, so its p99 must do so again in a fresh process."""
-    baseline = Baseline(job, runner, 0, request.trial_seconds, request.deadline, request.max_latency)
+    baseline = Baseline(request.job, runner, 0, request.trial_seconds, request.deadline, request.max_latency)
     with contextlib.closing(baseline), contextlib.suppress(OutOfTime):
         while request.max_latency and (pick := search.pick()):
             request.log("checking the pick's latency again")
-            again = baseline.measure_alone(pick.settings)
+            baseline.reset()  # so that no other process is alive
+            again = baseline.measure(pick.settings, must_be_valid=False)
             if meets(again, request.max_latency):
                 break
             failed = pick.model_copy(update={"latency_percentiles": again.latency_percentiles})
@@ -140,19 +132,11 @@ def _tie(threshold: float) -> float:
     return threshold / 200
 
 
-def _search(
-    request: Request, job: ConfigJob, runner: TrialRunner, search: Search, saved: SavedSearch
-) -> bool:
+def _search(request: TuneRequest, runner: TrialRunner, search: SettingsSearch, saved: SavedSearch) -> bool:
     """Returns whether the search ended in time."""
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
-    baseline = Baseline(
-        job,
-        runner,
-        _tie(request.threshold),
-        request.trial_seconds,
-        request.deadline - reserve,
-        request.max_latency,
-    )
+    deadline, tie = request.deadline - reserve, _tie(request.threshold)
+    baseline = Baseline(request.job, runner, tie, request.trial_seconds, deadline, request.max_latency)
 
     def measure(settings: Settings) -> TrialRow:
         row = saved.find(settings)
@@ -185,43 +169,46 @@ def _search(
 
 
 def _confirm(
-    request: Request, job: ConfigJob, runner: TrialRunner, changes: Settings, is_cheaper: bool
+    request: TuneRequest, runner: TrialRunner, changes: Settings, is_cheaper: bool
 ) -> tuple[TuneOutcome, Comparison]:
     """Measure the pick again in fresh processes, since the best of many noisy rates is biased upwards."""
     request.log("confirming the pick against the starting config")
     deadline = request.deadline
     if not runner.whole_runs:
         deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
-    source = FreshPairs(runner, (job, with_settings(job, changes)), deadline)
+    source = FreshPairs(runner, (request.job, with_settings(request.job, changes)), deadline)
     notes = []
     try:
-        found = until_clear(
+        evidence = until_clear(
             source,
             request.threshold,
             log=lambda so_far: request.log(pair_line(so_far)),
             is_clear=lambda so_far: judge(so_far, is_cheaper) != "unconfirmed",
         )
     except RunError as error:
-        found, notes = Evidence([], None, request.threshold, last=True), [f"The confirmation failed: {error}"]
+        evidence, notes = (
+            Evidence([], None, request.threshold, last=True),
+            [f"The confirmation failed: {error}"],
+        )
     labels = "the starting config", "the pick"
-    return judge(found, is_cheaper), comparison_from_evidence(labels, found, runner.whole_runs, notes)
+    return judge(evidence, is_cheaper), comparison_from_evidence(labels, evidence, runner.whole_runs, notes)
 
 
-def judge(found: Evidence, is_cheaper: bool) -> TuneOutcome:
+def judge(evidence: Evidence, is_cheaper: bool) -> TuneOutcome:
     """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
-    forwards, last = found.verdict, found.last
-    back = (-found.estimate).verdict(found.threshold, last) if found.estimate else "inconclusive"
+    forwards, last = evidence.verdict, evidence.last
+    back = (-evidence.estimate).verdict(evidence.threshold, last) if evidence.estimate else "inconclusive"
     if back == "regression":
         return "faster"
-    if is_cheaper and found.estimate and forwards == "pass" and (back == "pass" or last):
-        ties = percent(found.estimate.mean) > -100 * _tie(found.threshold)
+    if is_cheaper and evidence.estimate and forwards == "pass" and (back == "pass" or last):
+        ties = percent(evidence.estimate.mean) > -100 * _tie(evidence.threshold)
         return "cheaper" if ties else "unchanged"
     if forwards == "regression" or (back == "pass" and (last or not is_cheaper)):
         return "unchanged"
     return "unconfirmed"
 
 
-def _scaling(search: Search) -> list[ScalingRow]:
+def _scaling(search: SettingsSearch) -> list[ScalingRow]:
     best: dict[int, float] = {}
     for row in search.rows:
         if row.samples_per_sec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any, Callable, Dict, Iterable, Mapping, Sequence
 
 from ipubench.analysis.records import TrialRow
@@ -12,6 +13,8 @@ from ipubench.config import Config
 from ipubench.jobs.config.advice import MOST_WORKERS, PERSISTENT, WORKERS
 
 Settings = Dict[str, Any]
+_Directions = Iterable[Iterable[Settings]]
+"""The ways to move along one axis, such as more workers and fewer. Each lists its changes in order."""
 
 INSTANCES = "instances"
 MODE = "train_iterator.worker_mode"
@@ -29,7 +32,7 @@ _LARGEST_BATCH = 2**16
 _SOME_WAIT = 0.02
 
 
-class Search:
+class SettingsSearch:
     def __init__(
         self, config: Config, instances: int, cores: int, tie: float, max_latency: float | None = None
     ) -> None:
@@ -76,9 +79,9 @@ class Search:
         loading = self._persistence, self._workers, self._persistence, self._mode, self._buffer
         if not self._config.benchmark.trains:
             self._sweep_batch(measure)
-        computing = self._matmul, self._threads, self._batch, self._channels_last
+        computing = self._matmul, self._threads, self._batch, partial(self._switch_on, CHANNELS_LAST)
         # Compiling comes last, because every later trial would have to compile too.
-        for axis in (*loading, *computing, self._workers, self._compile):
+        for axis in (*loading, *computing, self._workers, partial(self._switch_on, COMPILE)):
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -118,7 +121,7 @@ class Search:
             last = row
         return last is not start
 
-    def _workers(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _workers(self, row: TrialRow) -> _Directions:
         now = self.value(row.settings, WORKERS)
         # With no workers a loader can slow the model without being waited for, by holding the GIL.
         if not now or _waits(row):
@@ -127,11 +130,11 @@ class Search:
             yield [{WORKERS: 0}]
             yield ({WORKERS: count} for count in _halvings(now))
 
-    def _persistence(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _persistence(self, row: TrialRow) -> _Directions:
         if self.value(row.settings, WORKERS) and not self.value(row.settings, PERSISTENT) and _waits(row):
             yield [{PERSISTENT: True}]
 
-    def _mode(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _mode(self, row: TrialRow) -> _Directions:
         loader = loader_name(
             self._config.benchmark.loader, backend_named(row.backend) if row.backend else None
         )
@@ -139,18 +142,18 @@ class Search:
             # `auto` means processes for nearly every dataset, so threads are the alternative to it.
             yield [{MODE: "process" if self.value(row.settings, MODE) == "thread" else "thread"}]
 
-    def _buffer(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _buffer(self, row: TrialRow) -> _Directions:
         if _waits(row):
             ahead = max(self.value(row.settings, BUFFER), self.value(row.settings, WORKERS))
             yield ({ASYNC: True, BUFFER: size} for size in _doublings(ahead, 4 * ahead))
 
-    def _threads(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _threads(self, row: TrialRow) -> _Directions:
         if row.backend and backend_named(row.backend).computes_on_host:
             now = self.value(row.settings, THREADS) or self._cores
             yield ({THREADS: count} for count in _doublings(now, self._cores))
             yield ({THREADS: count} for count in _halvings(now))
 
-    def _batch(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _batch(self, row: TrialRow) -> _Directions:
         now, whole = self.value(row.settings, BATCH), self._per_replica
         if not self._config.benchmark.trains:
             # The other settings may have made room for a larger batch since the sweep.
@@ -160,20 +163,14 @@ class Search:
         yield map(self._resized, _spaced([size for size in sizes if size > now], now))
         yield map(self._resized, _spaced([size for size in reversed(sizes) if size < now], now))
 
-    def _matmul(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
+    def _matmul(self, row: TrialRow) -> _Directions:
         """Try the library that is not in use."""
         benchmark = self._config.benchmark
         is_on_cpu = row.backend and backend_named(row.backend).computes_on_host
         if is_on_cpu and not (benchmark.compile or benchmark.bfloat16):
             yield from self._switch_on(MATMUL, row, "default" if row.matmul_library == "oneDNN" else "onednn")
 
-    def _channels_last(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        return self._switch_on(CHANNELS_LAST, row)
-
-    def _compile(self, row: TrialRow) -> Iterable[Iterable[Settings]]:
-        return self._switch_on(COMPILE, row)
-
-    def _switch_on(self, key: str, row: TrialRow, value: Any = True) -> Iterable[Iterable[Settings]]:
+    def _switch_on(self, key: str, row: TrialRow, value: Any = True) -> _Directions:
         """A value that the user gave stands. None of these settings helps a job that waits for its loader."""
         has_eager_model = (
             self._config.benchmark.mode != "loader"
@@ -190,11 +187,8 @@ class Search:
     def _resized(self, batch: int) -> Settings:
         """Set the micro-batch size, and keep the global batch size if the new size divides it."""
         accumulation, rest = divmod(self._per_replica, batch)
-        return (
-            {BATCH: batch}
-            if rest or not self._config.benchmark.trains
-            else {BATCH: batch, ACCUMULATION: accumulation}
-        )
+        keeps_global_size = self._config.benchmark.trains and not rest
+        return {BATCH: batch, ACCUMULATION: accumulation} if keeps_global_size else {BATCH: batch}
 
 
 def _rate(row: TrialRow) -> float:
