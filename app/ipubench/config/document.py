@@ -70,8 +70,10 @@ class _Reader:
                 raise InputError(f"{self._name} is empty")
             self._check(root)
             if not key and not isinstance(root, yaml.MappingNode):
-                found = "a list" if isinstance(root, yaml.SequenceNode) else "plain text"
-                raise InputError(f"{self._name} holds {found}; a config is a mapping of sections to keys")
+                content_kind = "a list" if isinstance(root, yaml.SequenceNode) else "plain text"
+                raise InputError(
+                    f"{self._name} holds {content_kind}; a config is a mapping of sections to keys"
+                )
             return self._settings(key, root, root)
         except yaml.MarkedYAMLError as error:
             problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -114,10 +116,10 @@ class _Reader:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = {**self._settings(key, source, name), **merged}
                 continue
-            found = self._settings(child_key(key, name.value), value, name)
-            for twice in own.keys() & found.keys():
-                raise InputError(f"{twice} is given twice: {own[twice].origin} and {found[twice].origin}")
-            own.update(found)
+            nested = self._settings(child_key(key, name.value), value, name)
+            for twice in own.keys() & nested.keys():
+                raise InputError(f"{twice} is given twice: {own[twice].origin} and {nested[twice].origin}")
+            own.update(nested)
         return {**merged, **own}
 
     def _pairs(self, node: yaml.MappingNode) -> Iterator[tuple[yaml.Node, yaml.Node]]:
@@ -141,11 +143,7 @@ def _plain(node: yaml.Node, typed: bool = False) -> Any:
     if typed and node.tag in (_YAML + "int", _YAML + "float", _YAML + "bool"):
         with contextlib.suppress(ValueError, KeyError):  # text under an explicit tag that does not suit it
             return yaml.constructor.SafeConstructor().construct_object(node)
-    if (
-        typed
-        and isinstance(node, yaml.ScalarNode)
-        and not node.style
-        and EXPONENT_NOTATION.fullmatch(node.value)
-    ):
+    is_unquoted = isinstance(node, yaml.ScalarNode) and not node.style
+    if typed and is_unquoted and EXPONENT_NOTATION.fullmatch(node.value):
         return float(node.value)
     return None if node.tag == _YAML + "null" else node.value

@@ -31,7 +31,7 @@ def read_settings(
     else:
         settings = _read(schema, find_config(source), [])
     for key, value in flatten(overrides or {}).items():
-        _apply(settings, _override(schema, key, value))
+        settings = _applied(settings, _override(schema, key, value))
     for key in schema.marked(Mark.DATA_FILE):
         if key in settings:
             settings[key] = _located(settings[key])
@@ -92,29 +92,26 @@ def _with_base(schema: type[Config], own: dict[str, Setting], chain: list[Path])
         path = find_config(base.value, base.folder or Path())
     except InputError as error:
         raise InputError(f"{base.origin}: extends: {error}") from None
-    settings = _read(schema, path, chain)
-    _apply(settings, own)
-    return settings
+    return _applied(_read(schema, path, chain), own)
 
 
 def _override(schema: type[Config], key: str, value: Any) -> dict[str, Setting]:
     key = normal_key(key)
     is_list = key in schema.all_keys() and isinstance(schema.all_keys()[key].default, tuple)
-    if isinstance(value, str) and (
-        (value and is_param(f"{key}.")) or is_list or key in schema.all_sections()
-    ):
+    is_structured = is_list or key in schema.all_sections()
+    if isinstance(value, str) and (is_structured or (value and is_param(f"{key}."))):
         return read_override(key, value)
     return {key: Setting(None if value in ("null", "~") else value, "command line")}
 
 
-def _apply(settings: dict[str, Setting], changes: Mapping[str, Setting]) -> None:
+def _applied(settings: Mapping[str, Setting], changes: Mapping[str, Setting]) -> dict[str, Setting]:
     """Override keys. The YAML aliases of a key change with it, as they would if the file were edited."""
-    for key, setting in settings.items():
-        if setting.alias_of and setting.alias_of in changes:
-            settings[key] = replace(changes[setting.alias_of], alias_of=setting.alias_of)
-    merged = overlaid(settings, changes)
-    settings.clear()
-    settings.update(merged)
+    aliases = {
+        key: replace(changes[setting.alias_of], alias_of=setting.alias_of)
+        for key, setting in settings.items()
+        if setting.alias_of and setting.alias_of in changes
+    }
+    return overlaid({**settings, **aliases}, changes)
 
 
 def _located(setting: Setting) -> Setting:

@@ -21,24 +21,18 @@ def validate(schema: type[C], settings: Mapping[str, Setting]) -> C:
     # A section whose keys are all commented out reads as null.
     sections = {PARAMS, *schema.all_sections()}
     settings = {
-        key: found for key, found in settings.items() if key not in sections or found.value is not None
+        key: setting for key, setting in settings.items() if key not in sections or setting.value is not None
     }
-    _refuse(
-        [
-            f"{settings[key].origin}: {key} is from a layout older than SDK 2.6; use {successor}"
-            for key, successor in schema.retired_keys().items()
-            if key in settings
-        ]
-    )
-    _refuse(
-        [
-            f"{found.origin}: {_unknown(schema, key)}"
-            for key, found in settings.items()
-            if key not in schema.all_keys() and not is_param(key)
-        ]
-    )
+    retired = [
+        f"{settings[key].origin}: {key} is from a layout older than SDK 2.6; use {successor}"
+        for key, successor in schema.retired_keys().items()
+        if key in settings
+    ]
+    unknown = [key for key in settings if key not in schema.all_keys() and not is_param(key)]
+    if problems := retired or [f"{settings[key].origin}: {_unknown(schema, key)}" for key in unknown]:
+        raise InputError(_joined(problems))
     try:
-        return schema.model_validate(nest({key: found.value_for(key) for key, found in settings.items()}))
+        return schema.model_validate(nest({key: setting.value_for(key) for key, setting in settings.items()}))
     except ValidationError as error:
         raise InputError(_joined(_wrong_values(error, settings))) from None
 
@@ -46,23 +40,14 @@ def validate(schema: type[C], settings: Mapping[str, Setting]) -> C:
 def check_is_config(schema: type[Config], name: str, settings: Mapping[str, Setting]) -> None:
     """Refuse another tool's file in one line, rather than key by key."""
     tops = list(dict.fromkeys(key.partition(".")[0] for key in settings))
-    known = [
-        *schema.all_sections(),
-        *(key.rpartition(".")[2] for key in schema.all_keys()),
-        "extends",
-        "pipeline",
-    ]
-    strange = [top for top in tops if not difflib.get_close_matches(top, known, cutoff=0.8)]
-    if len(strange) > max(1, len(tops) / 2):
+    names = (key.rpartition(".")[2] for key in schema.all_keys())
+    known = [*schema.all_sections(), *names, "extends", "pipeline"]
+    unknown = [top for top in tops if not difflib.get_close_matches(top, known, cutoff=0.8)]
+    if len(unknown) > max(1, len(tops) / 2):
         raise InputError(
-            f"{name} is not an ipubench config: it has {', '.join(strange[:4])} "
+            f"{name} is not an ipubench config: it has {', '.join(unknown[:4])} "
             "where sections such as benchmark, train_iterator and ipu_options should be"
         )
-
-
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise InputError(_joined(problems))
 
 
 def _joined(problems: list[str]) -> str:
@@ -73,9 +58,8 @@ def _joined(problems: list[str]) -> str:
 def _unknown(schema: type[Config], key: str) -> str:
     keys = schema.all_keys()
     if key in schema.all_sections():
-        return (
-            f"{key} is a section, and holds keys such as {next(k for k in keys if k.startswith(key + '.'))}"
-        )
+        example = next(known for known in keys if known.startswith(f"{key}."))
+        return f"{key} is a section, and holds keys such as {example}"
     section, _, name = key.rpartition(".")
     if section in keys:
         return f"{section} takes a value, not the key {name}"
@@ -92,9 +76,9 @@ def _unknown(schema: type[Config], key: str) -> str:
 
 def _wrong_values(error: ValidationError, settings: Mapping[str, Setting]) -> list[str]:
     problems: dict[Any, str] = {}
-    for found in error.errors():
-        reason = found["msg"].replace("Value error, ", "")
-        key = ".".join(part for part in found["loc"] if isinstance(part, str))
+    for detail in error.errors():
+        reason = detail["msg"].replace("Value error, ", "")
+        key = ".".join(part for part in detail["loc"] if isinstance(part, str))
         if not key:
             return reason.splitlines()
         setting = settings[key]
@@ -102,7 +86,7 @@ def _wrong_values(error: ValidationError, settings: Mapping[str, Setting]) -> li
             reason = "should be a list of [module path, IPU number] pairs"
         elif key == PARAMS:
             reason = "should be a mapping"
-        elif found["type"].startswith("bool"):
+        elif detail["type"].startswith("bool"):
             reason = "should be true or false"
         reason = reason.replace("Input should", "should").replace("valid ", "").split(", unable")[0]
         reason = reason.replace("a integer", "an integer")

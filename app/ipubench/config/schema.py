@@ -30,17 +30,20 @@ class Config(Section):
     scheduler: training_keys.Scheduler = training_keys.Scheduler()
 
     @classmethod
+    @lru_cache(maxsize=None)
     def all_keys(cls) -> Mapping[str, FieldInfo]:
         """Every dotted key of this schema."""
-        return _keys(cls)
+        return dict(_fields(cls))
 
     @classmethod
+    @lru_cache(maxsize=None)
     def all_sections(cls) -> frozenset[str]:
         """The dotted name of every section, at any depth."""
-        return _sections(cls)
+        return frozenset(key[:at] for key in cls.all_keys() for at, letter in enumerate(key) if letter == ".")
 
     @classmethod
-    def marked(cls, mark: Mark) -> list[str]:
+    @lru_cache(maxsize=None)
+    def marked(cls, mark: Mark) -> Sequence[str]:
         """The keys that carry this mark, or whose top-level section does."""
         return [
             key
@@ -104,9 +107,9 @@ def combine(schemas: Sequence[type[Config]]) -> type[Config]:
 
 
 def _most_derived(classes: Sequence[type[Any]]) -> tuple[type[Any], ...]:
-    """Without those that another one extends, and last first, since pydantic lists a last base's fields first."""
+    """The classes that no other extends, in reverse, since pydantic lists the last base's fields first."""
     unique = list(dict.fromkeys(classes))[::-1]
-    return tuple(one for one in unique if not any(one in other.__mro__[1:] for other in unique))
+    return tuple(base for base in unique if not any(base in other.__mro__[1:] for other in unique))
 
 
 def _set_default(section: Section, key: str, value: Any) -> None:
@@ -125,13 +128,3 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
             yield from _fields(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
-
-
-@lru_cache(maxsize=None)
-def _keys(schema: type[Config]) -> Mapping[str, FieldInfo]:
-    return dict(_fields(schema))
-
-
-@lru_cache(maxsize=None)
-def _sections(schema: type[Config]) -> frozenset[str]:
-    return frozenset(key[:at] for key in _keys(schema) for at, letter in enumerate(key) if letter == ".")

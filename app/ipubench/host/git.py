@@ -20,7 +20,7 @@ def git(*arguments: str, folder: Path | None = None, variables: Mapping[str, str
     Bytes that are not text survive as they do in `os.fsdecode`, so any file name in the output can be opened.
     """
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             # Without this option, even `git status` writes to the user's index.
             ["git", "--no-optional-locks", *arguments],
             cwd=folder,
@@ -31,7 +31,7 @@ def git(*arguments: str, folder: Path | None = None, variables: Mapping[str, str
     except OSError as error:
         missing = isinstance(error, FileNotFoundError) and error.filename == "git"
         raise GitError("git is not installed" if missing else f"git could not start: {error}") from None
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip()
-        raise GitError(reason or f"git {' '.join(arguments)} exited with status {done.returncode}")
-    return os.fsdecode(done.stdout)
+    if process.returncode:
+        reason = process.stderr.decode(errors="replace").strip()
+        raise GitError(reason or f"git {' '.join(arguments)} exited with status {process.returncode}")
+    return os.fsdecode(process.stdout)

@@ -16,9 +16,9 @@ from ipubench.host.cores import read_setting
 def cpu_name() -> str:
     """The processor's name, with its family and model, since virtual machines give many processors one name."""
     fields = r"^(model name|cpu family|model|CPU part)\s*: (.+)$"
-    found = dict(re.findall(fields, read_setting(Path("/proc/cpuinfo")), re.MULTILINE))
-    name = found.pop("model name", platform.machine())
-    return f"{name} ({', '.join(f'{key} {value}' for key, value in found.items())})" if found else name
+    details = dict(re.findall(fields, read_setting(Path("/proc/cpuinfo")), re.MULTILINE))
+    name = details.pop("model name", platform.machine())
+    return f"{name} ({', '.join(f'{key} {value}' for key, value in details.items())})" if details else name
 
 
 def has_bfloat16() -> bool:

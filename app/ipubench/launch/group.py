@@ -212,7 +212,7 @@ def _connect(rank: RankInfo, timeout: float) -> Group:
     try:
         if rank.over_mpi:
             return Group(rank, MpiChannel(rank, start_timeout), timeout)
-        found = rendezvous(rank, start_timeout)
-        return Group(rank, StoreChannel(found.store, rank.index), timeout, found.abort)
+        store, abort = rendezvous(rank, start_timeout)
+        return Group(rank, StoreChannel(store, rank.index), timeout, abort)
     except (RuntimeError, OSError) as error:
         raise RunError(f"the {rank.world_size} instances could not connect to each other: {error}") from None

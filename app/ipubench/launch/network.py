@@ -22,10 +22,10 @@ def own_addresses() -> list[str]:
 def resolves_to_network(name: str) -> bool:
     """Whether a host name resolves here, and to more than a loopback address."""
     try:
-        found = socket.getaddrinfo(name, None)
+        entries = socket.getaddrinfo(name, None)
     except (OSError, UnicodeError):
         return False
-    return any(not str(address[0]).startswith(("127.", "::1")) for *_, address in found)
+    return any(not str(address[0]).startswith(("127.", "::1")) for *_, address in entries)
 
 
 def address_of(name: str, addresses: Sequence[str]) -> str:

@@ -84,16 +84,16 @@ def rank_from(variables: Mapping[str, str]) -> RankInfo:
     if "TORCHELASTIC_RUN_ID" in variables and not poprun and (torchrun := _read("torchrun", variables)):
         return torchrun
     if poprun or mpirun:
-        return _agreed([rank for rank in (poprun, mpirun, _read("torchrun", variables)) if rank])
+        return _merged([rank for rank in (poprun, mpirun, _read("torchrun", variables)) if rank])
     if "PMI_RANK" in variables and "MPI_LOCALNRANKS" in variables:
         return _unless_torch_variables_differ(_read("mpiexec", variables), variables)
     return _unless_torch_variables_differ(_outermost(variables), variables)
 
 
-def _agreed(found: list[RankInfo]) -> RankInfo:
+def _merged(ranks: list[RankInfo]) -> RankInfo:
     """PopRun runs on Open MPI, and a script may copy either's rank to RANK. All must give the same rank."""
-    first, last = found[0], found[-1]
-    for other in found:
+    first, last = ranks[0], ranks[-1]
+    for other in ranks:
         if (other.index, other.world_size) != (first.index, first.world_size):
             raise InputError(
                 f"the launchers' variables contradict each other: {_describe(first)}, but {_describe(other)}"
@@ -163,26 +163,26 @@ def _srun(variables: Mapping[str, str]) -> RankInfo | None:
 
 def _read(launcher: str, variables: Mapping[str, str]) -> RankInfo | None:
     names = _NAMES[launcher]
-    found = read_numbers(names[:2], names[2:], variables)
-    if not found:
+    given = read_numbers(names[:2], names[2:], variables)
+    if not given:
         return None
-    index, world_size = found[names[0]], found[names[1]]
-    local_world_size = found.get(names[3], world_size)
-    local_index = found.get(names[2], index % max(local_world_size, 1))
+    index, world_size = given[names[0]], given[names[1]]
+    local_world_size = given.get(names[3], world_size)
+    local_index = given.get(names[2], index % max(local_world_size, 1))
     if not (index < world_size and local_index < local_world_size <= world_size):
-        raise InputError(f"{launcher}'s variables contradict each other: {listed(found)}")
+        raise InputError(f"{launcher}'s variables contradict each other: {listed(given)}")
     return RankInfo(launcher, index, world_size, local_index, local_world_size)
 
 
 def _poprun(variables: Mapping[str, str]) -> RankInfo | None:
-    found = read_numbers(_POPRUN, ("POPDIST_NUM_IPUS_PER_REPLICA", "POPDIST_LOCAL_INSTANCE_INDEX"), variables)
-    if not found:
+    given = read_numbers(_POPRUN, ("POPDIST_NUM_IPUS_PER_REPLICA", "POPDIST_LOCAL_INSTANCE_INDEX"), variables)
+    if not given:
         return None
-    total, local, offset = (found[name] for name in _POPRUN)
+    total, local, offset = (given[name] for name in _POPRUN)
     if not local or total % local or offset % local or offset >= total:
-        raise InputError(f"PopRun's variables do not give every instance equal replicas: {listed(found)}")
+        raise InputError(f"PopRun's variables do not give every instance equal replicas: {listed(given)}")
     index, world_size = offset // local, total // local
-    local_index = found.get("POPDIST_LOCAL_INSTANCE_INDEX", index)
+    local_index = given.get("POPDIST_LOCAL_INSTANCE_INDEX", index)
     return RankInfo(
-        "poprun", index, world_size, local_index, world_size, local, found.get("POPDIST_NUM_IPUS_PER_REPLICA")
+        "poprun", index, world_size, local_index, world_size, local, given.get("POPDIST_NUM_IPUS_PER_REPLICA")
     )

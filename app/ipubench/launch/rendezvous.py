@@ -5,9 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import socket
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch.distributed as dist
 
@@ -21,8 +20,7 @@ _MOST_ADDRESSES = 8
 """So many fit into the 256 characters that a PMI value may be limited to."""
 
 
-@dataclass(frozen=True)
-class Rendezvous:
+class Rendezvous(NamedTuple):
     store: Any
     abort: Callable[[], None] | None = None
     """Kills every instance. Only for launchers that let the rest run on when one instance exits with an error."""

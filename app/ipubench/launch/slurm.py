@@ -76,8 +76,8 @@ def first_node_address() -> str:
     if resolves_to_network(name):
         return name
     # A node's name in SLURM need not be a host name.
-    found = re.search(r"\bNodeAddr=(\S+)", _run("scontrol", "show", "node", name))
-    return found[1] if found else name
+    address = re.search(r"\bNodeAddr=(\S+)", _run("scontrol", "show", "node", name))
+    return address[1] if address else name
 
 
 def step_port() -> int:

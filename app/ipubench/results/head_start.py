@@ -1,4 +1,4 @@
-"""Whether batches that were prefetched before the clock started have flattered a measurement.
+"""Whether batches that were prefetched before the clock started have inflated a measured rate.
 
 During compilation and warm-up a slow loader fills its queue. The first measured steps then wait for nothing,
 and the wait appears only once the queue is empty.
@@ -31,10 +31,8 @@ def had_head_start(steps: Sequence[Step], workers: int, ahead: int, first_batch_
 
 
 def waited_longer(steps: Sequence[Step], earlier: Sequence[Step]) -> bool:
-    extra = math.fsum(step.loader_seconds for step in steps) - math.fsum(
-        step.loader_seconds for step in earlier
-    )
-    return _matters(extra, earlier)
+    now, before = (math.fsum(step.loader_seconds for step in window) for window in (steps, earlier))
+    return _matters(now - before, earlier)
 
 
 def _matters(seconds: float, steps: Sequence[Step]) -> bool:

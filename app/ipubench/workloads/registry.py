@@ -79,7 +79,7 @@ def unread_keys(selection: Selection, with_model: bool = True) -> set[str]:
 
 def effective_settings(stored: Mapping[str, Any], no_effect: Sequence[str]) -> dict[str, Any]:
     """A stored config as dotted keys, without those that no run reads and those in its result's `no_effect`."""
-    ignored = (*_unused_keys(config_schema()), *(f"{key}.".replace("*.", "") for key in no_effect))
+    ignored = tuple(f"{key}.".replace("*.", "") for key in [*config_schema().marked(Mark.UNUSED), *no_effect])
     return {key: value for key, value in flatten(stored).items() if not f"{key}.".startswith(ignored)}
 
 
@@ -91,11 +91,6 @@ def relevant_settings(stored: Mapping[str, Any], no_effect: Sequence[str] = ()) 
         for key, value in effective_settings(stored, no_effect).items()
         if key not in defaults or value != defaults[key]
     }
-
-
-@lru_cache(maxsize=None)
-def _unused_keys(schema: type[Config]) -> tuple[str, ...]:
-    return tuple(f"{key}." for key in schema.marked(Mark.UNUSED))
 
 
 def config_schema() -> type[Config]:

@@ -24,12 +24,19 @@ def open_poptorch_loader(
     dataset: Any, iterator: TrainIterator, options: Any, timeout: float, splits_itself: bool
 ) -> Iterator[Any]:
     """`options` are PopTorch's."""
-    with async_failures_explained():
+    try:
         loader = _poptorch_loader(dataset, iterator, options, timeout, splits_itself)
         try:
             yield loader
         finally:
-            close_poptorch_loader(loader)
+            loader.terminate()
+            # That stops only the Async process. In Sync mode, torch's workers stop with their iterator.
+            loader._iterator = None
+    except Exception as error:
+        # The Async loader's process prints the cause, and reports only that it failed.
+        if not any(words in str(error) for words in ("worker thread failed to start", "in the data fetcher")):
+            raise
+        raise RunError(_ASYNC_FAILED) from error
 
 
 def _poptorch_loader(
@@ -79,21 +86,3 @@ def _collate_step(collate: Callable[[Any], Any], micro_batch: int, samples: Any)
     return concatenate(
         [collate(samples[at : at + micro_batch]) for at in range(0, len(samples), micro_batch)]
     )
-
-
-@contextlib.contextmanager
-def async_failures_explained() -> Iterator[None]:
-    """Add advice to the Async loader's errors. Its process prints the cause, and reports only that it failed."""
-    try:
-        yield
-    except Exception as error:
-        if not any(words in str(error) for words in ("worker thread failed to start", "in the data fetcher")):
-            raise
-        raise RunError(_ASYNC_FAILED) from error
-
-
-def close_poptorch_loader(loader: Any) -> None:
-    """Stop the loader's processes, in either mode."""
-    loader.terminate()
-    # That stops only the Async process. In Sync mode, torch's workers stop when their iterator is dropped.
-    loader._iterator = None

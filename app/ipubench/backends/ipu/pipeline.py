@@ -24,7 +24,7 @@ def stage_starts(model: torch.nn.Module, pipeline: Pipeline) -> tuple[dict[str, 
     starts: dict[str, int] = {}
     problems = list(missing_modules(modules, pipeline))
     for path, ipu in pipeline:
-        name = next((one for one in _names(path) if one in modules), None)
+        name = next((alternative for alternative in _names(path) if alternative in modules), None)
         if name is None:
             continue
         if isinstance(modules[name], (ModuleList, ModuleDict)):
@@ -40,12 +40,14 @@ def stage_starts(model: torch.nn.Module, pipeline: Pipeline) -> tuple[dict[str, 
 
 
 def missing_modules(modules: Collection[str], pipeline: Pipeline, is_outline: bool = False) -> Iterator[str]:
-    """A sentence on each path that is not among these names. An outline leaves out what its innermost ones hold."""
+    """A sentence on each path that is not in `modules`. With `is_outline`, any path below a leaf may exist."""
 
     def closest(name: str) -> tuple[str, list[str]]:
         while name and name not in modules:
             name = name.rpartition(".")[0]
-        return name, [one.rpartition(".")[2] for one in modules if one and one.rpartition(".")[0] == name]
+        return name, [
+            module.rpartition(".")[2] for module in modules if module and module.rpartition(".")[0] == name
+        ]
 
     for path, _ in pipeline if modules else ():
         names = _names(path)
@@ -58,4 +60,4 @@ def missing_modules(modules: Collection[str], pipeline: Pipeline, is_outline: bo
 
 
 def _names(path: str) -> list[str]:
-    return [one.rstrip(".").replace("__", ".") for one in path.split("|")]
+    return [alternative.rstrip(".").replace("__", ".") for alternative in path.split("|")]

@@ -108,9 +108,9 @@ def _build(
     if setup and executor:
         adapt = argument_adapter(run.workload, setup.model, first[0].parts[0])
         first, stream = [first[0].map_parts(adapt)], map(partial(StepBatch.map_parts, change=adapt), stream)
-        doubts = check(first[0].rows(0, config.train_iterator.batch_size)) if check else ()
+        possible_causes = check(first[0].rows(0, config.train_iterator.batch_size)) if check else ()
         checked = time.perf_counter()
-        with _explained_by(doubts, run):
+        with _explained_by(possible_causes, run):
             executor.compile(first[0])
     compiled = time.perf_counter()
     # The first batch is popped, so that nothing holds its buffer once it has been used.
@@ -141,16 +141,16 @@ def _build(
 
 
 @contextlib.contextmanager
-def _explained_by(doubts: Sequence[str], run: Preflight) -> Iterator[None]:
+def _explained_by(possible_causes: Sequence[str], run: Preflight) -> Iterator[None]:
     """What the check could not confirm matters only if compilation then fails."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, InputError) or not doubts:
+        if isinstance(error, InputError) or not possible_causes:
             raise
         failure = str(Failure.of(error, run.workload.user_modules))
         raise RunError(
-            "\n".join([failure, "The check before compiling found possible causes:", *doubts])
+            "\n".join([failure, "The check before compiling found possible causes:", *possible_causes])
         ) from error
 
 

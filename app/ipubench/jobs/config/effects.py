@@ -19,18 +19,18 @@ def without_effect(config: Config, workload: Selection, backend: Backend | None,
     A section in which every given key is ignored appears as `section.*`.
     """
     given = list(config.given())
-    ignored = set(_under(given, _ignored_prefixes(config, workload, backend, loader)))
+    ignored = set(_with_prefix(given, _ignored_prefixes(config, workload, backend, loader)))
     brief = []
     for key in given:
         if key in ignored:
             sections = (key[: at + 1] for at, letter in enumerate(key) if letter == ".")
-            members = ((section, _under(given, [section])) for section in sections)
+            members = ((section, _with_prefix(given, [section])) for section in sections)
             whole = (f"{section}*" for section, keys in members if len(keys) > 1 and ignored.issuperset(keys))
             brief.append(next(whole, key))
     return list(dict.fromkeys(brief))
 
 
-def _under(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
+def _with_prefix(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
     wanted = tuple(prefixes)
     return [key for key in keys if f"{key}.".startswith(wanted)]
 
@@ -40,15 +40,15 @@ def _ignored_prefixes(
 ) -> Iterator[str]:
     unread = unread_keys(workload, with_model=backend is not None)
     yield from (f"{key}." for key in [*unread, *config.marked(Mark.UNUSED)])
-    if not _under([PARAMS], workload.data.keys + (workload.model.keys if backend else ())):
+    if not _with_prefix([PARAMS], workload.data.keys + (workload.model.keys if backend else ())):
         yield f"{PARAMS}."
     if config.benchmark.steps is not None:
         yield "trainer.num_epochs"
-    yield from _of_backend(config, backend)
-    yield from _of_loader(config.train_iterator, loader)
+    yield from _ignored_by_backend(config, backend)
+    yield from _ignored_by_loader(config.train_iterator, loader)
 
 
-def _of_backend(config: Config, backend: Backend | None) -> Iterator[str]:
+def _ignored_by_backend(config: Config, backend: Backend | None) -> Iterator[str]:
     for other in all_backends():
         yield from other.ignored_keys(config.ipu_options) if other is backend else other.own_keys
     if not (backend and backend.runs_eagerly):
@@ -66,7 +66,7 @@ def _of_backend(config: Config, backend: Backend | None) -> Iterator[str]:
         yield "optimizer.momentum"
 
 
-def _of_loader(iterator: TrainIterator, loader: str) -> Iterator[str]:
+def _ignored_by_loader(iterator: TrainIterator, loader: str) -> Iterator[str]:
     ahead = "train_iterator.async_options."
     if loader != "poptorch":
         yield from (ahead + key for key in ("early_preload", "miss_sleep_time_in_ms", "sharing_strategy"))

@@ -59,16 +59,16 @@ class Feed:
 
     def notes(self) -> Iterator[str]:
         """Call this after the run."""
-        plan, found = self._plan, self._first_epoch_steps
+        plan, actual = self._plan, self._first_epoch_steps
         # Each worker drops the samples that do not fill its last step.
-        if found and plan.steps_per_epoch and abs(found - plan.steps_per_epoch) >= self._workers:
+        if actual and plan.steps_per_epoch and abs(actual - plan.steps_per_epoch) >= self._workers:
             repeated = " A stream must shard itself among workers, or each repeats it." * (
-                self._workers > 1 and found > plan.steps_per_epoch
+                self._workers > 1 and actual > plan.steps_per_epoch
             )
             expected = counted(plan.steps_per_epoch, "step")
             yield (
                 f"The dataset's len() is {plan.dataset_length:,}, which makes {expected} an epoch, but its first "
-                f"epoch ended after {found:,}.{repeated}"
+                f"epoch ended after {actual:,}.{repeated}"
             )
 
     def _why_empty(self) -> str:

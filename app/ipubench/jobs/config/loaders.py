@@ -37,9 +37,8 @@ def open_loader(
         warnings.filterwarnings("ignore", "This DataLoader will create")
         if run.loader == "native":
             device = run.backend.loader_device(config.benchmark, rank) if run.backend else None
-            yield stack.enter_context(
-                contextlib.closing(_native_loader(config, dataset, rank, batch_size, device))
-            )
+            native = _native_loader(config, dataset, rank, batch_size, device)
+            yield stack.enter_context(contextlib.closing(native))
             return
         dataset = stack.enter_context(recording_errors(dataset, run.workload.user_modules))
         if run.loader == "torch":
@@ -94,9 +93,8 @@ class _ShardSampler:
     """Run on into the next epoch, so that the loader prefetches across the boundary."""
 
     def __iter__(self) -> Iterator[int]:
-        return itertools.chain.from_iterable(
-            itertools.repeat(self.indices) if self.endless else [self.indices]
-        )
+        epochs = itertools.repeat(self.indices) if self.endless else [self.indices]
+        return itertools.chain.from_iterable(epochs)
 
 
 def _native_loader(

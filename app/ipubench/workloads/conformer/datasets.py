@@ -7,7 +7,8 @@ from typing import Any, Iterator
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.plan import synthetic_length
 from ipubench.results.result import Result, Speech
-from ipubench.workloads.conformer.corpus import count_utterances
+from ipubench.workloads.conformer.corpus.listing import Listing
+from ipubench.workloads.conformer.corpus.shards import count_utterances
 from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.protocol import BatchCounter, Consumed, DataSpec, OpenDataset
 from ipubench.workloads.synthetic import SYNTHETIC_KEYS
@@ -74,16 +75,16 @@ class SpeechData(_PaddedFeatures):
         yield from self._config.must_be_equal("train_conf.fbank_conf.num_mel_bins", "encoder.input_size")
 
     def length(self, instances: int) -> int:
-        return count_utterances(self._config)
+        return count_utterances(Listing(self._config))
 
     def open(self, rank: RankInfo) -> OpenDataset:
-        from ipubench.workloads.conformer.speech import SpeechDataset
+        from ipubench.workloads.conformer.speech.dataset import SpeechDataset
 
         dataset = SpeechDataset(self._config, rank.index, rank.world_size)
         return OpenDataset(dataset, dataset.listed, splits_itself=True, notes=dataset.notes)
 
     def counter(self) -> BatchCounter:
-        from ipubench.workloads.conformer.speech import Tally
+        from ipubench.workloads.conformer.speech.metadata import Tally
 
         return Tally()
 

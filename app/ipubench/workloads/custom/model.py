@@ -31,9 +31,11 @@ def _loss_hook(factory: Factory, model: torch.nn.Module) -> Callable[[Any, Any, 
     def take_loss(_model: Any, _inputs: Any, output: Any) -> Any:
         loss = output.get("loss", output) if isinstance(output, Mapping) else getattr(output, "loss", output)
         if not (torch.is_tensor(loss) and loss.numel() == 1):
-            found = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            returned = (
+                f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            )
             raise InputError(
-                f"{factory}'s forward returned {found}, not a scalar loss, or an object or mapping with one "
+                f"{factory}'s forward returned {returned}, not a scalar loss, or an object or mapping with one "
                 f"as `loss`{where}"
             )
         return loss

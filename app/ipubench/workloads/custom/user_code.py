@@ -34,11 +34,11 @@ class Factory:
             return function(config.to_dict())
 
     def find(self) -> Any:
-        module = found = self._import()
+        module = target = self._import()
         name = self.reference.partition(":")[2]
         for part in name.split("."):
-            found = getattr(found, part, None)
-        if not callable(found):
+            target = getattr(target, part, None)
+        if not callable(target):
             defined = [
                 key
                 for key, value in vars(module).items()
@@ -48,7 +48,7 @@ class Factory:
                 f"{self.key} is {self.reference}, but {getattr(module, '__file__', self.module_name)} has no "
                 f"callable {name}; it defines {', '.join(defined) or 'none'}"
             )
-        return found
+        return target
 
     @contextlib.contextmanager
     def reporting_errors(self, action: str) -> Iterator[None]:

@@ -33,6 +33,7 @@ _CLASS_NAME_TABLES = {
     Head.IMAGE_CLASSIFICATION: "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES",
     Head.TEXT_CLASSIFICATION: "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES",
 }
+_MAIN_INPUTS = {Head.WHISPER: "input_features", Head.IMAGE_CLASSIFICATION: "pixel_values"}
 _SUPPORTED = (
     "masked, causal and sequence-to-sequence language models, text and image classification, and Whisper"
 )
@@ -86,22 +87,19 @@ def _classes(config: Any, trust_remote_code: bool) -> dict[str, Head]:
     remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
     classes: dict[str, Head] = {}
     for head in Head:
-        name = remote.get(f"AutoModelFor{head.value}") or getattr(tables, _CLASS_NAME_TABLES[head]).get(
-            config.model_type
-        )
+        own = getattr(tables, _CLASS_NAME_TABLES[head]).get(config.model_type)
+        name = remote.get(f"AutoModelFor{head.value}") or own
         if name and (head is not Head.WHISPER or config.model_type == "whisper"):
             # Where a type has several classes for one head, the auto class picks by `architectures`.
-            for one in [name] if isinstance(name, str) else name:
-                if "." in one or _takes_our_inputs(one, head):
-                    classes.setdefault(one.rpartition(".")[2], head)
+            for class_name in [name] if isinstance(name, str) else name:
+                if "." in class_name or _takes_our_inputs(class_name, head):
+                    classes.setdefault(class_name.rpartition(".")[2], head)
     return classes
 
 
 def _takes_our_inputs(class_name: str, head: Head) -> bool:
     """transformers lists a few audio and multimodal models under the heads for text."""
-    main_input = {Head.WHISPER: "input_features", Head.IMAGE_CLASSIFICATION: "pixel_values"}.get(
-        head, "input_ids"
-    )
+    main_input = _MAIN_INPUTS.get(head, "input_ids")
     return main_input in inspect.signature(getattr(import_transformers(), class_name).forward).parameters
 
 

@@ -31,13 +31,8 @@ class SyntheticSamples(Dataset[Sample]):
     ) -> None:
         # Plain values, because a config class from remote code cannot be sent to a spawned worker.
         config, text = architecture.config, architecture.text_config
-        self._head, self._tokens, self._keys, self._length = (
-            architecture.head,
-            architecture.sequence_length,
-            keys,
-            length,
-        )
-        self._with_labels = with_labels
+        self._head, self._tokens = architecture.head, architecture.sequence_length
+        self._keys, self._length, self._with_labels = keys, length, with_labels
         self._classes = config.num_labels
         self._is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
         self._vocabulary = getattr(text, "vocab_size", 0)
@@ -45,7 +40,9 @@ class SyntheticSamples(Dataset[Sample]):
             name: getattr(text, f"{name}_token_id", None) for name in ("pad", "bos", "eos", "decoder_start")
         }
         self._special = {
-            name: one for name, one in special.items() if isinstance(one, int) and one < self._vocabulary
+            name: token
+            for name, token in special.items()
+            if isinstance(token, int) and token < self._vocabulary
         }
         self._feature_shape: tuple[int, ...] = (getattr(config, "num_channels", 3), *architecture.image_size)
         if self._head is Head.WHISPER:

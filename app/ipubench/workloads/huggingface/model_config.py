@@ -80,12 +80,8 @@ def _stored_fields(transformers: Any, name: str) -> Mapping[str, Any]:
         # A model type comes before a folder without a config, such as a package of the user's called `bert`.
         if name in transformers.CONFIG_MAPPING:
             return {"model_type": name}
-        if (
-            os.path.exists(name)
-            or name.endswith(".json")
-            or name.startswith((".", "/"))
-            or name.count("/") > 1
-        ):
+        looks_like_path = name.endswith(".json") or name.startswith((".", "/")) or name.count("/") > 1
+        if looks_like_path or os.path.exists(name):
             raise InputError(f"{KEY} is {name}, but there is no file {path}")
         path = _download(transformers, name)
     return _read_json(path)
@@ -98,7 +94,7 @@ def _download(transformers: Any, name: str) -> str:
         return str(hf_hub_download(name, "config.json"))
     except Exception as error:
         types = difflib.get_close_matches(name, list(transformers.CONFIG_MAPPING.keys()), 1)
-        responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+        responses = (getattr(exception, "response", None) for exception in (error, error.__cause__))
         status = next((response.status_code for response in responses if response is not None), None)
         cause = (
             f"the Hugging Face Hub answered HTTP {status}, so the name is wrong or the model is private or gated"

@@ -14,8 +14,8 @@ import pytest
 import soundfile
 
 from ipubench import load_config
-from ipubench.workloads.conformer.speech import SpeechDataset, Tally
-from ipubench.workloads.conformer.speech.metadata import EPOCH, UTTERANCE_ID
+from ipubench.workloads.conformer.speech.dataset import SpeechDataset
+from ipubench.workloads.conformer.speech.metadata import EPOCH, UTTERANCE_ID, Tally
 
 ROOT = Path(__file__).resolve().parents[4]
 BUNDLED = ROOT / "datasets" / "tiny_speech"

@@ -9,7 +9,9 @@ import sys
 import pytest
 
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.corpus import Listing, Unreadable, count_utterances, read_shard, read_span
+from ipubench.workloads.conformer.corpus.listing import Listing, read_span
+from ipubench.workloads.conformer.corpus.shards import count_utterances, read_shard
+from ipubench.workloads.conformer.corpus.utterance import Unreadable
 from tests.workloads.conformer.speech.corpora import ROOT, SKIP, Corpus, write_tar
 
 
@@ -22,8 +24,12 @@ def entries_of(path):
     return [entry for entry, _ in read_shard(str(path), "here")]
 
 
+def count(config):
+    return count_utterances(Listing(config))
+
+
 def test_counting_needs_no_torch():
-    code = "import sys, ipubench.workloads.conformer.corpus; sys.exit('torch' in sys.modules)"
+    code = "import sys, ipubench.workloads.conformer.corpus.shards; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT / "app", timeout=60).returncode == 0
 
 
@@ -31,7 +37,7 @@ def test_counting_needs_no_torch():
 def test_no_corpus_says_how_to_use_synthetic_data(corpus, monkeypatch, name):
     monkeypatch.chdir(corpus.line("").folder)
     with pytest.raises(InputError, match=r"--train_dataset\.use_generated_data true"):
-        count_utterances(corpus.config({"train_dataset.data_list": name}))
+        count(corpus.config({"train_dataset.data_list": name}))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +48,7 @@ def test_a_url_or_command_is_refused_anywhere_even_when_skipping(corpus, name, m
     corpus.mode = mode
     corpus.line("\n" * 20_000 + (name if mode == "shard" else json.dumps({"wav": name, "txt": "a"})))
     with pytest.raises(InputError, match=r"line 20001: .* is a URL or a command"):
-        count_utterances(corpus.config(SKIP))
+        count(corpus.config(SKIP))
 
 
 @pytest.mark.parametrize(
@@ -60,8 +66,8 @@ def test_a_url_or_command_is_refused_anywhere_even_when_skipping(corpus, name, m
 def test_a_bad_line_is_named_unless_skipped(corpus, line, message):
     corpus.add().line("").line(line)
     with pytest.raises(InputError, match=f"data.list, line 3: .*{message}"):
-        count_utterances(corpus.config())
-    assert count_utterances(corpus.config(SKIP)) == 2
+        count(corpus.config())
+    assert count(corpus.config(SKIP)) == 2
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def test_a_bad_line_is_named_unless_skipped(corpus, line, message):
 def test_another_kind_of_file_is_refused(corpus, data, mode, message):
     corpus.list.write_bytes(data)
     with pytest.raises(InputError, match=message):
-        count_utterances(corpus.config({"train_dataset.data_mode": mode}))
+        count(corpus.config({"train_dataset.data_mode": mode}))
 
 
 def test_paths_are_tried_in_the_working_directory_and_then_beside_the_list(tmp_path, monkeypatch):
@@ -100,12 +106,12 @@ def test_a_long_list_is_held_as_offsets(corpus):
 
 
 def test_few_shards_are_counted_exactly(corpus):
-    assert count_utterances(corpus.add_shard("abc").add_shard("de", "w:gz").config()) == 5
+    assert count(corpus.add_shard("abc").add_shard("de", "w:gz").config()) == 5
 
 
 def test_many_shards_are_estimated_without_reading_them_all(corpus):
     corpus.add_shard("a" * 500, seconds=0).line("\n".join(["0.tar"] * 2999))
-    assert count_utterances(corpus.config()) == pytest.approx(1_500_000, rel=0.02)
+    assert count(corpus.config()) == pytest.approx(1_500_000, rel=0.02)
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz", "w:xz"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.speech import SpeechDataset
+from ipubench.workloads.conformer.speech.dataset import SpeechDataset
 from tests.workloads.conformer.speech.corpora import (
     PLAIN,
     SKIP,

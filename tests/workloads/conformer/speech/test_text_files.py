@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.speech import load_cmvn
+from ipubench.workloads.conformer.speech.cmvn import load_cmvn
 from ipubench.workloads.conformer.speech.dictionary import Dictionary
 
 JSON = '{"mean_stat": [10, -20], "var_stat": [50, 40], "frame_num": 10}'

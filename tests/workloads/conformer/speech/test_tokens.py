@@ -10,7 +10,7 @@ import sentencepiece
 
 from ipubench.config import nest
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.speech import SpeechDataset
+from ipubench.workloads.conformer.speech.dataset import SpeechDataset
 from tests.workloads.conformer.speech.corpora import BUNDLED, PLAIN, dropped, same, take
 
 SENTENCES = [json.loads(line)["txt"] for line in (BUNDLED / "data.list").read_text("utf-8").splitlines()]

@@ -35,10 +35,11 @@ class Listing:
             raise InputError(f"No corpus: train_dataset.data_list {problem}. {_SYNTHETIC}")
         self.path = os.path.abspath(dataset.data_list)
         self.sharded = dataset.data_mode == "shard"
+        self.skip_unreadable = dataset.skip_unreadable
         self._folders = list(dict.fromkeys([os.getcwd(), os.path.dirname(self.path)]))
         self._offsets, self._line_numbers = array("q"), array("I")
         try:
-            self._index(skip_bad_lines=dataset.skip_unreadable)
+            self._index()
         except (OSError, UnicodeError) as error:
             raise InputError(f"Cannot read the list {self.path} as UTF-8 text: {error}") from None
         if not self._line_numbers:
@@ -60,7 +61,7 @@ class Listing:
         path = self._find(_parse_shard(self._line(index), where), where)
         return path, f"{where}: {path}"
 
-    def _index(self, skip_bad_lines: bool) -> None:
+    def _index(self) -> None:
         """Find the lines' offsets a megabyte at a time; a Python loop over a million lines would take seconds."""
         offset, number = 0, 1
         with open(self.path, "rb") as file:
@@ -74,11 +75,11 @@ class Listing:
                 self._offsets.extend(compress(accumulate(sizes, initial=offset), nonblank))
                 self._line_numbers.extend(compress(numbers, nonblank))
                 if _may_name_url_or_command(chunk.decode()) or number <= _PARSED_UP_FRONT:
-                    self._check(compress(zip(numbers, lines), nonblank), skip_bad_lines)
+                    self._check(compress(zip(numbers, lines), nonblank))
                 offset, number = offset + len(chunk), numbers.stop
         self._offsets.append(offset)
 
-    def _check(self, lines: Iterable[tuple[int, bytes]], skip_bad_lines: bool) -> None:
+    def _check(self, lines: Iterable[tuple[int, bytes]]) -> None:
         """Parse the first lines and those that may hold a URL or a command; others are parsed when used."""
         parse = _parse_shard if self.sharded else _parse_raw
         for number, encoded in lines:
@@ -86,7 +87,7 @@ class Listing:
                 try:
                     parse(_trimmed(line), f"{self.path}, line {number}")
                 except Unreadable:
-                    if not skip_bad_lines:
+                    if not self.skip_unreadable:
                         raise
 
     def _where(self, index: int) -> str:

@@ -20,19 +20,21 @@ _MAX_COUNTED_BYTES = 2**28
 _MAX_MEASURED_SHARDS = 1_000
 
 
-def count_in_shards(listing: Listing, skip_unreadable: bool) -> int:
-    """Count the utterances: exactly for a small corpus, and otherwise estimated from the files' sizes."""
-    found = []
+def count_utterances(listing: Listing) -> int:
+    """The utterances listed, before filtering. For many shards, this is estimated from the files' sizes."""
+    if not listing.sharded:
+        return len(listing)
+    shards = []
     measured_shards = min(len(listing), _MAX_MEASURED_SHARDS)
     for index in range(measured_shards):
         try:
-            found.append(listing.shard(index))
+            shards.append(listing.shard(index))
         except Unreadable:
-            if not skip_unreadable:
+            if not listing.skip_unreadable:
                 raise
-    listed_bytes = sum(os.path.getsize(path) for path, _ in found) * len(listing) / measured_shards
+    listed_bytes = sum(os.path.getsize(path) for path, _ in shards) * len(listing) / measured_shards
     count = read_bytes = 0
-    for path, where in found:
+    for path, where in shards:
         for _, offset in read_shard(path, where):
             count += 1
             if count > _MAX_COUNTED_UTTERANCES or read_bytes + offset > _MAX_COUNTED_BYTES:

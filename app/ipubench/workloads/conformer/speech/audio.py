@@ -14,7 +14,8 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from ipubench.workloads.conformer.corpus import Unreadable, Utterance, read_span
+from ipubench.workloads.conformer.corpus.listing import read_span
+from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
 
 # libsndfile reads a WAV file that was cut off as a shorter one, and says so only in its log.
 _SHORT_DATA = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)

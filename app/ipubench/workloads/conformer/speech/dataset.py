@@ -12,14 +12,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ipubench.errors import InputError
 from ipubench.planning.plan import samples_per_step
-from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance
+from ipubench.workloads.conformer.corpus.listing import Listing
+from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
 from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.audio import Segment, read_header
 from ipubench.workloads.conformer.speech.dictionary import Dictionary
 from ipubench.workloads.conformer.speech.features import Features
 from ipubench.workloads.conformer.speech.metadata import DROP_REASONS, pack_metadata
 from ipubench.workloads.conformer.speech.order import Partition, generator, reorder_in_blocks
-from ipubench.workloads.conformer.speech.sources import Entry, RawSource, ShardSource
+from ipubench.workloads.conformer.speech.sources import CorpusEntry, RawSource, ShardSource
 
 Item = Tuple[torch.Tensor, ...]
 
@@ -77,7 +78,7 @@ class SpeechDataset(IterableDataset[Item]):
         )
         self._dictionary = Dictionary(config)
         self._features = Features(config, self._dictionary.sos_eos)
-        self._source = ShardSource(listing, self._skip) if listing.sharded else RawSource(listing)
+        self._source = ShardSource(listing) if listing.sharded else RawSource(listing)
         self._check_corpus()
         self.notes: list[str] = list(self._dictionary.notes)
         """What the user should know about this corpus before trusting the result."""
@@ -111,7 +112,7 @@ class SpeechDataset(IterableDataset[Item]):
             stream = reorder_in_blocks(stream, self._conf.sort_conf.sort_size, _sort_by_length)
         return self._items(stream)
 
-    def _filter(self, entry: Entry, speed: float | None = None) -> _Candidate:
+    def _filter(self, entry: CorpusEntry, speed: float | None = None) -> _Candidate:
         if isinstance(entry.utterance, Unreadable):
             return self._skipped(entry.epoch, entry.utterance)
         try:
@@ -154,10 +155,10 @@ class SpeechDataset(IterableDataset[Item]):
                     raise self._nothing_usable(dropped, decoded.error)
             elif isinstance(candidate, _Kept):
                 counts = (dropped[reason] for reason in DROP_REASONS)
-                yield (
-                    pack_metadata(candidate.segment.seconds, candidate.epoch, candidate.utterance_id, counts),
-                    *decoded,
+                metadata = pack_metadata(
+                    candidate.segment.seconds, candidate.epoch, candidate.utterance_id, counts
                 )
+                yield (metadata, *decoded)
                 dropped.clear()
 
     def _check_corpus(self) -> None:
@@ -167,11 +168,10 @@ class SpeechDataset(IterableDataset[Item]):
         for checked, entry in enumerate(self._source.sample(_SEARCHED_UP_FRONT), 1):
             candidate = self._filter(entry, 1.0)
             if not usable:
-                for speed in self._speeds:
-                    if isinstance(candidate, _Dropped) and isinstance(
-                        other := self._filter(entry, speed), _Kept
-                    ):
-                        candidate = other
+                # An utterance that is filtered out at its own speed may pass at another.
+                others = (self._filter(entry, speed) for speed in self._speeds)
+                if isinstance(candidate, _Dropped):
+                    candidate = next((other for other in others if isinstance(other, _Kept)), candidate)
                 decoded = self._decode(candidate)
                 if isinstance(decoded, _Dropped):
                     dropped[decoded.reason] += 1

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ipubench.errors import InputError
-from ipubench.workloads.conformer.corpus import Utterance
+from ipubench.workloads.conformer.corpus.utterance import Utterance
 from ipubench.workloads.conformer.costs import subsampled
 from ipubench.workloads.conformer.keys import ConformerConfig
 from ipubench.workloads.conformer.speech.audio import Segment, decode

@@ -8,12 +8,14 @@ from typing import Iterator
 
 import numpy as np
 
-from ipubench.workloads.conformer.corpus import Listing, Unreadable, Utterance, count_in_shards, read_shard
+from ipubench.workloads.conformer.corpus.listing import Listing
+from ipubench.workloads.conformer.corpus.shards import count_utterances, read_shard
+from ipubench.workloads.conformer.corpus.utterance import Unreadable, Utterance
 from ipubench.workloads.conformer.speech.order import Partition
 
 
 @dataclass(frozen=True)
-class Entry:
+class CorpusEntry:
     epoch: int
     utterance_id: int
     """The utterance's index in the list; or its shard's index times 2**32, plus its index in the shard."""
@@ -25,26 +27,27 @@ class RawSource:
         self._listing = listing
         self.count = len(listing)
 
-    def stream(self, partition: Partition, seed: int | None) -> Iterator[Entry]:
+    def stream(self, partition: Partition, seed: int | None) -> Iterator[CorpusEntry]:
         return itertools.starmap(self._entry, partition.lines(self.count, seed))
 
-    def sample(self, limit: int) -> Iterator[Entry]:
+    def sample(self, limit: int) -> Iterator[CorpusEntry]:
         """Every utterance, or `limit` evenly spaced ones."""
-        return (self._entry(0, line) for line in _evenly_spaced(self.count, limit))
+        lines = np.linspace(0, self.count - 1, min(self.count, limit)).round()
+        return (self._entry(0, int(line)) for line in lines)
 
-    def _entry(self, epoch: int, line: int) -> Entry:
+    def _entry(self, epoch: int, line: int) -> CorpusEntry:
         try:
-            return Entry(epoch, line, self._listing.utterance(line))
+            return CorpusEntry(epoch, line, self._listing.utterance(line))
         except Unreadable as error:
-            return Entry(epoch, line, error)
+            return CorpusEntry(epoch, line, error)
 
 
 class ShardSource:
-    def __init__(self, listing: Listing, skip_unreadable: bool) -> None:
+    def __init__(self, listing: Listing) -> None:
         self._listing = listing
-        self.count = count_in_shards(listing, skip_unreadable)
+        self.count = count_utterances(listing)
 
-    def stream(self, partition: Partition, seed: int | None) -> Iterator[Entry]:
+    def stream(self, partition: Partition, seed: int | None) -> Iterator[CorpusEntry]:
         """Shards are split among groups of workers, and a group's utterances are split among its members.
 
         With at least two shards per worker, each worker is a group of its own and no shard is opened twice.
@@ -60,20 +63,16 @@ class ShardSource:
                 yield entry
                 wanted = next(positions)
 
-    def sample(self, limit: int) -> Iterator[Entry]:
+    def sample(self, limit: int) -> Iterator[CorpusEntry]:
         """Every utterance, or the first `limit`."""
         shards = (self._entries(0, line) for line in range(len(self._listing)))
         return itertools.islice(itertools.chain.from_iterable(shards), limit)
 
-    def _entries(self, epoch: int, line: int) -> Iterator[Entry]:
+    def _entries(self, epoch: int, line: int) -> Iterator[CorpusEntry]:
         try:
             path, where = self._listing.shard(line)
         except Unreadable as error:
-            yield Entry(epoch, line << 32, error)
+            yield CorpusEntry(epoch, line << 32, error)
             return
         for utterance_id, (utterance, _) in enumerate(read_shard(path, where), line << 32):
-            yield Entry(epoch, utterance_id, utterance)
-
-
-def _evenly_spaced(count: int, limit: int) -> list[int]:
-    return [int(line) for line in np.linspace(0, count - 1, min(count, limit)).round()]
+            yield CorpusEntry(epoch, utterance_id, utterance)
