@@ -25,8 +25,8 @@ def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, plan
     monkeypatch.setenv(variable, "0.02")
     done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
     assert done.json["bottleneck"] == bottleneck
-    # A sleep bounds the rate from above, but only the machine from below; benchmarks/ has the accuracy.
-    assert planted / 10 < done.json["rates"][bottleneck] < planted * 1.1
+    # A sleep bounds the rate only from above; benchmarks/ measures the accuracy.
+    assert 0 < done.json["rates"][bottleneck] < planted * 1.1
     assert set(done.json["loaders"]) >= ({"native", "torch"} if race else {"native"})
     (line,) = (line for line in done.out.splitlines() if "try next" in line)
     assert cli("plan", "--config", tiny, *shlex.split(line)[2:]).code == 0

@@ -7,6 +7,7 @@ import pytest
 
 from ipubench.host.checkout import check_out
 from ipubench.jobs.script.command import command_in
+from ipubench.trials.pairs import FreshPairs
 from tests.analysis.repositories import commit, new_repository, snapshot, write
 from tests.support import IPUBENCH, ROOT, Processes
 
@@ -93,8 +94,15 @@ def test_a_script_that_cannot_run_twice_at_once_is_gated_in_whole_runs(cli, proj
 
 
 @pytest.mark.slow
-def test_two_copies_of_a_distributed_script_take_turns(cli, project, few_pairs):
+def test_two_copies_of_a_distributed_script_take_turns(cli, project, few_pairs, monkeypatch):
     few_pairs(1)
+    pairs, measure = [], FreshPairs.measure
+
+    def recording(source, long):
+        pairs.append(measure(source, long))
+        return pairs[-1]
+
+    monkeypatch.setattr(FreshPairs, "measure", recording)
     setup = "torch.distributed.init_process_group('gloo')"
     for load in (0, 0.03):
         write(project, {"train.py": script(setup=setup, load=load)["train.py"].replace("assert ", "")})
@@ -103,7 +111,8 @@ def test_two_copies_of_a_distributed_script_take_turns(cli, project, few_pairs):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"
     done = cli(*GATE, "--no-explain", "--", *torchrun, "train.py")
     assert done.code == 1 and done.json["method"] == "turns", done.err
-    assert 2 / 0.07 < done.json["candidate"]["samples_per_sec"] < 4 / 0.07
+    assert pairs[0].other.samples == 4 * pairs[0].other.steps  # two samples on each of two ranks
+    assert done.json["candidate"]["samples_per_sec"] < 4 / 0.07
 
 
 def test_a_command_s_paths_follow_the_revision(tmp_path, monkeypatch):

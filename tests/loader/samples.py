@@ -84,7 +84,7 @@ def hang():
     time.sleep(60)
 
 
-def eventually(condition, seconds=5):
+def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)

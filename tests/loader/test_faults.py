@@ -21,6 +21,7 @@ import pytest
 
 from ipubench.loader import DataLoader
 from ipubench.loader.channel import Channel
+from ipubench.loader.process_pool import ProcessPool
 from tests.loader.samples import (
     FORKING,
     ROOT,
@@ -140,6 +141,22 @@ def test_a_batch_that_cannot_be_pickled():
         list(DataLoader(range(4), num_workers=1, collate_fn=lambda _: threading.Lock()))
 
 
+@pytest.fixture
+def waits_after_death(monkeypatch):
+    """The timeouts of the waits that came to nothing after a worker had died. A slow machine adds none."""
+    lengths, wait = [], ProcessPool._wait
+
+    def recording(pool, workers, seconds):
+        is_dead = not all(running(handle.process.pid) for handle in pool._workers)
+        ready = wait(pool, workers, seconds)
+        if is_dead and ready is None:
+            lengths.append(seconds)
+        return ready
+
+    monkeypatch.setattr(ProcessPool, "_wait", recording)
+    return lengths
+
+
 @pytest.mark.parametrize(
     ("death", "cause"),
     [
@@ -149,20 +166,20 @@ def test_a_batch_that_cannot_be_pickled():
         (lambda: sys.exit(0), "exit code 0"),
     ],
 )
-def test_a_dead_worker_is_named(death, cause):
+def test_a_dead_worker_is_named(death, cause, waits_after_death):
     loader = DataLoader(Numbered(20, trouble={7: death}), num_workers=2, persistent_workers=True)
-    begin = time.monotonic()
     with pytest.raises(RuntimeError, match=rf"worker 1 \(pid \d+\).*{cause}"):
         list(loader)
-    assert time.monotonic() - begin < 5
+    assert sum(waits_after_death) < 2
     loader.dataset.trouble.clear()
     assert order(loader) == list(range(20))
 
 
-def test_a_death_is_noticed_while_waiting_for_another_worker():
+def test_a_death_is_noticed_while_waiting_for_another_worker(waits_after_death):
     dataset = Numbered(4, trouble={0: hang, 1: lambda: os.kill(os.getpid(), signal.SIGKILL)})
     with pytest.raises(RuntimeError, match=r"worker 1 .*SIGKILL"):
-        list(DataLoader(dataset, num_workers=2, timeout=5))
+        list(DataLoader(dataset, num_workers=2, timeout=50))
+    assert sum(waits_after_death) < 2
 
 
 def test_half_a_message_blocks_nobody():
@@ -180,16 +197,29 @@ def test_half_a_message_blocks_nobody():
 STUCK = """
 import time
 from ipubench.loader import DataLoader
+from ipubench.loader.process_pool import ProcessPool
+from ipubench.loader.thread_pool import ThreadPool
 from tests.loader.samples import Numbered, hang
 
-for mode in "process", "thread":
+def recording(wait):
+    # Adds up the waits since the last batch, without whatever a slow machine adds to each.
+    def recorded(pool, workers, seconds):
+        global waited
+        start = time.monotonic()
+        ready = wait(pool, workers, seconds)
+        waited = waited + min(seconds, time.monotonic() - start) if ready is None else 0
+        return ready
+    return recorded
+
+for mode, pool in ("process", ProcessPool), ("thread", ThreadPool):
+    waited, pool._wait = 0, recording(pool._wait)
     loader = DataLoader(Numbered(20, trouble={7: hang}), num_workers=2, timeout=2, worker_mode=mode)
     try:
         for _ in loader:
             begin = time.monotonic()
     except RuntimeError as error:
         loader.close()
-        print(f"{time.monotonic() - begin}|{error}")
+        print(f"{time.monotonic() - begin}|{waited}|{error}")
 """
 
 
@@ -198,8 +228,8 @@ def test_a_sample_that_never_returns_times_out_and_the_program_exits():
     output, errors = script.communicate(timeout=55)
     assert (script.returncode, len(output.splitlines())) == (0, 2), errors
     for line in output.splitlines():
-        seconds, message = line.split("|")
-        assert 2 <= float(seconds) < 5
+        seconds, waited, message = line.split("|")
+        assert float(seconds) >= 2 and 0 < float(waited) < 2.01
         assert "timed out" in message and "worker 1" in message and "[7]" in message
 
 
