@@ -27,7 +27,7 @@ _WORKLOAD_KEYS = (
     "trainer.dtype",
 )
 _ASSUMED_FREEDOM = 30
-"""The degrees of freedom given to an assumed noise level, which is treated as all but known."""
+"""The degrees of freedom given to an assumed noise level, so that it counts as almost exact."""
 
 
 def compare(
@@ -129,5 +129,5 @@ def identity(run: Result) -> dict[str, Any]:
 
 
 def _settings(run: Result) -> dict[str, Any]:
-    """What may differ, because its effect is what one wants to learn."""
+    """The versions and settings that may differ between the sides, since their effect is being measured."""
     return {**run.environment.versions, **flatten(run.config)}

@@ -1,7 +1,8 @@
 """The gate's decision rule: which pair to measure next, and what the pairs so far show about the whole job.
 
-The whole job's change has two parts. The typical step's change comes from every pair. What stalls add to it
-comes from the long pairs, in which a process's own speed offset cancels out.
+A pair is one process of each side; a short pair takes a few steps, and a long one much of the run. The change in
+the job's rate has two parts. That of the typical step is estimated from every pair. What rare stalls add is
+estimated from the long pairs, relative to their typical step, so that a process's own speed offset cancels out.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _LARGEST_OFFSET = 0.12
 """The standard deviation between pairs that a gross slowdown must stand out from. That is several times what
 pairs that take turns show, and about what whole runs show on a shared machine whose speed drifts."""
 _GROSS_Z, _GROSS_T = 3.3, 4.0
-"""Standard errors for a gross slowdown: of that assumed deviation, and of the one that the pairs show."""
+"""The standard errors by which a gross slowdown must pass the limit: from the deviation above, and as observed."""
 _UNTRIMMED_NOISE = 3
 """How many times noisier than the trimmed mean a plain one can be, where slow rounds have a heavy tail."""
 _DISAGREEMENT_Z = 3.0

@@ -5,7 +5,6 @@ A change is the natural logarithm of the candidate's rate over the base's. Thres
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -19,15 +18,13 @@ RISK = 0.05
 _LEVELS = (0.003, 0.02)
 _STRICT_LEVELS = (0.0002, 0.0005)
 
-_t_quantile = functools.lru_cache(maxsize=None)(t_quantile)
-
 
 def percent(log_ratio: float) -> float:
     return 100 * math.expm1(min(log_ratio, 50))
 
 
 def limit_of(threshold: float) -> float:
-    """A slowdown of `threshold` per cent, as a change."""
+    """The log ratio of rates that a slowdown of `threshold` per cent gives."""
     return math.log1p(-threshold / 100)
 
 
@@ -81,8 +78,8 @@ def sequential_estimate(mean: float, error: float, freedom: int, last: bool) -> 
     if freedom < 1:
         return Estimate(mean, math.inf, math.inf)
     level = _LEVELS[last]
-    if last:  # it gets what the earlier checks have not spent
+    if last:  # the last check gets the share of the risk that the earlier ones have not used
         level = max(level, RISK - _LEVELS[False] * freedom)
     return Estimate(
-        mean, error * _t_quantile(level, freedom), error * _t_quantile(_STRICT_LEVELS[last], freedom)
+        mean, error * t_quantile(level, freedom), error * t_quantile(_STRICT_LEVELS[last], freedom)
     )

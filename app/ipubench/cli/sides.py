@@ -51,5 +51,5 @@ def _cores(count: int | None) -> list[int]:
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if count > len(allowed):
         raise InputError(f"--cores is {count}, but only {len(allowed)} can be pinned to here")
-    # The first core tends to serve the interrupts.
+    # Take the last cores, since the first tends to serve the interrupts.
     return allowed[-count:]

@@ -135,7 +135,7 @@ def _page(name: str, tuning: Tuning) -> str:
 
 
 def _tuned_config(name: str, job: ConfigJob, tuning: Tuning, path: Path) -> str:
-    """It holds the command line's overrides too, since the search ran with them."""
+    """The tuned config as YAML. It includes the command line's overrides, since the search ran with them."""
     changes = {key: value for key, value in tuning.changes.items() if key != INSTANCES}
     settings = {**job.overrides, **changes}
     resolved = flatten(load_config(job.file, settings).to_dict())

@@ -104,7 +104,7 @@ class MpiChannel:
         return announced_store(self._rank, self._timeout, self._world.bcast)
 
     def close(self) -> None:
-        # Not at once, because MPI cannot start again for another run.
+        # Finalize only at exit, because MPI could not be started again for another run.
         atexit.register(_finalize_mpi)
 
 

@@ -17,7 +17,7 @@ from ipubench.launch.rank import RankInfo
 from ipubench.launch.variables import read_numbers
 
 _MOST_ADDRESSES = 8
-"""So many fit into the 256 characters that a PMI value may be limited to."""
+"""This many fit into a PMI value, which may be limited to 256 characters."""
 
 
 class Rendezvous(NamedTuple):
@@ -30,7 +30,7 @@ _established: dict[RankInfo, Rendezvous] = {}
 
 
 def rendezvous(rank: RankInfo, timeout: float) -> Rendezvous:
-    """The first one is kept, so that a program with several runs never connects to a store that is closing."""
+    """Connects once and reuses the store, so that a program's next run never meets a store that is closing."""
     if rank not in _established:
         _established[rank] = _establish(rank, timeout)
     return _established[rank]

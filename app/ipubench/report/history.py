@@ -86,7 +86,7 @@ def series_summary(series: Series) -> Summary:
 
 
 def overview(all_series: Sequence[Series]) -> Summary:
-    """What tells the series apart, for results that must not share a trend."""
+    """A table of the series, with the settings in which they differ."""
     rows = [
         [
             number(series.quantities["rate"].medians[-1]),
@@ -199,8 +199,7 @@ def _extent(series: Series) -> str:
     if not series.is_by_commit:
         commit = series.runs[-1].commit_hash[:7]
         return f"{len(series.runs):,}, " + (f"all at {commit}" if commit else "made outside a git repository")
-    commits = counted(len({run.commit_hash for run in series.runs}), "commit")
-    return f"{len(series.runs):,} over {commits}, from {point_name(series, 0)} to {point_name(series, -1)}"
+    return f"{len(series.runs):,} over {_points(series)}, from {point_name(series, 0)} to {point_name(series, -1)}"
 
 
 def _points(series: Series) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Dict, Optional, Sequence
 
 import numpy as np
@@ -26,8 +27,9 @@ def latency_percentiles(latencies: Sequence[float]) -> Percentiles:
     }
 
 
+@lru_cache(maxsize=None)
 def t_quantile(risk: float, freedom: float) -> float:
-    """The multiple of a standard error that a two-sided interval needs, to be wrong with chance `risk`."""
+    """Student's t for a two-sided interval that is wrong with probability `risk`."""
     from scipy.special import stdtrit  # slow to import, and trials never need it
 
     return float(stdtrit(freedom, 1 - risk / 2))

@@ -61,7 +61,7 @@ def load_config(source: Source = "train", overrides: Mapping[str, Any] | None = 
     config = validate(schema, settings)
     if not any(workload.model(config) for workload in _WORKLOADS[1:]):
         return config
-    # The default config sizes the default model. The user did not choose those keys for this other one.
+    # Drop the keys that a bundled config sets for the default model: the user did not choose them for this one.
     inherited = {
         key
         for key in unread_keys(select(config)) & settings.keys()

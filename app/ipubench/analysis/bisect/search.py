@@ -46,7 +46,7 @@ def until_conclusive(
 
 
 class CommitSearch:
-    """Every commit is gated against the good revision, at half of the whole slowdown."""
+    """Gates each commit against the good revision, with a threshold of half the total slowdown."""
 
     def __init__(self, commits: CommitRange, good: str, bad: str, overall: Comparison, gates: Gates) -> None:
         self._commits, self._start, self._end, self._gates = commits, good, bad, gates
@@ -114,7 +114,7 @@ class CommitSearch:
         return self._gates.run(base, commit, -percent(self._whole * _NONE)) if share > 0 else None
 
     def _affected(self) -> list[str]:
-        """From the last commits with nearly none of the slowdown to the first with nearly all."""
+        """The commits after the last with nearly none of the slowdown, up to the first with nearly all of it."""
         clean = [commit for commit, share in self._shares.items() if share < _NONE / 2]
         slow = (commit for commit, share in self._shares.items() if share > (1 + _ALL) / 2)
         return min(filter(None, (self._commits.between(clean, commit) for commit in slow)), key=len)

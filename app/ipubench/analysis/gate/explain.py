@@ -31,7 +31,7 @@ _BLOCKS, _FEWEST_ROUNDS = 6, 4
 _BEYOND_NOISE_T = 2.6
 """Student's 95% quantile for six blocks."""
 _SHARE_OF_ITSELF = 0.04
-"""Two processes of the same code differ by up to this in everything that they do."""
+"""Any part of a step can differ by this share between two processes of the same code."""
 _SHARE_OF_SLOWDOWN = 0.05
 _GROSS_RATIO = 1.5
 """A rare stall falls in too few blocks for the t-test, so it must make its row this many times as long."""
@@ -151,7 +151,7 @@ def _changes(taken: Sequence[Round], samples: float, slowdown: float) -> Iterato
             counts[side, block] += turn.samples
             for cost in turn.costs:
                 seconds[cost.key][side, block] += cost.seconds
-                if side or cost.key not in latest:  # the candidate's line is the one to look at
+                if side or cost.key not in latest:  # prefer the candidate's line number
                     latest[cost.key] = cost
     for key, times in seconds.items():
         before, after = samples * times.sum(axis=1) / counts.sum(axis=1)

@@ -109,7 +109,7 @@ def _refuse_if_touched(side: GateSide, path: Path, sources: Iterable[Path], fix:
 
 
 def _real_path(side: GateSide, path: Path) -> Path:
-    """The file that a side's processes saw at this path."""
+    """The real file behind a path that a side's processes imported, also through an overlay mount."""
     checkout = side.checkout
     for seen in (path, Path(os.path.realpath(path))):
         if (

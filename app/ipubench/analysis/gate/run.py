@@ -65,9 +65,9 @@ def gate_revisions(
             comparison = gate((sides[0].job, sides[1].job), labels, options, origins.check, in_repository)
         except TrialError as error:
             failed = sides[error.name == jobs[1].name]
-            hint = (
-                failed.job.failure_hint(error.reason, failed.checkout) if isinstance(error, RunError) else ""
-            )
+            hint = ""
+            if isinstance(error, RunError):
+                hint = failed.job.failure_hint(error.reason, failed.checkout)
             raise type(error)(error.name, in_repository(error.reason) + hint) from error
         except (InputError, RunError) as error:
             kind = InputError if isinstance(error, InputError) else RunError
@@ -84,7 +84,7 @@ def gate(
     check: Callable[[], None] = lambda: None,
     shorten: Callable[[str], str] = str,
 ) -> Comparison:
-    """`check` may refuse a pair's processes. `shorten` takes the checkouts' folders out of a path."""
+    """`check` may raise to refuse a pair. `shorten` removes the temporary checkouts' folders from text."""
     with contextlib.closing(TrialRunner(jobs)) as runner:
         source = FreshPairs(runner, jobs, options.deadline, check)
         first = source.measure(long=False)

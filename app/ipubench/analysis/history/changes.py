@@ -89,7 +89,7 @@ def find_trend(values: Sequence[float], smallest_percent: float, least_noise: fl
     logs, least_noise = np.log(values), max(least_noise, _LEAST_NOISE)
     noise = max(relative_noise(values), least_noise)
     rough = _fit(logs, np.abs(logs - _running_median(logs)) > _SPIKE_DEVIATIONS * noise, noise, least_noise)
-    # The fit knows the levels and the noise better than a few neighbours do. Beside a step, either level will do.
+    # Find the spikes again from the fit, which beats a running median. Next to a step, either level is normal.
     noise = max(rough.noise, least_noise)
     levels = np.lib.stride_tricks.sliding_window_view(np.pad(np.log(rough.fitted), 1, mode="edge"), 3)
     is_spike = np.abs(logs[:, None] - levels).min(axis=1) > _SPIKE_DEVIATIONS * noise
@@ -177,7 +177,7 @@ class _RampModel:
         return ramps
 
     def classify(self, others: Sequence[_Ramp]) -> _Classified:
-        """Weigh a step against a drift, for the change that `others` leave."""
+        """Decide whether the change that the `others` do not explain is a step or a drift."""
         deviances = self._deviances(others)[1]
         likelihoods = np.exp((deviances.min() - deviances) / 2)
         is_step = self._lengths == 1

@@ -118,7 +118,7 @@ def _grouped(
 
 
 def _in_commit_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """A rebase gives many commits one time; those go by their first run, as do the runs of one commit."""
+    """Sort by commit time. A rebase gives many commits the same time, so ties go by a commit's first run."""
     first_run: dict[str, int] = {}
     for at, run in enumerate(runs):
         first_run.setdefault(run.commit_hash, at)

@@ -25,7 +25,7 @@ _TURN_SECONDS = 0.5
 _DROP_SECONDS = 0.4
 _DROP_RATIO = math.log(1.25)
 _REAL_STALLS = math.log(1.05)
-"""Stalls that change a rate by less than this are more often the machine's than the job's."""
+"""Stalls that change a rate by less than this usually come from the machine, so they are ignored."""
 
 
 def with_settings(job: ConfigJob, settings: Mapping[str, Any]) -> ConfigJob:

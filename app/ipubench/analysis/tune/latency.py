@@ -23,7 +23,7 @@ def measure_latency(trial: Trial, earlier: Turn, limit: float | None, deadline: 
     """
     if not earlier.latencies:
         return earlier.latency_percentiles
-    # Only the median of interrupted turns can be trusted.
+    # The earlier turns alternated with another process, which distorts every percentile but the median.
     so_far = {**latency_percentiles(earlier.latencies), "p90": None, "p99": None}
     step_seconds, batches_per_step = earlier.seconds / earlier.steps, len(earlier.latencies) / earlier.steps
     steps = 1 + max(math.ceil(P99_BATCHES / batches_per_step), math.ceil(_FEWEST_SECONDS / step_seconds))

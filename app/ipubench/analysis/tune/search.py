@@ -171,7 +171,7 @@ class SettingsSearch:
             yield from self._switch_on(MATMUL, row, "default" if row.matmul_library == "oneDNN" else "onednn")
 
     def _switch_on(self, key: str, row: TrialRow, value: Any = True) -> _Directions:
-        """A value that the user gave stands. None of these settings helps a job that waits for its loader."""
+        """Try `value`, unless the user set this key, or the job mostly waits for its loader and so cannot gain."""
         has_eager_model = (
             self._config.benchmark.mode != "loader"
             and row.backend

@@ -11,7 +11,6 @@ import torch
 from ipubench.backends import batches
 from ipubench.backends.batches import StepBatch
 from ipubench.backends.ipu.ctc import ReducedClassCtc
-from ipubench.backends.ipu.optimizer import build_optimizer
 from ipubench.backends.ipu.pipeline import stage_starts
 from ipubench.backends.ipu.rules import ipus_per_replica, is_pipelined
 from ipubench.backends.ipu.sdk import import_poptorch
@@ -50,9 +49,23 @@ class IpuExecutor:
                 _CastingWrapper(model, self._dtype).eval(), options=options
             )
             return
-        self._optimizer = build_optimizer(model, setup.optimizer, self._learning_rate(), self._dtype)
+        self._optimizer = self._build_optimizer(model)
         wrapped = _TrainingWrapper(model, self._dtype, self._ctc)
         self._executor = poptorch.trainingModel(wrapped, options=options, optimizer=self._optimizer)
+
+    def _build_optimizer(self, model: torch.nn.Module) -> Any:
+        optim, keys = self._poptorch.optim, self._setup.optimizer
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        shared = {
+            "lr": self._learning_rate(),
+            "weight_decay": keys.decay,
+            "loss_scaling": keys.loss_scaling,
+            "max_grad_norm": float("inf") if keys.max_grad_norm is None else keys.max_grad_norm,
+            "accum_type": self._dtype,
+        }
+        if keys.name == "sgd":
+            return optim.SGD(parameters, momentum=keys.momentum, **shared)
+        return (optim.AdamW if keys.name == "adamw" else optim.Adam)(parameters, **shared)
 
     def compile(self, batch: StepBatch) -> None:
         try:

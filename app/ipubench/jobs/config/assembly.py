@@ -142,7 +142,7 @@ def _build(
 
 @contextlib.contextmanager
 def _explained_by(possible_causes: Sequence[str], run: Preflight) -> Iterator[None]:
-    """What the check could not confirm matters only if compilation then fails."""
+    """If compilation fails, add the problems that the check suspected but could not confirm to the error."""
     try:
         yield
     except Exception as error:
@@ -194,7 +194,7 @@ def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor
 
 
 def _with_whole_passes(setup: Setup) -> Benchmark:
-    """What a collate function makes cannot be cut or joined, so it must make whole passes of one size."""
+    """A custom collate function's batches cannot be split or joined, so the pass size must divide an update."""
     in_update = setup.ipu_options.micro_batches_per_update
     asked = min(setup.benchmark.micro_batches_per_pass or 1, in_update)
     dividing = next(count for count in range(asked, 0, -1) if in_update % count == 0)

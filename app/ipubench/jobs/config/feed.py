@@ -22,11 +22,8 @@ def open_feed(
     """The user's dataset is collated one pass at a time, as their own loader would do it."""
     is_general = run.loader in ("native", "torch")
     updates = run.config.ipu_options.device_iterations
-    by_pass = (
-        is_general
-        and not run.workload.data.fixed_shapes
-        and plan.samples_per_step // updates % pass_samples == 0
-    )
+    passes_divide_update = plan.samples_per_step // updates % pass_samples == 0
+    by_pass = is_general and passes_divide_update and not run.workload.data.fixed_shapes
     size = pass_samples if by_pass else plan.samples_per_step
     with open_loader(run, data, rank, size) as loader:
         yield Feed(loader, plan, plan.samples_per_step // size, run.config.train_iterator.num_workers)

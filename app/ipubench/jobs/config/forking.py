@@ -62,7 +62,7 @@ class ForkServer:
         return True
 
     def exit_code(self, pid: int) -> int | None:
-        # After an interrupted request, answers no longer match their requests; the caller is clearing up.
+        # After an interrupted request, answers no longer match their requests; the caller is cleaning up.
         if self._awaits_answer:
             return -signal.SIGKILL
         try:

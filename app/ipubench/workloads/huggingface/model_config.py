@@ -51,7 +51,7 @@ def read_model_config(keys: HuggingFaceKeys) -> Any:
         )
     except Exception as error:
         raise InputError(f"{KEY}: the config of {name}, with {PARAMS}, is not valid: {error}") from error
-    # Remote code is looked for there.
+    # transformers looks for the model's remote code at this path.
     config.name_or_path = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
     return config
 
