@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -182,6 +184,10 @@ def test_the_users_dataset_feeds_a_hugging_face_model(cli):
         ("bert", {"sequence_length": 8}, "did you mean workload.sequence_length?"),
         ("bert", {"hidden_size": 7}, "not a multiple of the number of attention heads"),
         ("bert", {"max_position_embeddings": 4}, "has only 4 positions"),
+        ("roberta", {**BERT, "max_position_embeddings": 12}, "has only 10 positions; lower it to 10"),
+        ("bert", {"vocab_size": 1}, "workload.params.vocab_size is 1, but"),
+        ("bert", {"hidden_act": "nope"}, "workload.params.hidden_act is nope, but"),
+        ("gpt2", {"num_hidden_layers": -1}, "workload.params.num_hidden_layers is -1, but"),
         ("./absent", {}, "there is no file"),
         ("broken.json", {}, "as JSON"),
         ("other.json", {}, "has no model_type"),
@@ -192,6 +198,37 @@ def test_a_refusal_names_its_cause(cli, tmp_path, name, params, words):
     (tmp_path / "other.json").write_text("[]")
     done = cli("train", *flags(name, params))
     assert done.code == 2 and words in done.err, done.err
+
+
+def test_roberta_runs_at_the_limit_that_it_was_refused_with(cli):
+    words = flags("roberta", {**BERT, "max_position_embeddings": 12})
+    assert cli("train", *words, "--workload.sequence_length=10", "--benchmark.mode=device").code == 0
+
+
+def test_sizes_that_make_no_sense_are_refused_at_once(cli):
+    done = cli("train", *flags("gpt2", GPT2), "--workload.sequence_length=1")
+    assert done.code == 2 and "workload.sequence_length is 1, but a causal model" in done.err
+    done = cli("plan", *flags("llama", {"num_hidden_layers": 100_000}))
+    assert done.code == 2 and "workload.params.num_hidden_layers is 100,000, but" in done.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("status", "words"), [(429, "try again"), (503, "try again"), (404, "name is wrong")]
+)
+def test_a_busy_hub_is_told_from_a_wrong_name(tmp_path, status, words):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub, Processes(tmp_path) as processes:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        code, output = processes.run(
+            [*IPUBENCH, "plan", "--workload.huggingface=someone/model"], NO_PROXY="*", **variables
+        )
+        hub.shutdown()
+    assert code == 2 and f"HTTP {status}" in output and words in output, output
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_built(cli):

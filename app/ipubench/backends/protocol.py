@@ -11,6 +11,7 @@ from ipubench.config.run_keys import Benchmark, IpuOptions
 from ipubench.config.training_keys import Optimizer, Scheduler, Trainer
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.model_info import ModelInfo
+from ipubench.results.rank import GeneratedBatch
 
 if TYPE_CHECKING:
     import torch
@@ -60,6 +61,7 @@ class StepOutcome:
     """Seconds spent in the gradient all-reduce, which includes waiting for slower instances."""
     latencies: tuple[float, ...] = ()
     """In inference, each batch's seconds from hand-over to its output on the host."""
+    generated: tuple[GeneratedBatch, ...] = ()
 
 
 @dataclass(frozen=True)

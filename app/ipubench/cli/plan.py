@@ -26,6 +26,7 @@ from ipubench.workloads.registry import select
 class _PlanRecord(Record, extra="allow"):
     kind: str = "plan"
     parameters: Optional[int]
+    trainable_parameters: Optional[int] = None
     flops_per_sample: Optional[int]
     memory_bytes: Memory
     notes: List[str]
@@ -64,6 +65,7 @@ def execute(arguments: argparse.Namespace) -> int:
     record = _PlanRecord(
         **asdict(plan),
         parameters=run.model_info.parameters,
+        trainable_parameters=run.model_info.trainable_parameters if config.benchmark.trains else None,
         flops_per_sample=run.model_info.flops_per_sample,
         memory_bytes=run.memory,
         notes=notes,
@@ -92,7 +94,8 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
         yield "dataset length", f"{counted(plan.dataset_length, 'sample')}, {epoch} an epoch"
     yield "steps", f"{plan.warmup_steps:,} to warm up, {plan.steps:,} measured"
     if backend:
-        yield "model", model_size(model.parameters, model.flops_per_sample)
+        trainable = model.trainable_parameters if config.benchmark.trains else None
+        yield "model", model_size(model.parameters, model.flops_per_sample, trainable)
         yield from backend.plan_rows(options, plan.instances)
     yield "host memory", f"at least {size(memory.on_host(on_host))} in each instance"
     in_shared = f"; {size(memory.shared)} of it in /dev/shm" if memory.shared else ""

@@ -70,8 +70,8 @@ class Benchmark(Section):
     """`auto` is the IPU, else CUDA, else the CPU."""
     loader: Literal["auto", "poptorch", "native", "torch"] = "auto"
     """`auto` is PopTorch's on the IPU, else the native one."""
-    task: Literal["train", "inference"] = "train"
-    """Train the model, or run it in eval mode without gradients."""
+    task: Literal["train", "inference", "generate"] = "train"
+    """Train the model, run it in eval mode without gradients, or have a Hugging Face model generate text."""
     mode: Literal["train", "loader", "device"] = "train"
     """Measure the whole job, the loader with no model, or the model on one batch that stays on the device."""
     warmup_steps: Natural = 1
@@ -101,6 +101,10 @@ class Benchmark(Section):
     @property
     def trains(self) -> bool:
         return self.task == "train"
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate"
 
 
 class WorkloadKeys(Section):

@@ -8,7 +8,9 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ipubench.backends.registry import backend_named
 from ipubench.host.machine import core_wait_seconds
-from ipubench.results.formatting import model_size, number, significant
+from ipubench.host.memory import size
+from ipubench.results.formatting import in_ms, model_size, number, significant
+from ipubench.results.generation import generation
 from ipubench.results.rank import Counts, RankRecord
 from ipubench.results.result import Result
 
@@ -34,21 +36,48 @@ class Metric:
         return ()
 
 
+class _Generation(Metric):
+    def fields(self, result: Result, ranks: Sequence[RankRecord]) -> Mapping[str, Any]:
+        batches = [[batch for step in rank.steps for batch in step.generated] for rank in ranks]
+        return {"generation": generation(batches)}
+
+    def rows(self, result: Result) -> Iterator[tuple[str, str]]:
+        if not (generated := result.generation):
+            return
+        yield (
+            "first token",
+            _times({**generated.time_to_first_token_percentiles, "p50": generated.time_to_first_token}),
+        )
+        if generated.decode_tokens_per_sec:
+            yield (
+                "each later token",
+                _times(generated.time_per_token_percentiles) or "too few for a percentile",
+            )
+            yield "decoding", f"{number(generated.decode_tokens_per_sec)} tokens/s over all prompts"
+        yield "cache", f"{size(generated.cache_bytes)} a batch" if generated.cache_bytes else "unknown"
+
+
+def _times(percentiles: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {in_ms(seconds)}" for name, seconds in percentiles.items() if seconds)
+
+
 class _Tokens(Metric):
     def fields(self, result: Result, ranks: Sequence[RankRecord]) -> Mapping[str, Any]:
         counts = summed(ranks)
-        if not counts.get("padded_tokens"):
+        new_tokens = result.generation.new_tokens if result.generation else 0
+        if not (counts.get("padded_tokens") or new_tokens):
             return {}
         is_known = all("real_tokens" in rank.counts for rank in ranks)
         return {
-            "tokens_per_sec": counts["real_tokens"] / result.seconds if is_known else None,
-            "padded_tokens_per_sec": counts["padded_tokens"] / result.seconds,
+            "tokens_per_sec": (counts["real_tokens"] + new_tokens) / result.seconds if is_known else None,
+            "padded_tokens_per_sec": (counts["padded_tokens"] + new_tokens) / result.seconds,
         }
 
     def rows(self, result: Result) -> Iterator[tuple[str, str]]:
         if result.padded_tokens_per_sec:
             real = "unknown" if result.tokens_per_sec is None else number(result.tokens_per_sec)
-            yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding"
+            both = "; prompts and new tokens together" if result.generation else ""
+            yield "tokens/s", f"{real} real, {number(result.padded_tokens_per_sec)} with padding{both}"
 
 
 class _Compute(Metric):
@@ -67,7 +96,8 @@ class _Compute(Metric):
         if result.tflops and peak >= result.tflops:
             library = result.matmul_peak_library or "torch.mm"
             rate += f", MFU {result.tflops / peak:.0%} of the peak measured with {library}"
-        yield "compute", f"{rate}; {model_size(result.parameters, result.flops_per_sample)}"
+        parameters = model_size(result.parameters, result.flops_per_sample, result.trainable_parameters)
+        yield "compute", f"{rate}; {parameters}"
 
 
 class _CoreWait(Metric):
@@ -84,7 +114,7 @@ class _CoreWait(Metric):
             )
 
 
-_METRICS: list[Metric] = [_Tokens(), _Compute(), _CoreWait()]
+_METRICS: list[Metric] = [_Generation(), _Tokens(), _Compute(), _CoreWait()]
 
 
 def register_metric(metric: Metric) -> None:

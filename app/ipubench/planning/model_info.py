@@ -28,3 +28,7 @@ class ModelInfo:
     """Every trainable parameter gets a gradient in every pass, so DistributedDataParallel need not check."""
     has_tuned_path: bool = False
     """It is ipubench's own, so with `benchmark.path: tuned` a backend may choose its matrix library."""
+
+    @property
+    def trainable_parameters(self) -> int | None:
+        return None if self.parameters is None else self.parameters - self.frozen_parameters

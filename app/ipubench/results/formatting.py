@@ -37,8 +37,8 @@ def significant(value: float) -> str:
     return f"{value:,.{max(1, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
 
 
-def model_size(parameters: int | None, flops_per_sample: int | None) -> str:
+def model_size(parameters: int | None, flops_per_sample: int | None, trainable: int | None = None) -> str:
     flops = significant(flops_per_sample / 1e9) if flops_per_sample else "unknown"
-    return (
-        f"{'unknown' if parameters is None else format(parameters, ',')} parameters, {flops} GFLOP a sample"
-    )
+    count = "unknown" if parameters is None else f"{parameters:,}"
+    trained = "" if trainable in (None, parameters) else f" ({trainable:,} trainable)"
+    return f"{count} parameters{trained}, {flops} GFLOP a sample"

@@ -12,6 +12,16 @@ PHASES = ("loader_wait", "forward", "backward", "optimizer", "device", "other")
 
 
 @dataclass(frozen=True)
+class GeneratedBatch:
+    """The generation for one batch of prompts."""
+
+    prompts: int
+    token_seconds: Tuple[float, ...]
+    """The wait for each new token. The first one's starts at the batch's hand-over, and includes the prefill."""
+    cache_bytes: Optional[int]
+
+
+@dataclass(frozen=True)
 class Step:
     samples: int
     seconds: float
@@ -23,6 +33,7 @@ class Step:
     peer_seconds: Optional[float]
     """None where the wait for other instances cannot be told from the backward pass."""
     latencies: Tuple[float, ...] = ()
+    generated: Tuple[GeneratedBatch, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,22 @@ class OptimizerUse(Part):
     """In the first and the last measured step."""
 
 
+class Generation(Part):
+    """Times are in seconds."""
+
+    new_tokens: int
+    """Over all measured prompts."""
+    time_to_first_token: float
+    """The median."""
+    time_to_first_token_percentiles: Dict[str, Optional[float]]
+    time_per_token_percentiles: Dict[str, Optional[float]]
+    """Of the tokens after the first."""
+    decode_tokens_per_sec: Optional[float]
+    """The tokens after the first, of all prompts, over the time that they took. None if there were none."""
+    cache_bytes: Optional[int]
+    """The largest that one batch ended with."""
+
+
 class ProfileRow(Part):
     name: str
     kind: CostKind
@@ -92,6 +108,7 @@ class Facts(Part, extra="allow"):
     path: Optional[str] = None
     compute_dtype: Optional[str]
     parameters: Optional[int]
+    trainable_parameters: Optional[int] = None
     micro_batches_per_pass: Optional[int] = None
     optimizer: Optional[OptimizerUse] = None
     plan: Plan
@@ -128,6 +145,7 @@ class Result(Facts, Timing, Record, extra="allow"):
     tokens_per_sec: Optional[float] = None
     padded_tokens_per_sec: Optional[float] = None
     tflops: Optional[float] = None
+    generation: Optional[Generation] = None
     phases: Optional[Dict[str, float]] = None
     """The mean seconds of a step in each phase."""
     validation_seconds: Optional[float] = None

@@ -107,6 +107,8 @@ class ModelSpec(Spec):
     """It has a faster implementation for `benchmark.path: tuned`, which may also change the allocator."""
     can_be_rebuilt = False
     """Building it has no side effects, so a run may first build it without storage to see whether it fits."""
+    can_generate = False
+    """For `benchmark.task: generate` it builds a model whose `forward` returns a `Generated`."""
 
     @abstractmethod
     def build(self, data: DataSpec, eager: bool) -> torch.nn.Module:

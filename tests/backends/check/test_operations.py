@@ -225,3 +225,28 @@ def test_torch_2_0_cannot_break_up_the_operators_that_are_called_certain():
 def test_torch_2_0_has_no_autocast_for_the_ipu():
     with pytest.raises(RuntimeError, match="device_type"):
         torch.autocast("ipu", enabled=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "wanted", "given"),
+    [
+        ((17, 17), (65, 65), [64, 64]),
+        ((8, 8), (16, 24), [16, 16]),
+        ((8, 6), (12, 9), None),
+        ((8, 8), (4, 4), None),
+    ],
+)
+def test_a_bilinear_resize_is_a_problem_where_poptorch_would_miss_its_size(before, wanted, given):
+    case = Case(lambda x: F.interpolate(x, size=wanted, mode="bilinear"), torch.rand(1, 2, *before))
+    certain, unconfirmed = problems_of(case)
+    assert len(certain) == bool(given) and not unconfirmed
+    assert all(f"would give {given}" in problem.what for problem in certain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_replacement_for_nan_to_num_is_equal_to_it_and_compiles(dtype):
+    (problem,), _ = problems_of(Case(torch.nan_to_num, ROWS))
+    replacement = eval("lambda x: " + problem.fix[len("Use ") :].partition(". ")[0])
+    values = torch.tensor([float("nan"), float("inf"), -float("inf"), 1.5], dtype=dtype)
+    assert torch.equal(replacement(values), values.nan_to_num())
+    assert problems_of(Case(replacement, ROWS)) == [[], []]

@@ -27,6 +27,7 @@ def facts_of(job: AssembledJob, measurement: Measurement, sampler: FlopSampler |
     if sampler and job.model is not None:
         flops = sampler.count(job.model)
     peak = executor.matmul_peak() if executor and flops.flops else None
+    counts = None if job.model is None else with_parameter_counts(job.model_info, job.model)
     measured = summed(measurement.measured)
     whole_run = summed(rank for window in (*measurement.earlier, measurement.measured) for rank in window)
     return Facts(
@@ -38,7 +39,8 @@ def facts_of(job: AssembledJob, measurement: Measurement, sampler: FlopSampler |
         data=job.workload.data.kind,
         path=device.path if device else None,
         compute_dtype=device.compute_dtype if device else None,
-        parameters=None if job.model is None else with_parameter_counts(job.model_info, job.model).parameters,
+        parameters=counts.parameters if counts else None,
+        trainable_parameters=counts.trainable_parameters if counts and benchmark.trains else None,
         optimizer=_optimizer_use(job, measurement.steps_before) if executor and benchmark.trains else None,
         micro_batches_per_pass=device.micro_batches_per_pass if device else None,
         plan=job.plan,

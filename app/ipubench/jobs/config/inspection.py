@@ -100,16 +100,17 @@ def _trace(model: torch.nn.Module, micro_batch: Any) -> tuple[int | None, int]:
 
     def forward() -> Any:
         with torch.autograd.graph.saved_tensors_hooks(remember, lambda tensor: tensor):
-            return batches.call_with(
-                lambda *fields, **named: torch.func.functional_call(model, state, fields, named), inputs
-            )
+            return batches.call_with(model, inputs)
 
     if not can_count_flops():
         return None, 0
+    # The fake weights must stay in place for the backward pass too, in which checkpointing runs layers again.
+    holder: Any = torch.nn.ModuleList([model])
+    holder.forward = lambda: count_flops(forward, backward=model.training)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        state = {name: fake(one) for name, one in [*model.named_parameters(), *model.named_buffers()]}
+        state = {name: fake(tensor) for name, tensor in [*holder.named_parameters(), *holder.named_buffers()]}
         inputs = batches.map_tensors(micro_batch, fake)
-        count = count_flops(forward, backward=model.training)
+        count = torch.func.functional_call(holder, state, ())
         weights = {tensor.untyped_storage() for tensor in state.values()}
     # Without storage nothing is timed, so any operator without a formula could be the main one.
     flops = None if count.uncounted else count.flops

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, Callable, Iterator, Protocol
 
-from ipubench.results.rank import Step
+from ipubench.results.rank import GeneratedBatch, Step
 
 
 class Finished(Protocol):
@@ -21,6 +21,8 @@ class Finished(Protocol):
     def peer_wait(self) -> float: ...
     @property
     def latencies(self) -> tuple[float, ...]: ...
+    @property
+    def generated(self) -> tuple[GeneratedBatch, ...]: ...
 
 
 class Device(Protocol):
@@ -58,4 +60,5 @@ def timed_steps(
             done.skipped,
             done.peer_wait,
             done.latencies,
+            done.generated,
         )

@@ -9,6 +9,7 @@ from typing import Iterator
 from ipubench.backends.protocol import Backend
 from ipubench.backends.registry import choose_backend, likely_backend, loader_name
 from ipubench.config import Config
+from ipubench.errors import InputError
 from ipubench.jobs.config.effects import without_effect
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.memory import Memory, estimate_memory, shortfall
@@ -68,6 +69,8 @@ def preflight(
     loader, data, info, notes = loader_name(benchmark.loader, backend), workload.data, ModelInfo(), []
     if backend:
         backend.check(options, benchmark.trains, rank)
+        if benchmark.generates and not workload.model.can_generate:
+            raise InputError("benchmark.task is generate, which needs a model named in workload.huggingface")
         workload.model.check(data)
         info, notes = workload.model.info(), [*backend.warnings(benchmark), *workload.model.notes()]
     inspects_model = backend and info.parameters is None and (only_plans or workload.model.can_be_rebuilt)

@@ -12,6 +12,11 @@ from ipubench.workloads.huggingface.keys import HuggingFaceKeys
 from ipubench.workloads.huggingface.model_config import KEY, import_transformers, read_model_config
 
 _DEFAULT_TOKENS, _DEFAULT_IMAGE_SIZE = 128, 224
+# As in fairseq, these model types number their positions from one past the padding token's id.
+_POSITIONS_AFTER_PADDING = {
+    *("camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta"),
+    *("roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+}
 
 
 class Head(Enum):
@@ -25,6 +30,8 @@ class Head(Enum):
     TEXT_CLASSIFICATION = "SequenceClassification"
 
 
+SPECIAL_TOKENS = ("pad", "bos", "eos", "decoder_start")
+GENERATING = (Head.CAUSAL_LM, Head.SEQ_TO_SEQ_LM, Head.WHISPER)
 _CLASS_NAME_TABLES = {
     Head.WHISPER: "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES",
     Head.SEQ_TO_SEQ_LM: "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
@@ -53,16 +60,27 @@ class Architecture:
         return _text_config(self.config)
 
 
-def resolve(keys: HuggingFaceKeys) -> Architecture:
+def resolve(keys: HuggingFaceKeys, generates: bool) -> Architecture:
     config = read_model_config(keys)
     head, class_name = _choose_head(config, keys)
+    if generates and head not in GENERATING:
+        able = [
+            name for name, other in _classes(config, keys.trust_remote_code).items() if other in GENERATING
+        ]
+        fix = f"workload.params.architectures to {able[0]}, or " if able else ""
+        raise InputError(
+            f"benchmark.task is generate, but {class_name} does not generate; set {fix}benchmark.task to inference"
+        )
     config.architectures = [class_name]
     size = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size
     if head is Head.TEXT_CLASSIFICATION and getattr(config, "pad_token_id", None) is None:
         # A causal model finds each sample's last token by the padding, and refuses a batch without an id for it.
         config.pad_token_id = 0
-    return Architecture(config, head, class_name, _sequence_length(config, head, keys), (height, width))
+    _check_vocabulary(config, head)
+    return Architecture(
+        config, head, class_name, _sequence_length(config, head, keys, generates), (height, width)
+    )
 
 
 def _choose_head(config: Any, keys: HuggingFaceKeys) -> tuple[Head, str]:
@@ -103,17 +121,57 @@ def _takes_our_inputs(class_name: str, head: Head) -> bool:
     return main_input in inspect.signature(getattr(import_transformers(), class_name).forward).parameters
 
 
-def _sequence_length(config: Any, head: Head, keys: HuggingFaceKeys) -> int:
-    field = "max_target_positions" if head is Head.WHISPER else "max_position_embeddings"
-    limit = getattr(_text_config(config), field, None)
-    if not isinstance(limit, int) or limit < 1 or head is Head.IMAGE_CLASSIFICATION:
-        return keys.sequence_length or _DEFAULT_TOKENS
-    if keys.sequence_length and keys.sequence_length > limit:
+def _check_vocabulary(config: Any, head: Head) -> None:
+    text = _text_config(config)
+    size = getattr(text, "vocab_size", None)
+    if head is Head.IMAGE_CLASSIFICATION or not isinstance(size, int):
+        return
+    ids = (getattr(text, f"{name}_token_id", None) for name in SPECIAL_TOKENS)
+    special = {token for token in ids if isinstance(token, int) and 0 <= token < size}
+    if size < max(2, len(special) + 1):
         raise InputError(
-            f"workload.sequence_length is {keys.sequence_length}, but the model has only {limit} positions; "
-            f"lower it, or raise workload.params.{field}"
+            f"workload.params.vocab_size is {size}, but a model needs two tokens or more, of which one is "
+            "not a special token"
         )
-    return keys.sequence_length or min(_DEFAULT_TOKENS, limit)
+
+
+def _sequence_length(config: Any, head: Head, keys: HuggingFaceKeys, generates: bool) -> int:
+    asked, new_tokens = keys.sequence_length, keys.new_tokens * generates
+    field = "max_target_positions" if head is Head.WHISPER else "max_position_embeddings"
+    positions = _positions(_text_config(config), field)
+    if positions is None or head is Head.IMAGE_CLASSIFICATION or (generates and head is Head.WHISPER):
+        length = asked or _DEFAULT_TOKENS
+    else:
+        # A causal model's new tokens follow the prompt. A decoder's have positions of their own.
+        room = positions - new_tokens * (head is Head.CAUSAL_LM)
+        length = asked or min(_DEFAULT_TOKENS, room)
+        if 0 < room < length:
+            taken = f", of which workload.new_tokens takes {new_tokens}" if room < positions else ""
+            raise InputError(
+                f"workload.sequence_length is {length}, but the model has only {positions} positions{taken}; "
+                f"lower it to {room}, or raise workload.params.{field}"
+            )
+    if positions == 0:
+        raise InputError(
+            f"workload.params.{field} leaves no position after that of the padding token; raise it"
+        )
+    if positions is not None and new_tokens >= positions:
+        raise InputError(
+            f"workload.new_tokens is {new_tokens}, but the model has only {positions} positions, and needs one "
+            f"to start from; lower it, or raise workload.params.{field}"
+        )
+    return length
+
+
+def _positions(config: Any, field: str) -> int | None:
+    """How many tokens the model can take; None if it has no limit."""
+    size = getattr(config, field, None)
+    if not isinstance(size, int) or size < 1:
+        return None
+    is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
+    if config.model_type in _POSITIONS_AFTER_PADDING and is_absolute:
+        return max(size - (config.pad_token_id or 0) - 1, 0)
+    return size
 
 
 def _text_config(config: Any) -> Any:

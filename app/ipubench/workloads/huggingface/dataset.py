@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ipubench.workloads.huggingface.architecture import Architecture, Head
+from ipubench.workloads.huggingface.architecture import SPECIAL_TOKENS, Architecture, Head
 from ipubench.workloads.synthetic import SyntheticKeys, use_processor
 
 Sample = Dict[str, torch.Tensor]
@@ -26,19 +26,15 @@ _FRAMES_PER_POSITION = 2
 class SyntheticSamples(Dataset[Sample]):
     """Every sample has the same shapes, and depends only on the seed and its index."""
 
-    def __init__(
-        self, architecture: Architecture, keys: SyntheticKeys, length: int, with_labels: bool
-    ) -> None:
+    def __init__(self, architecture: Architecture, keys: SyntheticKeys, length: int, task: str) -> None:
         # Plain values, because a config class from remote code cannot be sent to a spawned worker.
         config, text = architecture.config, architecture.text_config
         self._head, self._tokens = architecture.head, architecture.sequence_length
-        self._keys, self._length, self._with_labels = keys, length, with_labels
+        self._keys, self._length, self._task = keys, length, task
         self._classes = config.num_labels
         self._is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
         self._vocabulary = getattr(text, "vocab_size", 0)
-        special = {
-            name: getattr(text, f"{name}_token_id", None) for name in ("pad", "bos", "eos", "decoder_start")
-        }
+        special = {name: getattr(text, f"{name}_token_id", None) for name in SPECIAL_TOKENS}
         self._special = {
             name: token
             for name, token in special.items()
@@ -62,13 +58,23 @@ class SyntheticSamples(Dataset[Sample]):
 
     def _make(self, index: int) -> Sample:
         random = np.random.default_rng([self._keys.random_seed, index])
+        if self._task == "generate":
+            return self._prompt(random)
         if self._head is Head.IMAGE_CLASSIFICATION:
             sample = {"pixel_values": self._features(random), "labels": self._class(random)}
         elif self._head is Head.WHISPER:
             sample = {"input_features": self._features(random), **self._decoder_fields(random)}
         else:
             sample = self._text_sample(random)
-        return {name: field for name, field in sample.items() if self._with_labels or name != "labels"}
+        return {name: field for name, field in sample.items() if self._task == "train" or name != "labels"}
+
+    def _prompt(self, random: np.random.Generator) -> Sample:
+        if self._head is Head.WHISPER:
+            return {"input_features": self._features(random)}
+        ids, mask = self._sequence(random)
+        # A causal model continues from the last position, so its padding goes on the left.
+        shift = int((~mask).sum()) if self._head is Head.CAUSAL_LM else 0
+        return {"input_ids": ids.roll(shift), "attention_mask": mask.long().roll(shift)}
 
     def _text_sample(self, random: np.random.Generator) -> Sample:
         ids, mask = self._sequence(random)

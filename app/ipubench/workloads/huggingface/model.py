@@ -9,13 +9,28 @@ import torch
 
 from ipubench.errors import InputError
 from ipubench.workloads.huggingface.architecture import Architecture, Head
+from ipubench.workloads.huggingface.fine_tuning import add_lora, checkpoint_activations
+from ipubench.workloads.huggingface.generation import Generator
+from ipubench.workloads.huggingface.keys import HuggingFaceKeys
 from ipubench.workloads.huggingface.model_config import KEY, import_transformers
 
 
 def build_model(
-    architecture: Architecture, *, trains: bool, eager: bool, trust_remote_code: bool
+    architecture: Architecture, keys: HuggingFaceKeys, *, task: str, eager: bool, checkpoints: bool
 ) -> torch.nn.Module:
-    """Its `forward` returns the loss in training, and the logits in inference."""
+    """Its `forward` returns the loss in training, the logits in inference, or else what it has generated."""
+    trains = task == "train"
+    if task == "generate" and not eager:
+        raise InputError(
+            "benchmark.task is generate, which an IPU cannot run: it needs a static graph, but transformers' "
+            "generate is a Python loop whose cache grows with every token; set benchmark.backend to cpu or cuda, "
+            "or benchmark.task to inference"
+        )
+    if checkpoints and not eager:
+        raise InputError(
+            "trainer.activation_checkpointing uses torch's checkpointing, which PopTorch does not compile; "
+            "set it to false, or benchmark.backend to cpu or cuda"
+        )
     transformers = import_transformers()
     auto_class = getattr(transformers, f"AutoModelFor{architecture.head.value}")
     # PopTorch has no handler for fused attention. Elsewhere None lets transformers choose.
@@ -23,7 +38,7 @@ def build_model(
     config = copy.deepcopy(architecture.config)
     try:
         model: Any = auto_class.from_config(
-            config, attn_implementation=attention, trust_remote_code=trust_remote_code
+            config, attn_implementation=attention, trust_remote_code=keys.trust_remote_code
         )
     except Exception as error:
         raise InputError(
@@ -34,6 +49,12 @@ def build_model(
         model.loss_type = "ForCausalLM"
     if architecture.head is Head.WHISPER and trains and eager and torch.__version__ < "2.2":
         model.get_encoder().conv2.register_forward_hook(_with_channels_last)
+    if keys.lora.r:
+        add_lora(model, architecture.head, keys.lora)
+    if checkpoints:
+        checkpoint_activations(model)
+    if task == "generate":
+        return Generator(model.float(), keys.new_tokens)
     model.register_forward_hook(_loss if trains else _logits)
     built: torch.nn.Module = model.float()
     return built

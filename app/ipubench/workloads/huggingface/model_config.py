@@ -6,6 +6,7 @@ import difflib
 import inspect
 import json
 import os
+import re
 from typing import Any, Mapping
 
 from ipubench.config import flatten, nest
@@ -18,6 +19,10 @@ KEY = "workload.huggingface"
 _MAX_BYTES = 32 * 2**20
 # Fields that transformers reads from any config, but that not every config has as an attribute.
 _OPTIONAL_FIELDS = ("architectures", "num_labels", "use_cache", "pad_token_id", "decoder_start_token_id")
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
+_LAYER_COUNT = re.compile(r"(n|num|num_hidden|num_decoder|num_encoder|encoder|decoder)_layers?")
+# The deepest published models have a few hundred. Even without weights, a layer takes milliseconds to build.
+_MOST_LAYERS = 1000
 
 
 def import_transformers() -> Any:
@@ -44,6 +49,9 @@ def read_model_config(keys: HuggingFaceKeys) -> Any:
     if isinstance(changes.get("architectures"), str):
         changes["architectures"] = [changes["architectures"]]
     merged = nest(overlaid(flatten(fields, PARAMS), flatten(changes, PARAMS)))["workload"]["params"]
+    _check_values(
+        transformers, merged, {config_class.attribute_map.get(key, key): key for key in keys.params}
+    )
     try:
         # One forward pass has no use for a key-value cache.
         config = config_class.from_dict(
@@ -54,6 +62,23 @@ def read_model_config(keys: HuggingFaceKeys) -> Any:
     # transformers looks for the model's remote code at this path.
     config.name_or_path = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
     return config
+
+
+def _check_values(transformers: Any, fields: Mapping[str, Any], as_given: Mapping[str, str]) -> None:
+    """Refuse what transformers would accept and build wrongly, build for minutes, or fail on without a reason."""
+    from transformers.activations import ACT2FN
+
+    for name, value in flatten(fields).items():
+        key, field = f"{PARAMS}.{as_given.get(name, name)}", name.rpartition(".")[2]
+        if _LAYER_COUNT.fullmatch(field) and isinstance(value, int) and not 0 <= value <= _MOST_LAYERS:
+            raise InputError(f"{key} is {value:,}, but ipubench builds from 0 to {_MOST_LAYERS:,} layers")
+        # A stored config may name an activation that only its own model knows.
+        is_given = name.partition(".")[0] in as_given
+        if is_given and field in _ACTIVATIONS and isinstance(value, str) and value not in ACT2FN:
+            raise InputError(
+                f"{key} is {value}, but transformers {transformers.__version__} has only the activations "
+                f"{', '.join(ACT2FN)}"
+            )
 
 
 def check_params(keys: HuggingFaceKeys, model_config: Any) -> None:
@@ -96,6 +121,11 @@ def _download(transformers: Any, name: str) -> str:
         types = difflib.get_close_matches(name, list(transformers.CONFIG_MAPPING.keys()), 1)
         responses = (getattr(exception, "response", None) for exception in (error, error.__cause__))
         status = next((response.status_code for response in responses if response is not None), None)
+        if status and (status == 429 or status >= 500):
+            raise InputError(
+                f"{KEY} is {name}, but the Hugging Face Hub answered HTTP {status}, so it is busy or down; "
+                "try again in a few minutes, or name a local folder or config.json"
+            ) from error
         cause = (
             f"the Hugging Face Hub answered HTTP {status}, so the name is wrong or the model is private or gated"
             if status

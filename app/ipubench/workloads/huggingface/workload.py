@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Iterator
 
+from ipubench.errors import InputError
 from ipubench.launch.rank import RankInfo
 from ipubench.planning.model_info import ModelInfo
 from ipubench.planning.plan import synthetic_length
 from ipubench.results.result import Result
-from ipubench.workloads.huggingface.architecture import Architecture, Head, resolve
+from ipubench.workloads.huggingface.architecture import GENERATING, Architecture, Head, resolve
 from ipubench.workloads.huggingface.keys import HuggingFaceConfig
 from ipubench.workloads.huggingface.model_config import check_params
 from ipubench.workloads.protocol import Consumed, DataSpec, ModelSpec, OpenDataset, Spec, Workload
@@ -17,8 +18,6 @@ from ipubench.workloads.synthetic import SYNTHETIC_KEYS
 
 if TYPE_CHECKING:
     import torch
-
-_GENERATING = (Head.CAUSAL_LM, Head.SEQ_TO_SEQ_LM, Head.WHISPER)
 
 
 class HuggingFaceWorkload(Workload[HuggingFaceConfig]):
@@ -49,7 +48,7 @@ class _HuggingFaceSpec(Spec):
 
     @cached_property
     def _architecture(self) -> Architecture:
-        return resolve(self._config.workload)
+        return resolve(self._config.workload, self._config.benchmark.generates)
 
 
 class _SyntheticInputs(_HuggingFaceSpec, DataSpec):
@@ -67,7 +66,7 @@ class _SyntheticInputs(_HuggingFaceSpec, DataSpec):
         from ipubench.workloads.huggingface.dataset import SyntheticSamples
 
         config, length = self._config, self.length(rank.world_size)
-        dataset = SyntheticSamples(self._architecture, config.train_dataset, length, config.benchmark.trains)
+        dataset = SyntheticSamples(self._architecture, config.train_dataset, length, config.benchmark.task)
         return OpenDataset(dataset, length)
 
     def figures(self, consumed: Consumed) -> dict[str, Any]:
@@ -75,21 +74,43 @@ class _SyntheticInputs(_HuggingFaceSpec, DataSpec):
         size = f"{architecture.sequence_length:,} tokens"
         if architecture.head is Head.IMAGE_CLASSIFICATION:
             size = "images of {} x {}".format(*architecture.image_size)
+        elif self._config.benchmark.generates:
+            size = "audio of full length" if architecture.head is Head.WHISPER else f"prompts of {size}"
         return {"synthetic_inputs": f"{size}, for {architecture.class_name}"}
 
 
 class _Model(_HuggingFaceSpec, ModelSpec):
     can_be_rebuilt = True
+    can_generate = True
+
+    def __init__(self, config: HuggingFaceConfig) -> None:
+        super().__init__(config)
+        self.keys += ("workload.lora." if config.workload.lora.r else "workload.lora.r",)
+        if config.benchmark.trains:
+            self.keys += ("trainer.activation_checkpointing",)
+        if config.benchmark.generates:
+            self.keys += ("workload.new_tokens",)
 
     def check(self, data: DataSpec) -> None:
         model_config = self._architecture.config
         # The user's own dataset may read params that mean nothing to transformers.
         if not data.user_modules:
             check_params(self._config.workload, model_config)
+            predicts_next = self._config.benchmark.trains and self._architecture.head is Head.CAUSAL_LM
+            if predicts_next and self._architecture.sequence_length < 2:
+                raise InputError(
+                    "workload.sequence_length is 1, but a causal model learns to predict each token from those "
+                    "before it, so it needs 2 or more"
+                )
 
     def notes(self) -> Iterator[str]:
-        if not self._config.benchmark.trains and self._architecture.head in _GENERATING:
-            yield "This is one forward pass over whole sequences; generating token by token is not measured."
+        benchmark = self._config.benchmark
+        if benchmark.task == "inference" and self._architecture.head in GENERATING:
+            yield "This is one forward pass over whole sequences; to generate, set benchmark.task to generate."
+        if benchmark.generates:
+            yield "This measures transformers' generate, greedy and with its cache, and not a serving engine."
+        if self._config.workload.lora.r and not benchmark.trains:
+            yield "The LoRA adapters are not merged into the weights; merged, they would cost nothing."
 
     def info(self) -> ModelInfo:
         return ModelInfo(size_keys="a smaller model, or fewer layers in workload.params")
@@ -100,7 +121,8 @@ class _Model(_HuggingFaceSpec, ModelSpec):
         config = self._config
         return build_model(
             self._architecture,
-            trains=config.benchmark.trains,
+            config.workload,
+            task=config.benchmark.task,
             eager=eager,
-            trust_remote_code=config.workload.trust_remote_code,
+            checkpoints=config.benchmark.trains and config.trainer.activation_checkpointing,
         )

@@ -137,7 +137,10 @@ REPLACEMENTS = {
     "logical_xor": "Use a != b.",
     "logit": "Use torch.log(x / (1 - x)).",
     "multinomial": "Take the argmax of the log-probabilities plus Gumbel noise.",
-    "nan_to_num": "Use torch.where(x.isnan(), 0, x).",
+    "nan_to_num": (
+        "Use torch.where(x.isnan(), 0, x).clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max). "
+        "Put in any values that you gave for nan, posinf or neginf with torch.where."
+    ),
     "searchsorted": "Use torch.bucketize.",
     "take": "Use torch.index_select on the flattened tensor.",
     "xlogy": "Use x * torch.log(y).",

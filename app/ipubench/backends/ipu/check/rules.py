@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from ipubench.backends.batches import tensors_in
@@ -141,6 +142,17 @@ def _unsupported_arguments(
         yield from _uneven_pooling(arguments["self"].shape, arguments["output_size"])
     if name == "upsample_bicubic2d" and arguments["align_corners"]:
         yield "PopTorch cannot compile bicubic upsampling with align_corners=True.", "Set it to False."
+    if name == "upsample_bilinear2d":
+        yield from _inexact_resize(list(arguments["self"].shape[-2:]), list(arguments["output_size"]))
+
+
+def _inexact_resize(before: list[int], wanted: list[int]) -> Iterator[tuple[str, str]]:
+    """PopTorch passes on only the height's factor, to six decimals, and floors both sizes in FLOAT32."""
+    factor = np.float32(f"{wanted[0] / before[0]:.6f}")
+    sizes = [int(np.float32(size) * factor) for size in before]
+    if sizes != wanted:
+        what = f"A bilinear resize goes from {before} to {wanted}, but PopTorch's would give {sizes}."
+        yield what, "Resize by one whole factor for both sides, and then crop or pad."
 
 
 def _uneven_pooling(shape: Sequence[int], output: Sequence[int]) -> Iterator[tuple[str, str]]:
