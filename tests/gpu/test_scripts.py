@@ -50,7 +50,7 @@ def test_a_gate_catches_an_added_synchronisation(cli, project, few_pairs):
     base, candidate = (script(KERNEL, KERNEL / 4, after_step=line) for line in ("pass", "loss.item()"))
     project({"train.py": base}, {"train.py": candidate})
     done = cli(*GATE, "--steps=16", *COMMAND)
-    assert (done.code, done.json["method"]) == (1, "turns"), done.out + done.err
+    assert done.code == 1 and done.json["method"] == "turns", done.out + done.err
     assert done.json["change_percent"] < -19
 
 
@@ -61,11 +61,12 @@ def test_a_gate_passes_host_work_that_the_device_hides(cli, project, few_pairs):
         {"train.py": script(KERNEL)}, {"train.py": script(KERNEL, after_step=f"time.sleep({KERNEL / 2})")}
     )
     done = cli(*GATE, "--steps=16", *COMMAND)
-    assert (done.code, done.json["method"]) == (0, "turns"), done.out + done.err
+    assert done.code == 0 and done.json["method"] == "turns", done.out + done.err
 
 
 def assert_memory_regression(done):
-    assert (done.code, done.json["method"], done.json["failed"]) == (1, "whole runs", ["memory"]), done.err
+    assert done.code == 1, done.out + done.err
+    assert (done.json["method"], done.json["failed"]) == ("whole runs", ["memory"])
     assert done.json["memory"]["device"]["change_percent"] == 100
 
 

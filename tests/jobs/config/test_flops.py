@@ -232,3 +232,27 @@ for uncompile in (False, True):
     with Processes(tmp_path) as processes:
         code, output = processes.run([sys.executable, "-c", script])
     assert code == 0 and "torch.compile hides" in output and f"flops={2 * 2 * 4 * 8 * 8}," in output, output
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self, config):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+        self.checkpoints = config["workload"]["params"]["checkpoints"]
+
+    def forward(self, x):
+        layers = super().forward
+        return (checkpoint(layers, x, use_reentrant=False) if self.checkpoints else layers(x)).mean()
+
+
+class Rows(list):
+    def __init__(self, config):
+        super().__init__(torch.ones(16, 8))
+
+
+@needs_counter
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_model_has_the_same_flops_with_activation_checkpointing(cli, tiny, checkpoints):
+    names = f"--workload.model={__name__}:Checkpointed", f"--workload.dataset={__name__}:Rows"
+    flags = "--config", tiny, *names, f"--workload.params.checkpoints={checkpoints}"
+    assert cli("train", *flags).json["flops_per_sample"] == (2 + 3) * 2 * 8 * 8
+    assert cli("plan", *flags).json["flops_per_sample"] == (None if checkpoints else (2 + 3) * 2 * 8 * 8)
