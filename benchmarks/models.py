@@ -4,7 +4,8 @@ All take turns on one model, a step at a time and in one process. They train wit
 the gradient. The bare loop has no loader: it repeats one batch. ipubench's rate is the one that it reports, so it
 includes the loader, and not the setup that a run does once.
 
-With `--benchmark.matmul`, only ipubench's steps use that library. The default model is BERT-mini.
+With `--benchmark.matmul`, only ipubench's steps use that library.
+The default model is BERT-mini, or for `lora` and `generate` a Llama of its size.
 
 python -m benchmarks.models [--config NAME] [--tasks TASK ...] [--rounds N] [--section.key VALUE ...]
 """
@@ -31,11 +32,18 @@ from ipubench.jobs.config.measurement import ConfigRun
 from ipubench.probe.speedups import onednn_matmul
 
 OURS, BARE, TRAINER = "ipubench, samples/s", "a bare loop", "transformers' Trainer"
-TASKS = ("train", "inference")
+TASKS = ("train", "inference", "lora", "generate")
 # BERT-mini. The smaller the model, the more a harness's cost shows.
 MINI = {
     "workload.params": "{hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 4, intermediate_size: 1024}"
 }
+# A Llama of the same size, for the tasks that people give to language models.
+LLAMA = {
+    "workload.huggingface": "llama",
+    "workload.params": "{hidden_size: 256, num_hidden_layers: 4, num_attention_heads: 4, intermediate_size: 1024}",
+    "workload.new_tokens": 16,
+}
+TASK_SETTINGS = {"lora": {"benchmark.task": "train", "workload.lora.r": 8}}
 SETTINGS = {
     "ipu_options.device_iterations": 1,
     "train_iterator.batch_size": 2,
@@ -128,17 +136,26 @@ def measure(config, rounds):
             return samples / seconds
 
         ours()
+        if config.benchmark.generates:
+            count = config.workload.new_tokens
+            # As people call it. ipubench's generation config has no eos token, so the length is the same.
+            options = {"max_new_tokens": count, "do_sample": False, "return_dict_in_generate": False}
+            bare = torch.inference_mode()(lambda: job.model.model.generate(**batch, **options))
+            return take_turns({OURS: ours, BARE: timed(bare, samples)}, rounds)
         if not config.benchmark.trains:
             bare = torch.inference_mode()(lambda: model(**batch).logits)
             return take_turns({OURS: ours, BARE: timed(bare, samples)}, 3 * rounds)
-        optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(weights, config.optimizer.lr, fused=True)
 
         def bare():
             model(**batch).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.max_grad_norm, foreach=True)
+            torch.nn.utils.clip_grad_norm_(weights, config.optimizer.max_grad_norm, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
 
+        if config.workload.lora.r:
+            return take_turns({OURS: ours, BARE: timed(bare, samples)}, rounds)
         return with_trainer(job, model, {OURS: ours, BARE: timed(bare, samples)}, rounds)
 
 
@@ -146,14 +163,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=80)
     parser.add_argument("--config", help="a Hugging Face config, such as bert_base")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS)
     words, overrides = split_overrides(sys.argv[1:])
     arguments = parser.parse_args(words)
     print(f"{cpu_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    settings = {**SETTINGS, **({} if arguments.config else MINI), **overrides}
     targets = Targets()
-    for task in arguments.tasks:
-        config = load_config(arguments.config or "bert_base", {**settings, "benchmark.task": task})
+    for task in arguments.tasks or (TASKS[:2] if arguments.config else TASKS):
+        model = {} if arguments.config else LLAMA if task in ("lora", "generate") else MINI
+        settings = {**SETTINGS, **model, "benchmark.task": task, **TASK_SETTINGS.get(task, {}), **overrides}
+        config = load_config(arguments.config or "bert_base", settings)
         rates = measure(config, arguments.rounds)
         should_gain = config.benchmark.matmul in ("auto", "onednn") and onednn_matmul.is_faster()
         targets.at_least(f"{task} over a bare loop", ratio(rates, OURS, BARE), 1.5 if should_gain else 0.98)

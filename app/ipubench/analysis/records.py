@@ -13,7 +13,9 @@ from ipubench.results.statistics import Percentiles
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
 BisectOutcome = Literal["found", "spread", "ambiguous", "no_slowdown", "unconfirmed"]
-TuneOutcome = Literal["faster", "cheaper", "unchanged", "unconfirmed", "within_latency", "over_latency"]
+TuneOutcome = Literal[
+    "faster", "cheaper", "unchanged", "unconfirmed", "within_latency", "over_latency", "table"
+]
 
 
 class Side(Part):
@@ -123,6 +125,23 @@ class SelfTest(Record):
     planted: Comparison
 
 
+class JobFigures(Part):
+    """A row's figures in a sweep over different jobs. Times are in seconds, and None is unknown."""
+
+    tokens_per_sec: Optional[float] = None
+    latency: float
+    """The median of a batch in inference, and of a step in training."""
+    time_to_first_token: Optional[float] = None
+    decode_tokens_per_sec: Optional[float] = None
+    mfu: Optional[float] = None
+    """From 0 to 1."""
+    intervals: Dict[str, Tuple[float, float]]
+    """The 95% intervals of those and of `samples_per_sec`. They need two processes."""
+    processes: int
+    peak_memory_bytes: int
+    peak_device_memory_bytes: Optional[int]
+
+
 class TrialRow(Part):
     settings: Dict[str, Any]
     """What differs from the starting config."""
@@ -135,6 +154,7 @@ class TrialRow(Part):
     latency_percentiles: Optional[Percentiles] = None
     """For inference, in seconds."""
     matmul_library: Optional[str] = None
+    figures: Optional[JobFigures] = None
 
     @property
     def p99(self) -> float | None:

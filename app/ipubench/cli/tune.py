@@ -14,6 +14,7 @@ import yaml
 from ipubench.analysis.records import Tuning
 from ipubench.analysis.tune.run import TuneRequest, tune
 from ipubench.analysis.tune.search import INSTANCES
+from ipubench.analysis.tune.table import are_different_jobs, tabulate
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, trials
 from ipubench.config import config_files, flatten, nest
@@ -21,8 +22,8 @@ from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
 from ipubench.jobs.config.job import ConfigJob
 from ipubench.report.ci import trials_csv
-from ipubench.report.findings import trial_cells, tuning_summary
 from ipubench.report.terminal import summary_lines
+from ipubench.report.tuning import trial_cells, tuning_summary
 from ipubench.results.files import is_stream
 from ipubench.workloads import load_config
 
@@ -68,7 +69,7 @@ def execute(arguments: argparse.Namespace) -> int:
     config = job.load()
     if arguments.max_latency_ms and (config.benchmark.trains or config.benchmark.mode == "loader"):
         raise InputError(
-            "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference"
+            "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference or generate"
         )
     vary = dict(_choices(job, text) for text in arguments.vary)
     if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
@@ -88,17 +89,18 @@ def execute(arguments: argparse.Namespace) -> int:
             log=log,
             max_latency=arguments.max_latency_ms and arguments.max_latency_ms / 1000,
         )
-        tuning = tune(request)
-    summary, has_pick = tuning_summary(tuning), tuning.outcome != "over_latency"
-    # The trials were shown as they ended.
+        tuning = tabulate(request) if are_different_jobs(config, vary) else tune(request)
+    summary, has_pick = tuning_summary(tuning), tuning.outcome not in ("over_latency", "table")
+    if tuning.outcome != "table":
+        summary = replace(summary, tables=summary.tables[1:])  # the trials were shown as they ended
     outputs.publish(
-        summary_lines(replace(summary, tables=summary.tables[1:])),
+        summary_lines(summary),
         (arguments.output, tuning.to_json),
         (tuned if has_pick else None, lambda: _tuned_config(arguments.config, job, tuning, tuned.path)),
         (arguments.csv, lambda: trials_csv(tuning)),
         (arguments.html, lambda: _page(arguments.config, tuning)),
     )
-    return Exit.OK if has_pick else Exit.INCONCLUSIVE
+    return Exit.INCONCLUSIVE if tuning.outcome == "over_latency" else Exit.OK
 
 
 def _choices(job: ConfigJob, text: str) -> tuple[str, list[Any]]:
@@ -149,5 +151,7 @@ def _tuned_config(name: str, job: ConfigJob, tuning: Tuning, path: Path) -> str:
     advice = (
         f"# Run it with --instances {tuning.changes[INSTANCES]}.\n" if INSTANCES in tuning.changes else ""
     )
+    if tuning.outcome == "unconfirmed" and not tuning.changes:
+        advice = f"# It changes nothing; {tuning_summary(tuning).headline}.\n"
     text = yaml.safe_dump({"extends": extends, **nest(own)}, sort_keys=False, allow_unicode=True)
     return _HEADER + advice + text

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.probe.costs import Cost
-from ipubench.results.rank import Counts, total_phases
+from ipubench.results.rank import Counts, GeneratedBatch, total_phases
 from ipubench.results.statistics import Percentiles
 
 KEPT_LOSSES = 20
@@ -65,6 +65,7 @@ class Turn:
     """What the profiler found, if one was asked for."""
     phases: Counts = field(default_factory=dict)
     """The seconds in each phase, from a trial that always times them."""
+    generated: Sequence[GeneratedBatch] = ()
 
     @property
     def rate(self) -> float:
@@ -80,6 +81,7 @@ def total(turns: Sequence[Turn]) -> Turn:
         sum(turn.untimed_seconds for turn in turns),
         latencies=[latency for turn in turns for latency in turn.latencies],
         phases=total_phases(turn.phases for turn in turns),
+        generated=[batch for turn in turns for batch in turn.generated],
     )
 
 

@@ -15,6 +15,7 @@ from ipubench.report.charts import Chart
 from ipubench.report.check import check_bars, check_summary
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
+from ipubench.report.tuning import tuning_summary
 from ipubench.results.diagnosis import Diagnosis
 from ipubench.results.formatting import counted, number
 from ipubench.results.records import Record
@@ -100,9 +101,7 @@ def _diagnosis_card(name: str, diagnosis: Diagnosis) -> Card:
 def _tuning_card(name: str, tuning: Tuning) -> Card:
     plots = [charts.throughput_against_latency(tuning)] if any(row.p99 for row in tuning.trials) else []
     plots += _pair_charts(tuning.confirmation, "The pick against the starting config")
-    return Card(
-        name, findings.tuning_summary(tuning), "pass" if tuning.outcome == "faster" else "", charts=plots
-    )
+    return Card(name, tuning_summary(tuning), "pass" if tuning.outcome == "faster" else "", charts=plots)
 
 
 def _check_card(name: str, check: Check) -> Card:

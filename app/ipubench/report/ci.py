@@ -15,6 +15,7 @@ from ipubench.analysis.records import Tuning, Verdict
 from ipubench.report.figures import printable
 from ipubench.report.findings import Summary
 from ipubench.report.terminal import summary_lines
+from ipubench.report.tuning import figure_columns
 
 _JUNIT_TAGS = {"regression": "failure", "inconclusive": "skipped", "not_comparable": "error"}
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
@@ -79,12 +80,14 @@ def trials_csv(tuning: Tuning) -> str:
     columns = {name: name for name in figures}
     if any(row.latency_percentiles for row in tuning.trials):
         columns["latency_p99_seconds"] = "p99"
+    further = [figure_columns(row) for row in tuning.trials]
+    names = list(dict.fromkeys(name for figures in further for name in figures if name not in columns))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*keys, *columns])
-    for row in tuning.trials:
+    writer.writerow([*keys, *columns, *names])
+    for row, own in zip(tuning.trials, further):
         cells = [*map(row.settings.get, keys), *(getattr(row, field) for field in columns.values())]
-        writer.writerow(map(_escape_formula, cells))
+        writer.writerow(map(_escape_formula, [*cells, *map(own.get, names)]))
     return text.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""Describe the records of gate, compare, diagnose and tune, as summaries that each output format lays out."""
+"""Describe the records of gate, compare, bisect and diagnose, as summaries that each output format lays out."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
-from ipubench.analysis.records import Bisection, Comparison, LossChange, SelfTest, Side, TrialRow, Tuning
+from ipubench.analysis.records import Bisection, Comparison, LossChange, SelfTest, Side
 from ipubench.config import as_text
 from ipubench.report.figures import cost_name, milliseconds, phase_times
 from ipubench.results.diagnosis import Coverage, Diagnosis
-from ipubench.results.formatting import counted, in_ms, mebibytes, number
+from ipubench.results.formatting import counted, mebibytes, number
 
 Table = Sequence[Sequence[str]]
 
@@ -193,47 +193,6 @@ def diagnosis_summary(diagnosis: Diagnosis) -> Summary:
     race = sorted(diagnosis.loaders.items(), key=lambda entry: -entry[1])
     tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
     return Summary(f"bottleneck: {_PARTS[diagnosis.bottleneck]}", rows, tables, diagnosis.notes)
-
-
-def tuning_summary(tuning: Tuning) -> Summary:
-    measured = change(tuning.confirmation) if tuning.confirmation else ""
-    limit = in_ms(tuning.max_latency_seconds or 0)
-    headline = {
-        "within_latency": f"the pick's p99 latency is under {limit}, which the starting config's was not",
-        "over_latency": f"no setting was shown to have a p99 latency under {limit}",
-        "faster": f"faster: {measured}",
-        "cheaper": "no gain: the starting config is already as fast as any, but a cheaper one ties with it",
-        "unchanged": "no gain: the starting config is already the best",
-        "unconfirmed": "no gain could be confirmed",
-    }[tuning.outcome]
-    rows = [("settings", as_flags(tuning.changes))] if tuning.changes else []
-    chosen = next((row for row in tuning.trials if row.settings == tuning.changes), None)
-    if chosen and chosen.samples_per_sec and chosen.p99 and tuning.outcome != "over_latency":
-        rows.append(("runs at", f"{number(chosen.samples_per_sec)} samples/s, p99 {in_ms(chosen.p99)}"))
-    if tuning.confirmation:
-        rows.append(("pick against start", f"{measured}, over {tuning.confirmation.base.runs} pairs"))
-    tables: list[Table] = [[["samples/s", "status", "settings"], *map(trial_cells, tuning.trials)]]
-    if tuning.scaling:
-        scaling = (
-            [str(row.instances), number(row.samples_per_sec), f"{row.efficiency:.0%}"]
-            for row in tuning.scaling
-        )
-        tables.append([["instances", "samples/s", "efficiency"], *scaling])
-    return Summary(headline, rows, tables, tuning.notes)
-
-
-def _latency(row: TrialRow) -> str:
-    if row.p99:
-        return f" (p99 {in_ms(row.p99)})"
-    median = (row.latency_percentiles or {}).get("p50")
-    return f" (p50 {in_ms(median)}, p99 not measured)" if median else ""
-
-
-def trial_cells(row: TrialRow) -> list[str]:
-    settings = as_flags(row.settings) or "the starting config"
-    error = f": {row.error.splitlines()[0]}" if row.error else ""
-    rate = number(row.samples_per_sec) if row.samples_per_sec else "-"
-    return [rate, row.status, settings + _latency(row) + error]
 
 
 def _coverage(covered: Coverage) -> str:

@@ -200,6 +200,11 @@ def judge(evidence: Evidence, is_cheaper: bool) -> TuneOutcome:
     back = (-evidence.estimate).verdict(evidence.threshold, last) if evidence.estimate else "inconclusive"
     if back == "regression":
         return "faster"
+    if last and evidence.estimate:
+        # The gate's stricter level protects a build from false alarms. Here it would deny the printed interval.
+        gain = evidence.estimate
+        if gain.mean - gain.margin > 0 and percent(gain.mean) > evidence.threshold:
+            return "faster"
     if is_cheaper and evidence.estimate and forwards == "pass" and (back == "pass" or last):
         ties = percent(evidence.estimate.mean) > -100 * _tie(evidence.threshold)
         return "cheaper" if ties else "unchanged"

@@ -67,12 +67,15 @@ class SettingsSearch:
         )
 
     def sweep(self, choices: Mapping[str, Sequence[Any]], measure: Callable[[Settings], TrialRow]) -> None:
-        """Try every combination."""
+        for settings in self.combinations(choices):
+            self.attempt(settings, measure)
+
+    def combinations(self, choices: Mapping[str, Sequence[Any]]) -> Iterable[Settings]:
         for values in itertools.product(*choices.values()):
             settings = dict(zip(choices, values))
             if BATCH in settings and ACCUMULATION not in settings:
                 settings.update(self._resized(settings[BATCH]))
-            self.attempt(settings, measure)
+            yield settings
 
     def climb(self, measure: Callable[[Settings], TrialRow]) -> None:
         """Coordinate search. The worker count is searched again last, since other settings move its optimum."""
@@ -81,7 +84,7 @@ class SettingsSearch:
             self._sweep_batch(measure)
         computing = self._matmul, self._threads, self._batch, partial(self._switch_on, CHANNELS_LAST)
         # Compiling comes last, because every later trial would have to compile too.
-        for axis in (*loading, *computing, self._workers, partial(self._switch_on, COMPILE)):
+        for axis in (*loading, *computing, self._workers, self._compile):
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -169,6 +172,9 @@ class SettingsSearch:
         is_on_cpu = row.backend and backend_named(row.backend).computes_on_host
         if is_on_cpu and not (benchmark.compile or benchmark.bfloat16):
             yield from self._switch_on(MATMUL, row, "default" if row.matmul_library == "oneDNN" else "onednn")
+
+    def _compile(self, row: TrialRow) -> _Directions:
+        return () if self._config.benchmark.generates else self._switch_on(COMPILE, row)
 
     def _switch_on(self, key: str, row: TrialRow, value: Any = True) -> _Directions:
         """Try `value`, unless the user set this key, or the job mostly waits for its loader and so cannot gain."""

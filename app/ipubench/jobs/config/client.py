@@ -29,6 +29,7 @@ from ipubench.jobs.trial import (
     error_from,
 )
 from ipubench.probe.costs import Cost
+from ipubench.results.rank import GeneratedBatch
 
 if TYPE_CHECKING:
     from ipubench.jobs.config.job import ConfigJob
@@ -117,6 +118,7 @@ class LiveTrial(Trial):
             untimed,
             latencies=answer.get("latencies", ()),
             costs=[Cost(*cost) for cost in answer.get("costs", ())],
+            generated=[GeneratedBatch(*batch) for batch in answer.get("generated", ())],
         )
 
     def observed(self) -> Observed:

@@ -54,6 +54,10 @@ class ConfigJob(Job):
         return None if any(job.instances > 1 or job.launcher for job in jobs) else LiveTrials(jobs)
 
     def whole_run(self, deadline: float) -> WholeRun:
+        return _as_whole_run(self.run(deadline))
+
+    def run(self, deadline: float) -> Result:
+        """Run `ipubench train` in another process."""
         start, length = (
             time.monotonic(),
             {"benchmark.steps": self.whole_run_steps} if self.whole_run_steps else {},
@@ -68,7 +72,7 @@ class ConfigJob(Job):
                 raise OutOfTime(self.name, time.monotonic() - start)
             if code:
                 raise group.failure()
-            return _as_whole_run(read_record(output, Result))
+            return read_record(output, Result)
 
     def in_revision(self, repository: Path, commit: str | None, root: Path) -> tuple[Job, Checkout]:
         checkout, startup = check_out(repository, commit, root), Path(f"{root}.startup")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from multiprocessing.connection import Connection
 
@@ -103,6 +103,7 @@ def _take_turns(connection: Connection, config: Config) -> None:
                 loader_seconds=sum(step.loader_seconds for step in steps),
                 untimed_seconds=untimed,
                 latencies=[latency for step in steps for latency in step.latencies],
+                generated=[astuple(batch) for step in steps for batch in step.generated],
                 losses=[] if timing.parallel else _losses(steps),
                 device_memory_bytes=job.executor.facts().peak_memory_bytes if job.executor else None,
                 costs=costs,

@@ -15,7 +15,8 @@ These fields were added later, and first_release.py does without them:
 
     when warm     "run_steps", "steps_per_epoch", "micro_batches_per_pass", "workers", "matmul_library"
     after a turn  "untimed_seconds", the time spent discarding prefetched batches before the clock started;
-                  "latencies", the seconds of each batch in inference; "device_memory_bytes", the peak so far
+                  "latencies", the seconds of each batch in inference; "device_memory_bytes", the peak so far;
+                  "generated", the fields of a `GeneratedBatch` for each batch of prompts
     in both       "losses", of the steps before any batch was discarded
 
 It also ignores "profile" in a request for steps, which asks for "costs" in the answer; see `Trial.turn`.
