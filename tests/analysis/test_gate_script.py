@@ -150,3 +150,28 @@ def test_a_repository_s_own_ipubench_does_not_replace_the_probe(project):
         command = [*IPUBENCH, *GATE, "--", sys.executable, "-c", "import torch; print('reached the end')"]
         code, output = processes.run(command, PYTHONPATH=str(project / "app"))
     assert code == 2 and "reached the end" in output, output
+
+
+@pytest.mark.slow
+def test_without_a_loader_the_wait_is_unknown_and_the_slower_function_is_named(cli, project, few_pairs):
+    few_pairs(2)
+    source = """\
+import time, torch
+def get_batch():
+    time.sleep({})
+    return torch.randn(2, 2)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+while True:
+    model(get_batch()).square().mean().backward()
+    optimizer.step()
+"""
+    write(project, {"train.py": source.format(0.01)})
+    (project / "large.log").unlink()
+    commit(project, "no loader")
+    write(project, {"train.py": source.format(0.05)})
+    done = cli(*GATE, "--steps=16", "--", sys.executable, "train.py")
+    assert (done.code, done.json["cause"], done.json["base"]["loader_wait_fraction"]) == (1, None, None), (
+        done.err
+    )
+    assert "unknown loader wait" in done.out and "get_batch (train.py:2)" in done.out

@@ -168,15 +168,59 @@ def test_a_compiled_model_is_not_compiled_again(watch, tmp_path, compiled):
     assert (tmp_path / "graphs").read_text().endswith("\nfirst step")
 
 
-def test_without_a_loader_the_count_is_asked_for(watch):
+def test_samples_that_cannot_be_counted_are_asked_for(watch):
     source = """
     while True:
-        model(torch.randn(8, 4)).square().mean().backward()
+        (model(torch.randn(8, 4)) - model(torch.randn(8, 4))).square().mean().backward()
         optimizer.step()
     """
     done = watch(source, "--steps=5")
-    assert done.code == 2 and "--samples-per-step" in done.err and done.json is None
+    assert done.code == 2 and done.json is None
+    assert "from 8 to 16" in done.err and "--samples-per-step" in done.err
     assert watch(source, "--steps=5", "--samples-per-step=8").json["samples"] == 40
+
+
+def test_tokens_flops_and_what_was_counted_are_reported(watch):
+    source = """
+    class Text(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(9, 16), nn.Linear(16, 32)
+        def forward(self, input_ids, attention_mask):
+            return self.head(self.embedding(input_ids)).mean()
+    model = Text()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    while True:
+        model(torch.randint(9, (3, 5)), attention_mask=torch.ones(3, 5).tril()).backward()
+        optimizer.step()
+    """
+    done = watch(source, "--steps=10")
+    result = done.json
+    assert result["samples"] == 30 and "3 a step: the first axis of the model's input" in done.out
+    assert result["tokens_per_sec"] * result["seconds"] == pytest.approx(10 * 6)
+    assert result["padded_tokens_per_sec"] * result["seconds"] == pytest.approx(10 * 15)
+    if torch.__version__ >= "2.1":
+        assert result["flops_per_sample"] == 3 * 2 * 5 * 16 * 32 and "of the peak measured" in done.out
+    else:
+        assert result["flops_per_sample"] is None and "needs torch 2.1" in done.out
+
+
+@slow
+def test_a_long_measurement_does_not_add_to_the_peak_memory(watch):
+    short, long = (watch(LOOP.format(epochs=10**6), f"--steps={steps}").json for steps in (1000, 20_000))
+    assert long["samples"] == 2000 * 37
+    assert long["peak_memory_bytes"] - short["peak_memory_bytes"] < 20 * 2**20
+
+
+@slow
+def test_busy_programs_beside_the_script_are_noted(watch):
+    source = """
+    import os, subprocess, sys
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    """
+    done = watch(textwrap.dedent(source) + LOOP.format(epochs=10**6), "--steps=500")
+    assert any("for a core that other programs" in note for note in done.json["notes"])
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,13 @@ from ipubench.results.diagnosis import Coverage
 
 def side(label: str, runs: Sequence[Turn]) -> Side:
     whole = total(runs) if runs else None
+    # A script that draws from no DataLoader still loads its data somewhere, so its wait is unknown, not zero.
+    is_unknown = whole and whole.phases and not whole.loader_seconds
     return Side(
         label=label,
         runs=len(runs),
         samples_per_sec=whole.rate if whole else None,
-        loader_wait_fraction=whole.loader_seconds / whole.seconds if whole else None,
+        loader_wait_fraction=whole.loader_seconds / whole.seconds if whole and not is_unknown else None,
     )
 
 
@@ -27,13 +29,14 @@ def comparison(
     base: Side, candidate: Side, verdict: Verdict, estimate: Estimate | None, threshold: float, **rest: Any
 ) -> Comparison:
     is_clear = estimate is not None and abs(estimate.mean) > estimate.margin
+    knows_waits = None not in (base.loader_wait_fraction, candidate.loader_wait_fraction)
     return Comparison(
         verdict=verdict,
         change_percent=percent(estimate.mean) if estimate else None,
         interval=estimate.interval if estimate else None,
         threshold_percent=threshold,
         detectable_percent=estimate.detectable(threshold) if estimate else None,
-        cause=_cause(base, candidate) if is_clear else None,
+        cause=_cause(base, candidate) if is_clear and knows_waits else None,
         base=base,
         candidate=candidate,
         **rest,

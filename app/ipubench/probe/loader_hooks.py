@@ -10,7 +10,6 @@ import copy
 import functools
 import itertools
 import resource
-import threading
 import time
 from collections import deque
 from typing import Any, Callable, Iterator
@@ -18,9 +17,11 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
+from .inputs import InputReader, main_tensor, sizes_of, tensors_in
 from .messages import LoaderInfo
-from .model_hooks import tensors_in
 from .settings import Settings
+from .sources import SourceTracer
+from .spans import Sizes
 from .timeline import Timeline
 
 _EPOCH = "_ipubench_epoch"
@@ -32,35 +33,46 @@ _TIMED_FETCHES = 3
 class _Epoch:
     """One iteration over a loader."""
 
-    def __init__(self, number: int, dataset: Any, batch_size: int | None, has_default_collate: bool) -> None:
-        self.number, self.dataset = number, id(dataset)
+    def __init__(
+        self, number: int, dataset: int, loader: LoaderInfo, batch_size: int | None, has_default_collate: bool
+    ) -> None:
+        self.number, self.dataset, self.loader = number, dataset, loader
         self.drawn = 0
         self.index_counts: deque[int | None] | None = None
         """How many indices the sampler gave for each batch that is still to come, if that is being followed."""
         self._batch_size = batch_size
         self._axis = 0 if has_default_collate else None
 
-    def samples_in(self, batch: Any) -> int | None:
+    def measure(self, batch: Any) -> tuple[int | None, Sizes]:
+        tensors = tensors_in(batch)
+        fields = batch if isinstance(batch, (list, tuple)) else ()
+        sizes = first, second, listed = sizes_of(main_tensor(tensors), (*fields, batch))
+        samples = self._samples_in(batch, sizes)
+        if first < second == samples:
+            # Either time comes first, or the collate function dropped samples. The labels may show which.
+            labels = {len(tensor) for tensor in tensors if tensor.dim() == 1}
+            sizes = (
+                (0, second, listed) if second in labels else (first, 0, listed) if first in labels else sizes
+            )
+        return samples, sizes
+
+    def _samples_in(self, batch: Any, sizes: Sizes) -> int | None:
         if self.index_counts:
             return self.index_counts.popleft()
-        tensor = next((tensor for tensor in tensors_in(batch) if tensor.dim()), None)
-        shape = tuple(tensor.shape[:2]) if tensor is not None and not tensor.is_nested else ()
-        if self._axis is None and self._batch_size and self._batch_size in shape:
-            self._axis = shape.index(self._batch_size)
-        if self._axis is not None and self._axis < len(shape):
-            return shape[self._axis]
+        if self._axis is None and self._batch_size in sizes:
+            self._axis = sizes.index(self._batch_size)
+        if self._axis is not None and sizes[self._axis]:
+            return sizes[self._axis]
         is_list_of_samples = isinstance(batch, list) and len(batch) == self._batch_size
         return self._batch_size if is_list_of_samples else None
 
 
 class LoaderHooks:
-    def __init__(self, timeline: Timeline, settings: Settings) -> None:
-        self.has_drawn = False
-        """Since the caller last cleared it."""
-        self.draws_in_background = False
+    def __init__(self, timeline: Timeline, inputs: InputReader, settings: Settings) -> None:
         self.loaders: dict[int, LoaderInfo] = {}
-        """The description of each dataset's latest loader, which may itself be gone."""
-        self._timeline, self._settings = timeline, settings
+        """The description of the loader that each dataset was last drawn through, which may itself be gone."""
+        self.tracer = SourceTracer()
+        self._timeline, self._inputs, self._settings = timeline, inputs, settings
         self._numbers = itertools.count(1)
         self._first_counts: deque[int | None] | None = None
         self._replays: dict[int, _Replay] = {}
@@ -71,7 +83,7 @@ class LoaderHooks:
 
         @functools.wraps(start)
         def __iter__(loader: Any) -> Any:
-            if not hooks._is_recording():
+            if not hooks._timeline.is_recording():
                 return start(loader)
             if hooks._settings.in_process:
                 loader.num_workers = loader.timeout = 0
@@ -89,14 +101,10 @@ class LoaderHooks:
 
         @functools.wraps(draw)
         def __next__(iterator: Any) -> Any:
-            if not hooks._is_recording():
+            if not hooks._timeline.is_recording():
                 return draw(iterator)
-            if not hasattr(iterator, _EPOCH):  # a subclass of the loader made it, as torchdata's does
-                sampler, collate = iterator._index_sampler, iterator._collate_fn
-                epoch = hooks._epoch(
-                    iterator._dataset, getattr(sampler, "batch_size", None), collate, sampler
-                )
-                setattr(iterator, _EPOCH, epoch)
+            if not hasattr(iterator, _EPOCH):
+                setattr(iterator, _EPOCH, hooks._epoch(_LoaderOf(iterator)))
             return hooks._draw(getattr(iterator, _EPOCH), functools.partial(draw, iterator))
 
         @functools.wraps(next_index)
@@ -120,7 +128,7 @@ class LoaderHooks:
         # ipubench's loader looks through callers of this name for the framework that is iterating.
         @functools.wraps(start)
         def __iter__(loader: Any) -> Any:
-            if not self._is_recording():
+            if not self._timeline.is_recording():
                 return start(loader)
             with self._starting(loader) as epoch:
                 iterator = start(loader)
@@ -132,64 +140,77 @@ class LoaderHooks:
         """From now on, that dataset's loader yields its next few batches over and over."""
         self._replays[dataset] = _Replay(self.loaders.get(dataset, LoaderInfo()).batches)
 
-    def _is_recording(self) -> bool:
-        timeline = self._timeline
-        if timeline.is_recording():
-            return True
-        if threading.current_thread() is not threading.main_thread() and get_worker_info() is None:
-            self.draws_in_background = True
-        return False
-
-    def _epoch(self, dataset: Any, batch_size: int | None, collate: Any, batches: Any) -> _Epoch:
-        is_default = (batch_size or batches) is not None and collate in (default_collate, None)
-        return _Epoch(next(self._numbers), dataset, batch_size, is_default)
-
-    @contextlib.contextmanager
-    def _starting(self, loader: Any) -> Iterator[_Epoch]:
-        size = getattr(loader, "combinedBatchSize", None) or loader.batch_size
-        epoch = self._epoch(loader.dataset, size, loader.collate_fn, loader.batch_sampler)
-        self._describe(loader, epoch.dataset)
-        span = self._timeline.open("iter")
-        span.dataset, span.epoch, self.has_drawn = epoch.dataset, epoch.number, True
-        try:
-            yield epoch
-        finally:
-            self._timeline.close(span)
-
-    def _describe(self, loader: Any, dataset: int) -> None:
+    def _epoch(self, loader: Any) -> _Epoch:
+        dataset = id(loader.dataset)
         batches = self.loaders.get(dataset, LoaderInfo()).batches
         # A user's `__len__` may draw random numbers, so `watch` never calls it.
         if self._settings.is_paired and dataset not in self.loaders:
             with contextlib.suppress(TypeError, NotImplementedError):
                 batches = len(loader)
-        packages = {kind.__module__.partition(".")[0] for kind in type(loader).__mro__}
-        self.loaders[dataset] = LoaderInfo(
+        packages = {
+            kind.__module__.partition(".")[0] for kind in type(loader).__mro__ if kind is not _LoaderOf
+        }
+        info = LoaderInfo(
             kind="poptorch" if "poptorch" in packages else "native" if "ipubench" in packages else "torch",
             workers=loader.num_workers,
             prefetched=loader.num_workers * (loader.prefetch_factor or 0),
             persistent_workers=loader.persistent_workers,
             batches=batches,
         )
+        size = getattr(loader, "combinedBatchSize", None) or loader.batch_size
+        is_default = (size or loader.batch_sampler) is not None and loader.collate_fn in (
+            default_collate,
+            None,
+        )
+        self._inputs.may_be_padded |= not is_default
+        return _Epoch(next(self._numbers), dataset, info, size, is_default)
+
+    @contextlib.contextmanager
+    def _starting(self, loader: Any) -> Iterator[_Epoch]:
+        epoch = self._epoch(loader)
+        span = self._timeline.open("iter")
+        span.dataset, span.epoch = epoch.dataset, epoch.number
+        try:
+            yield epoch
+        finally:
+            self._timeline.close(span)
 
     def _draw(self, epoch: _Epoch, draw: Callable[[], Any]) -> Any:
-        if not self._is_recording():
+        if not self._timeline.is_recording():
             return draw()
         span = self._timeline.open("exhausted")
-        span.dataset, span.epoch, self.has_drawn = epoch.dataset, epoch.number, True
+        span.dataset, span.epoch = epoch.dataset, epoch.number
+        self.loaders[epoch.dataset] = epoch.loader
         try:
             replay = self._replays.get(epoch.dataset)
             if replay and replay.is_full():
-                batch, span.samples = replay.next(epoch)
+                batch, span.samples, span.sizes = replay.next(epoch)
             else:
                 batch = draw()
-                span.samples = epoch.samples_in(batch)
+                span.samples, span.sizes = epoch.measure(batch)
                 if replay:
-                    replay.keep(batch, span.samples)
+                    replay.keep(batch, span.samples, span.sizes)
+            span.source = self.tracer.label(batch, self._timeline.spans)
             span.kind = "batch"
             epoch.drawn += 1
             return batch
         finally:
             self._timeline.close(span)
+
+
+class _LoaderOf:
+    """Stands for the loader of an iterator that `DataLoader.__iter__` did not make, as in torchdata and fastai."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self.dataset, self.collate_fn = iterator._dataset, iterator._collate_fn
+        self.batch_sampler = iterator._index_sampler if iterator._auto_collation else None
+        self.batch_size = getattr(self.batch_sampler, "batch_size", None)
+        self.num_workers, self.persistent_workers = iterator._num_workers, iterator._persistent_workers
+        self.prefetch_factor = getattr(iterator, "_prefetch_factor", None)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
 
 
 class _Watched:
@@ -202,6 +223,12 @@ class _Watched:
     def __next__(self) -> Any:
         return self._draw()
 
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __bool__(self) -> bool:
+        return bool(self._iterator)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
 
@@ -211,19 +238,26 @@ class _Replay:
 
     def __init__(self, epoch_length: int | None) -> None:
         self._length = epoch_length
-        self._kept: list[tuple[Any, int | None]] = []
+        self._kept: list[tuple[Any, int | None, Sizes]] = []
         self._turns: Iterator[int] = itertools.count()
 
     def is_full(self) -> bool:
         return len(self._kept) >= min(_REPLAYED_BATCHES, self._length or _REPLAYED_BATCHES)
 
-    def keep(self, batch: Any, samples: int | None) -> None:
-        self._kept.append((copy.deepcopy(batch), samples))
+    def keep(self, batch: Any, samples: int | None, sizes: Sizes) -> None:
+        self._kept.append((_copy(batch), samples, sizes))
 
-    def next(self, epoch: _Epoch) -> tuple[Any, int | None]:
+    def next(self, epoch: _Epoch) -> tuple[Any, int | None, Sizes]:
         if self._length is not None and epoch.drawn >= self._length:
             raise StopIteration
-        return copy.deepcopy(self._kept[next(self._turns) % len(self._kept)])
+        batch, samples, sizes = self._kept[next(self._turns) % len(self._kept)]
+        return _copy(batch), samples, sizes
+
+
+def _copy(batch: Any) -> Any:
+    """A plain copy of a pinned tensor is pageable, and would reach the GPU more slowly than the original."""
+    pinned = (tensor for tensor in tensors_in(batch) if tensor.is_pinned())
+    return copy.deepcopy(batch, {id(tensor): tensor.clone().pin_memory() for tensor in pinned})
 
 
 def _length(index: Any) -> int | None:

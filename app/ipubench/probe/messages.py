@@ -22,7 +22,8 @@ from .spans import Span
 class Request:
     steps: int
     profile: str | None = None
-    """The profiler to run during these steps: `functions` or `operators`."""
+    """What to run during these steps: the profiler of `functions` or `operators`, the tracer of
+    `sources`, or the counter of `flops`. With no steps, `peak` measures the fastest matrix product."""
     replay: int | None = None
     """The dataset whose loader should repeat a few batches from now on, instead of loading new ones."""
 
@@ -45,6 +46,7 @@ class Introduction:
     backend: str
     device: str | None
     compute_dtype: str | None
+    uses_compile: bool
     threads: int
     versions: dict[str, str]
 
@@ -72,17 +74,29 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class MatmulPeak:
+    flops: float
+    """FLOP/s."""
+    library: str
+    tf32: dict[str, bool]
+
+
+@dataclass(frozen=True)
 class Answer:
     steps: list[StepRecord]
     costs: list[Cost]
     parameters: int | None
     peak_memory_bytes: int
     device_memory_bytes: int | None
+    device_memory_share: float | None
     loaders: dict[int, LoaderInfo]
     """The latest loader of each dataset."""
-    draws_in_background: bool
     ended: bool
     """Whether the script came to its own end."""
+    flops: int | None = None
+    flops_note: str | None = None
+    """Why the FLOPs that were asked for are unknown."""
+    peak: MatmulPeak | None = None
 
 
 class _Unpickler(pickle.Unpickler):

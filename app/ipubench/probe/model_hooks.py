@@ -1,4 +1,4 @@
-"""Record forward passes, backward passes and weight updates."""
+"""Record forward passes with their inputs, and the backward passes that reach them."""
 
 from __future__ import annotations
 
@@ -6,198 +6,166 @@ import contextlib
 import functools
 import inspect
 import warnings
-from itertools import islice
-from typing import Any, Callable, Iterator, Mapping
+from collections import Counter
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .inputs import InputReader, batch_size_at, tensors_in
 from .spans import Span
 from .timeline import Timeline
+from .update_hooks import UpdateHooks, wrap
+from .weights import graph_nodes
 
 _MOST_OUTPUTS = 4
 """A loss nearly always depends on one of a model's first outputs; the rest are caches and hidden states."""
-_MOST_WAITING = 16
-"""A waiting output keeps its graph in memory."""
+_PRODUCTS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
-def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, (Mapping, list, tuple)):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(part, depth - 1)
+class _Call(NamedTuple):
+    """A forward pass that is under way."""
+
+    span: Span
+    model: Any
+    """A module or a compiled function."""
+    args: Sequence[Any]
+    layer_batches: list[int]
 
 
 class ModelHooks:
-    """Only the outermost module of a forward pass is hooked, so that the layers inside it run untouched."""
+    """After a model's first pass, only its outermost module is hooked, so that the layers inside run untouched."""
 
     def __init__(self, timeline: Timeline, updated: Callable[[Any], None]) -> None:
         """`updated` is called with the optimizer after each weight update, even a skipped one."""
         self.uses_compile = False
         self.compute_dtype: torch.dtype | None = None
-        """Under autocast; None without."""
-        self._timeline, self._updated = timeline, updated
+        """None if neither autocast nor the graph has shown it."""
+        self.convolves = False
+        self.inputs = InputReader()
+        self.updates = UpdateHooks(timeline, updated)
+        self._timeline = timeline
         self._undo = contextlib.ExitStack()
         # The hook comes and goes in every step, where making a new handle each time would double the probe's cost.
         handle = self._undo.enter_context(register_module_forward_pre_hook(self._before_forward))
         self._hooks_on_all: Any = handle.hooks_dict_ref()
         self._key = handle.id
-        self._outputs: list[tuple[Span, int, list[Any]]] = []
-        """The forward passes since the last other span that could be trained, with their autograd nodes."""
-        self._forward: tuple[Span, Any] | None = None
+        self._call: _Call | None = None
         self._in_compiled_function = False
-        self._trained_modules: set[int] = set()
-        self._update: Span | None = None
-        self._update_depth = 0
-        self._updated_in_backward: Any = None
-        self._unscaled_loss: Any = None
+        self._backward_passes = 0
+        self._has_new_model = True
 
     def install(self) -> None:
-        self._timeline.before_span = self._before_span
-        # The methods are looked up at each call, because `_hide_from_compiler` replaces them.
-        self._undo.enter_context(register_optimizer_step_pre_hook(lambda one, *_: self._before_step(one)))
-        self._undo.enter_context(register_optimizer_step_post_hook(lambda one, *_: self._end_update(one)))
+        self._timeline.before_span.append(self._before_span)
+        self.updates.install(self._undo)
         # The hook is gone before a compiled module's code runs.
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-        scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-        # torch has no hooks for these.
-        for owner, name, wrap in (
-            (torch.autograd, "backward", self._timed_backward),
-            (torch, "compile", self._watched_compile),
-            (scaler, "step", self._watched_step),
-            (scaler, "scale", self._watched_scale),
-        ):
-            self._undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, wrap(getattr(owner, name)))
+        wrap(self._undo, torch.autograd, "backward", self._watched_backward)
+        wrap(self._undo, torch.autograd, "grad", self._watched_grad)
+        wrap(self._undo, torch, "compile", self._watched_compile)
 
     def close(self) -> None:
         self._end_forward()
         self._undo.close()
 
-    def _begin_forward(self) -> Span:
-        self._hooks_on_all.pop(self._key, None)
-        if len(self._outputs) > _MOST_WAITING:
-            self._follow_outputs()
-        return self._timeline.open("forward")
+    def _before_span(self, kind: str) -> None:
+        if call := self._call:  # a `forward` method raised, or holds a training loop of its own
+            if kind == "backward":
+                call.span.input = self.inputs.read(call.model, call.args, {}, call.layer_batches)
+                call.span.backward = self._backward_passes
+            self._end_forward()
+        if self.updates.watcher:
+            self.updates.look_for_change()
+
+    def _before_forward(self, module: torch.nn.Module, args: Any) -> None:
+        if is_compiling() or not self._timeline.is_recording():
+            return
+        if not self._call:
+            span = self._timeline.open("forward")
+            span.model, span.in_eval_mode = id(module), not module.training
+            self._call = _Call(span, module, args, [])
+            module._forward_hooks[self._key] = self._after_forward
+            module._forward_hooks_with_kwargs[self._key] = True
+            is_first = self.inputs.is_new(module) and torch.is_grad_enabled()
+            # The compiler would trace this hook into its graph.
+            if not is_first or self.uses_compile:
+                del self._hooks_on_all[self._key]
+            if not is_first:
+                return
+            self._has_new_model = True
+        self.compute_dtype = self.compute_dtype or _autocast_dtype()
+        if size := batch_size_at(module, args):
+            self._call.layer_batches.append(size)
+
+    def _after_forward(self, model: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if (call := self._call) and torch.is_grad_enabled():
+            outputs = tensors_in(output) or tensors_in(getattr(output, "__dict__", None))
+            if nodes := [node for node in map(_node_of, outputs) if node is not None][:_MOST_OUTPUTS]:
+                call.span.input = self.inputs.read(model, args, kwargs, call.layer_batches)
+                reached = functools.partial(self._reached, call.span)
+                for node in nodes:
+                    node.register_prehook(reached)
+        self._end_forward()
 
     def _end_forward(self) -> None:
-        if self._forward:
-            (span, module), self._forward = self._forward, None
-            if module is not None:
-                del module._forward_hooks[self._key]
-            self._timeline.close(span)
+        if self._call:
+            call, self._call = self._call, None
+            if isinstance(call.model, torch.nn.Module):
+                del call.model._forward_hooks[self._key], call.model._forward_hooks_with_kwargs[self._key]
+            self._timeline.close(call.span)
         if not self._in_compiled_function:
             self._hooks_on_all[self._key] = self._before_forward
 
-    def _before_span(self, kind: str) -> None:
-        if self._forward:  # a `forward` method raised, or holds a training loop of its own
-            self._end_forward()
-        if kind == "backward":
-            for span, module, _ in self._outputs:
-                self._was_trained(span, module)
-            self._outputs = []
-        elif self._outputs:
-            self._follow_outputs()
+    def _reached(self, span: Span, _gradients: Any) -> None:
+        span.backward = span.backward or self._backward_passes or 1
 
-    def _before_forward(self, module: torch.nn.Module, _inputs: Any) -> None:
-        if is_compiling() or not self._timeline.is_recording():
-            return
-        span = self._begin_forward()
-        span.evaluating = not module.training and id(module) in self._trained_modules
-        if module.training and not self._trained_modules:
-            self.compute_dtype = self.compute_dtype or _autocast_dtype()
-        module._forward_hooks[self._key] = self._after_forward
-        self._forward = span, module
-
-    def _after_forward(self, module: Any, _inputs: Any, output: Any) -> None:
-        if self._forward:
-            tensors = [output] if type(output) is torch.Tensor else islice(tensors_in(output), _MOST_OUTPUTS)
-            if nodes := [tensor.grad_fn for tensor in tensors if tensor.requires_grad]:
-                self._outputs.append(
-                    (self._forward[0], id(module) if module is not None and module.training else 0, nodes)
-                )
-        self._end_forward()
-
-    def _follow_outputs(self) -> None:
-        """No backward pass came right after these forward passes, so see whether a later one reaches them."""
-        outputs, self._outputs = self._outputs, []
-        for span, module, nodes in outputs:
-            for node in filter(None, nodes):
-                node.register_prehook(functools.partial(self._was_trained, span, module))
-
-    def _was_trained(self, span: Span, module: int, _gradients: Any = None) -> None:
-        span.trained = True
-        if module:
-            self._trained_modules.add(module)
-
-    def _timed_backward(self, original: Any) -> Any:
+    def _watched_backward(self, original: Any) -> Any:
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._backward(original, tensors, args, kwargs)
+            return self._backward(tensors, True, functools.partial(original, tensors, *args, **kwargs))
 
         return backward
 
-    def _backward(self, original: Any, tensors: Any, args: Any, kwargs: Any) -> Any:
+    def _watched_grad(self, original: Any) -> Any:
+        @functools.wraps(original)
+        def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._call:  # a model that differentiates is still in its forward pass
+                return original(outputs, *args, **kwargs)
+            return self._backward(outputs, False, functools.partial(original, outputs, *args, **kwargs))
+
+        return grad
+
+    def _backward(self, outputs: Any, is_loss: bool, run: Callable[[], Any]) -> Any:
         if not self._timeline.is_recording():
-            return original(tensors, *args, **kwargs)
-        span = self._timeline.open("backward")
-        loss, self._unscaled_loss = tensors if self._unscaled_loss is None else self._unscaled_loss, None
-        if type(loss) is torch.Tensor and loss.numel() == 1 and loss.is_floating_point():
+            return run()
+        self._backward_passes += 1
+        span, updates = self._timeline.open("backward"), self.updates
+        loss, updates.unscaled_loss = (
+            outputs if updates.unscaled_loss is None else updates.unscaled_loss,
+            None,
+        )
+        if is_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
             # Reading it on a GPU would wait for the device.
-            span.loss = loss.item() if loss.device.type == "cpu" else loss.detach().clone()
+            span.loss = loss.detach().clone() if loss.device.type != "cpu" else loss.item()
+        if updates.watcher and (self._has_new_model or not updates.watcher.weights):
+            self._read_graph(list(graph_nodes(tensors_in(outputs))))
         try:
-            result = original(tensors, *args, **kwargs)
+            result = run()
         finally:
             self._timeline.close(span)
-        optimizer, self._updated_in_backward = self._updated_in_backward, None
-        if optimizer is not None:
-            self._updated(optimizer)
+        updates.after_backward()
         return result
 
-    def _before_step(self, optimizer: Any) -> None:
-        if self._timeline.innermost == "backward":
-            self._updated_in_backward = optimizer
-        self._begin_update()
-        if self._update:
-            # A fused optimizer skips an overflowed update on the device.
-            self._update.skipped = getattr(optimizer, "found_inf", False)
-
-    def _begin_update(self) -> None:
-        """Optimizers that wrap others, and GradScaler, make one update of several nested calls."""
-        if self._update:
-            self._update_depth += 1
-        elif self._timeline.is_recording():
-            self._update, self._update_depth = self._timeline.open("optimizer"), 1
-
-    def _end_update(self, optimizer: Any) -> None:
-        self._update_depth -= 1
-        if self._update and not self._update_depth:
-            span, self._update = self._update, None
-            self._timeline.close(span)
-            self._updated(optimizer)
-
-    def _watched_step(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._begin_update()
-            if self._update:
-                self._update.skipped = True  # unless the scaler calls the optimizer
-            result = original(scaler, optimizer, *args, **kwargs)
-            self._end_update(optimizer)
-            return result
-
-        return step
-
-    def _watched_scale(self, original: Any) -> Any:
-        @functools.wraps(original)
-        def scale(scaler: Any, outputs: Any) -> Any:
-            self._unscaled_loss = outputs.detach() if isinstance(outputs, torch.Tensor) else None
-            return original(scaler, outputs)
-
-        return scale
+    def _read_graph(self, nodes: Sequence[Any]) -> None:
+        assert self.updates.watcher
+        self._has_new_model = False
+        self.updates.watcher.add(nodes)
+        products = [node for node in nodes if node.name().startswith(_PRODUCTS)]
+        self.convolves |= self.uses_compile or any("Convolution" in node.name() for node in products)
+        # This also shows an autocast that Accelerate has put inside `forward`. Early versions of torch lack it.
+        dtypes = Counter(meta.dtype for node in products for meta in getattr(node, "_input_metadata", ()))
+        self.compute_dtype = self.compute_dtype or max(dtypes, key=dtypes.__getitem__, default=None)
 
     def _watched_compile(self, original: Any) -> Any:
         @functools.wraps(original)
@@ -205,7 +173,11 @@ class ModelHooks:
             if model is None:
                 return functools.partial(compile, **options)
             compiled = original(model, **options)
-            self._hide_from_compiler()
+            if not self.uses_compile:
+                self.uses_compile = True
+                disable = getattr(torch, "compiler", torch._dynamo).disable
+                self._backward = disable(self._backward)  # type: ignore[method-assign]
+                self.updates.hide_from_compiler(disable)
             return self._as_forward(compiled) if inspect.isfunction(compiled) else compiled
 
         return compile
@@ -223,24 +195,26 @@ class ModelHooks:
                 or not timeline.is_recording()
             ):
                 return compiled(*args, **kwargs)
-            self._forward, self._in_compiled_function = (self._begin_forward(), None), True
+            self._call = _Call(timeline.open("forward"), compiled, (*args, kwargs), [])
+            self._in_compiled_function = True
+            del self._hooks_on_all[self._key]
             output = None
             try:
                 output = compiled(*args, **kwargs)
             finally:
                 self._in_compiled_function = False
-                self._after_forward(None, None, output)
+                self._after_forward(compiled, args, kwargs, output)
             return output
 
         return call
 
-    def _hide_from_compiler(self) -> None:
-        if self.uses_compile:
-            return
-        self.uses_compile = True
-        disable = getattr(torch, "compiler", torch._dynamo).disable
-        for name in ("_backward", "_before_step", "_begin_update", "_end_update"):
-            setattr(self, name, disable(getattr(self, name)))
+
+def _node_of(output: torch.Tensor) -> Any:
+    """A view gets a new node when it is changed in place, so the node of its base is the one that lasts."""
+    base = output._base
+    return (
+        output.grad_fn if base is None or base.grad_fn is None or not output.requires_grad else base.grad_fn
+    )
 
 
 def _autocast_dtype() -> torch.dtype | None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
+from .inputs import InputReader
 from .timeline import Timeline
 
 
-def watch_poptorch(poptorch: Any, timeline: Timeline, updated: Callable[[Any], None]) -> None:
+def watch_poptorch(
+    poptorch: Any, timeline: Timeline, inputs: InputReader, updated: Callable[[Any], None]
+) -> None:
     """A call of a training model is a whole step, and one of an inference model is a forward pass."""
     training: set[int] = set()
 
@@ -39,6 +42,7 @@ def watch_poptorch(poptorch: Any, timeline: Timeline, updated: Callable[[Any], N
             if not is_step:
                 timeline.spans.pop()
             elif id(model) in training:
+                span.input, span.backward = inputs.read(model, args, kwargs), len(timeline.spans)
                 updated(model)
             else:
                 span.kind = "forward"

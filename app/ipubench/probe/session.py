@@ -19,20 +19,24 @@ from typing import Any
 import torch
 
 from .costs import Profiler
+from .device import Mark, clock_in_use, keep_peaks_across_resets
+from .flops import FlopCounter
 from .functions import FunctionProfiler
 from .loader_hooks import LoaderHooks, time_fetches
-from .messages import Answer, Introduction, Progress, Refusal, StepRecord, receive, send
+from .matmul import measure_peak, tf32_flags
+from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepRecord, receive, send
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
 from .settings import Settings
-from .spans import Span
-from .step_finder import StepFinder, parameters_of
+from .spans import LOADER_KINDS, Span
+from .step_finder import StepFinder
 from .stop import Stop
 from .timeline import Timeline
 from .torch_internals import changed_internal
 
 _PROGRESS_SECONDS = 1.0
+_NOT_THE_MODEL = (*LOADER_KINDS, "optimizer")
 _RANK_WORDS = ("RANK", "SIZE", "SLURM_", "POPDIST_", "TORCHELASTIC_RUN_ID", "PMI_", "MP_", "MPIRUN_", "ALPS_")
 _LIBRARIES = ("torch", "numpy", "poptorch", "transformers", "accelerate", "lightning", "pytorch_lightning")
 
@@ -41,16 +45,16 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.timeline = Timeline()
-        self.loaders = LoaderHooks(self.timeline, settings)
-        self.model = ModelHooks(self.timeline, self.updated)
+        self.finder = StepFinder(self.timeline, self._step_ended)
+        self.model = ModelHooks(self.timeline, self.finder.updated)
+        self.loaders = LoaderHooks(self.timeline, self.model.inputs, settings)
         self._connection: Connection | None = None
-        self._wanted = 1
-        self._steps: list[tuple[Any, Any, list[Span]]] = []
-        self._start: Any = None
+        self._wanted: float = 1
+        self._steps: list[tuple[Mark, Mark, list[Span]]] = []
+        self._start: Mark = None
         self._reported = 0.0
         self._profiler: Profiler | None = None
-        self._gpu: torch.device | None = None
-        self._finder = StepFinder()
+        self._flop_counter: FlopCounter | None = None
 
     def install(self) -> None:
         if changed := changed_internal():
@@ -60,7 +64,9 @@ class Session:
             )
             raise Stop
         self.model.install()
+        self.timeline.before_span.append(self.finder.before_span)
         self.loaders.watch_torch()
+        keep_peaks_across_resets()
         if self._settings.is_paired:
             time_fetches(self._settings.fetch_log)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -68,50 +74,71 @@ class Session:
             open(self._settings.error_file, "a").close()
         sys.excepthook = functools.partial(self._keep_traceback, sys.excepthook)
 
-    def updated(self, optimizer: Any) -> None:
-        if not self.timeline.is_on or not self._finder.ends_step(optimizer, self.loaders.has_drawn):
+    def _step_ended(self, end: Mark, span_count: int) -> None:
+        timeline = self.timeline
+        if not timeline.is_on:
             return
-        self.loaders.has_drawn = False
-        start, self._start = self._start, self.timeline.mark()
-        self._steps.append((start, self._start, self.timeline.take()))
+        is_last = len(self._steps) + 1 >= self._wanted
+        if end is None:
+            # After the last step, other streams may still be at work.
+            end = timeline.clock.synchronize() if is_last else timeline.clock.mark()
+        self._steps.append((self._start, end, timeline.take(span_count)))
+        self._start = end
         try:
-            if len(self._steps) >= self._wanted:
-                if not self._connection:
-                    self._connect(optimizer)
-                self._answer()
-                self._await_steps()
+            if is_last:
+                self._pause()
             elif time.monotonic() > self._reported + _PROGRESS_SECONDS:
                 self._send(Progress(len(self._steps)))
         except (EOFError, OSError):
-            self.timeline.is_on = False
+            timeline.is_on = False
             raise Stop from None
 
-    def _answer(self, ended: bool = False) -> None:
+    def _pause(self) -> None:
+        """Answer, and wait for the next request. The wait is cut out of the step that may already have begun."""
         timeline = self.timeline
-        timeline.synchronize()
+        paused = timeline.clock.synchronize()
+        start = timeline.clock.seconds(self._start)
+        timeline.resolve(timeline.spans)
+        if not self._connection:
+            self._connect()
+        self._answer()
+        self._await_steps()
+        waited = timeline.clock.restart() - paused
+        self._start = start + waited
+        for span in timeline.spans:
+            span.start, span.end = span.start + waited, span.end + waited
+
+    def _answer(self, ended: bool = False, peak: MatmulPeak | None = None) -> None:
+        clock = self.timeline.clock
         profiler, self._profiler = self._profiler, None
         costs = profiler.stop() if profiler else []
+        counter, self._flop_counter = self._flop_counter, None
+        counted = counter.stop() if counter else None
         steps = []
         for start, end, spans in self._steps:
-            timeline.resolve(spans)
-            steps.append(StepRecord(start and timeline.seconds(start), timeline.seconds(end), spans))
+            self.timeline.resolve(spans)
+            steps.append(StepRecord(start and clock.seconds(start), clock.seconds(end), spans))
         self._steps = []
         answer = Answer(
             steps=steps,
             costs=costs,
-            parameters=sum(self._finder.sizes.values()) or None,
+            parameters=sum(size for size, _, _ in self.finder.weights.values()) or None,
             peak_memory_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             * (1 if sys.platform == "darwin" else 1024),
-            device_memory_bytes=torch.cuda.max_memory_allocated(self._gpu) if self._gpu else None,
+            device_memory_bytes=clock.peak_memory(),
+            device_memory_share=clock.memory_share(),
             loaders=self.loaders.loaders,
-            draws_in_background=self.loaders.draws_in_background,
             ended=ended,
+            flops=counted.flops if counted else None,
+            flops_note=counted.note if counted else None,
+            peak=peak,
         )
         self._send(answer)
 
     def _await_steps(self) -> None:
         assert self._connection
-        request = receive(self._connection)
+        while (request := receive(self._connection)) and request.profile == "peak":
+            self._answer(peak=self._measure_peak())
         if request is None:
             raise EOFError
         self._wanted = request.steps
@@ -124,25 +151,43 @@ class Session:
             # that record under a new profile would write to freed memory.
             profiler = OperatorProfiler(with_modules=not self.model.uses_compile)
             self.timeline.at_next_span = functools.partial(self._start_profiler, profiler)
+        elif request.profile == "sources":
+            self._start_profiler(self.loaders.tracer)
+        elif request.profile == "flops":
+            self._flop_counter = FlopCounter(
+                lambda: self.timeline.innermost not in _NOT_THE_MODEL, uncompile=True
+            )
+            self._flop_counter.start()
         self._reported = time.monotonic()
-        self._start = self.timeline.restart()
+
+    def _measure_peak(self) -> MatmulPeak | None:
+        is_gpu = self.timeline.clock.is_asynchronous
+        device = next((device for _, device, _ in self.finder.weights.values() if device.type != "cpu"), None)
+        device = device or (torch.empty(0, device="cuda").device if is_gpu else torch.device("cpu"))
+        try:
+            with torch.autocast(device.type, enabled=False):
+                peak = measure_peak(
+                    device, self._compute_dtype() or torch.float32, convolves=self.model.convolves
+                )
+        except RuntimeError:  # the script has left too little of the device's memory
+            return None
+        return MatmulPeak(*peak, tf32_flags(device))
+
+    def _compute_dtype(self) -> torch.dtype | None:
+        return self.model.compute_dtype or next((dtype for _, _, dtype in self.finder.weights.values()), None)
 
     def _start_profiler(self, profiler: Profiler) -> None:
         self._profiler = profiler
         profiler.start()
 
-    def _connect(self, optimizer: Any) -> None:
+    def _connect(self) -> None:
         self._connection = Client(self._settings.socket, "AF_UNIX")
         atexit.register(self._at_exit)
-        parameters = parameters_of(optimizer)
-        devices = [parameter.device for parameter in parameters if parameter.device.type != "cpu"]
-        if not devices and torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
-            devices = [torch.device("cuda", torch.cuda.current_device())]  # the optimizer is offloaded
-        backend = "ipu" if not hasattr(optimizer, "param_groups") else devices[0].type if devices else "cpu"
-        if backend == "cuda":
-            self._gpu = devices[0]
-            self.timeline.use_gpu(self._gpu)
-        dtype = self.model.compute_dtype or (parameters[0].dtype if parameters else None)
+        devices = [device for _, device, _ in self.finder.weights.values()]
+        clock = self.timeline.clock = clock_in_use(devices)
+        backend = next((device.type for device in devices if device.type != "cpu"), "cpu")
+        backend = "ipu" if self.finder.is_poptorch else "cuda" if clock.is_asynchronous else backend
+        dtype = self._compute_dtype()
         group = torch.distributed
         is_distributed = group.is_available() and group.is_initialized()
         versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
@@ -154,8 +199,9 @@ class Session:
             },
             program=os.path.basename(sys.argv[0]),
             backend=backend,
-            device=torch.cuda.get_device_name(self._gpu) if self._gpu else None,
+            device=clock.device_name,
             compute_dtype=str(dtype).rpartition(".")[2].upper() if dtype else None,
+            uses_compile=self.model.uses_compile,
             threads=torch.get_num_threads(),
             versions={"python": platform.python_version(), **{k: str(v) for k, v in versions.items() if v}},
         )
@@ -175,7 +221,10 @@ class Session:
 
     def _at_exit(self) -> None:
         if self.timeline.is_on:
-            self._profiler = None
+            self._profiler, self._wanted, self._reported = None, float("inf"), time.monotonic()
+            self.model.updates.look_for_change()
+            self.finder.finish()
+            self.timeline.clock.synchronize()
             with contextlib.suppress(OSError):
                 self._answer(ended=True)
 
@@ -198,4 +247,4 @@ def attach(module: ModuleType, settings: str | None) -> None:
     elif _session:
         _session.loaders.watch_subclass(module.DataLoader)
         if module.__name__ == "poptorch":
-            watch_poptorch(module, _session.timeline, _session.updated)
+            watch_poptorch(module, _session.timeline, _session.model.inputs, _session.finder.updated)

@@ -4,14 +4,39 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence, Tuple
 
 LOADER_KINDS = ("iter", "batch", "exhausted")
+NOISE = 1
+"""The source of a tensor that was made of random numbers or positions; see sources.py."""
+
+Sizes = Tuple[int, int, int]
+"""The candidates for a batch size: a tensor's first axis, its second, and the length of the list that it is in.
+A candidate is 0 where it cannot be the batch size."""
+
+
+class Input(NamedTuple):
+    """The arguments of a forward pass."""
+
+    model: int
+    sizes: Sizes
+    axes: tuple[int, ...]
+    """The entries of `sizes` that may be the batch size, judging by the model alone."""
+    is_shown_by_layer: bool
+    """Whether a layer with a defined layout, such as an LSTM, gave `axes`."""
+    is_derived: bool
+    """Whether an argument needs a gradient, as another module's output does."""
+    tensor: int
+    """Equal for passes over the same tensor."""
+    sources: tuple[int, ...]
+    """While sources are traced: those of the main tensor, and then of each tensor among the arguments."""
+    padded_tokens: int
+    real_tokens: Any
 
 
 @dataclass
 class Span:
-    """One call in the training loop. Only an optimizer's span holds others, when it runs a closure."""
+    """One call in the training loop. An optimizer's span may hold a closure's passes, or lie inside `backward`."""
 
     kind: str
     """One of LOADER_KINDS, `forward`, `backward`, `optimizer`, or `device` for a PopTorch training model."""
@@ -23,10 +48,15 @@ class Span:
     """Tells one iteration over a loader from all others."""
     samples: int | None = None
     """None if the batch's size cannot be known."""
-    trained: bool = False
-    """Whether a backward pass reached this forward pass's output."""
-    evaluating: bool = False
-    """Whether a module that is being trained ran in eval mode."""
+    sizes: Sizes = (0, 0, 0)
+    """Of a batch."""
+    source: int = 0
+    """A batch's bit, while sources are traced."""
+    input: Input | None = None
+    backward: int = 0
+    """The number of the first backward pass that reached this forward pass's output; 0 if none has."""
+    model: int = 0
+    in_eval_mode: bool = False
     skipped: Any = False
     loss: Any = None
 
@@ -34,13 +64,13 @@ class Span:
 def phase_seconds(spans: Sequence[Span]) -> dict[str, float]:
     """The time in each kind of span. What lies between a forward pass and the backward pass is the loss."""
     seconds: dict[str, float] = defaultdict(float)
-    optimizer_end = float("-inf")
+    outer: Span | None = None
     for span, following in zip(spans, [*spans[1:], None]):
         goes_on = span.kind == "forward" and following and following.kind in ("forward", "backward")
         length = (following.start if following and goes_on else span.end) - span.start
         seconds[span.kind] += length
-        if span.start < optimizer_end:
-            seconds["optimizer"] -= length
-        elif span.kind == "optimizer":
-            optimizer_end = span.end
+        if outer and span.start < outer.end:
+            seconds[outer.kind] -= length
+        elif span.kind in ("optimizer", "backward"):
+            outer = span
     return dict(seconds)

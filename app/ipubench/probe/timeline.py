@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable
+from typing import Callable
 
-import torch
-
-from .device import DeviceClock, clock_for
+from .device import DeviceClock
 from .spans import Span
 
 _MOST_SPANS = 2_000_000
@@ -21,8 +19,8 @@ class Timeline:
         self.clock = DeviceClock()
         """Replaced once the device is known. Any clock can read the host's marks."""
         self.spans: list[Span] = []
-        self.before_span: Callable[[str], None] = lambda kind: None
-        """Called before any span but a forward pass's is opened."""
+        self.before_span: list[Callable[[str], None]] = []
+        """Each is called with the kind of a span that is about to be opened."""
         self.at_next_span: Callable[[], None] | None = None
         self.is_on = True
         self._thread = threading.main_thread().ident
@@ -38,11 +36,11 @@ class Timeline:
         return self.is_on and is_in_loop and threading.get_ident() == self._thread
 
     def open(self, kind: str) -> Span:
+        for listener in self.before_span:
+            listener(kind)
         if self.at_next_span:
             call, self.at_next_span = self.at_next_span, None
             call()
-        if kind != "forward":
-            self.before_span(kind)
         if len(self.spans) > _MOST_SPANS:
             self.spans.clear()
         span = Span(kind, self.clock.mark())
@@ -56,24 +54,9 @@ class Timeline:
         while span.end is None:
             self._open.pop().end = end
 
-    def take(self) -> list[Span]:
-        spans, self.spans = self.spans, []
-        return spans
-
-    def use_gpu(self, device: torch.device) -> None:
-        self.clock = clock_for(device)
-
-    def mark(self) -> Any:
-        return self.clock.mark()
-
-    def restart(self) -> float:
-        return self.clock.restart()
-
-    def synchronize(self) -> None:
-        self.clock.synchronize()
-
-    def seconds(self, mark: Any) -> float:
-        return self.clock.seconds(mark)
+    def take(self, count: int) -> list[Span]:
+        taken, self.spans = self.spans[:count], self.spans[count:]
+        return taken
 
     def resolve(self, spans: list[Span]) -> None:
         """Replace what is still on the device by numbers. Synchronise the clock first."""
@@ -81,3 +64,5 @@ class Timeline:
             span.start, span.end = self.clock.seconds(span.start), self.clock.seconds(span.end)
             span.skipped = bool(span.skipped)
             span.loss = None if span.loss is None else float(span.loss)
+            if span.input and span.input.real_tokens is not None:
+                span.input = span.input._replace(real_tokens=int(span.input.real_tokens))

@@ -11,6 +11,7 @@ import torch
 _METHODS = {
     "utils.data.dataloader._BaseDataLoaderIter.__next__": 1,
     "utils.data.dataloader._BaseDataLoaderIter._next_index": 1,
+    "optim.Optimizer.profile_hook_step": 1,
     "utils.data._utils.fetch._MapDatasetFetcher.fetch": 2,
     "utils.data._utils.fetch._IterableDatasetFetcher.fetch": 2,
 }

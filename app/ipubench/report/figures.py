@@ -45,6 +45,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield "ran", what_ran(result)
     samples, steps = counted(result.samples, "sample"), counted(result.plan.steps, "step")
     yield "measured", f"{samples} in {steps}, {duration(result.seconds)}"
+    if result.samples_counted:
+        yield "samples", result.samples_counted
     step_times = (f"{name} {in_ms(time)}" for name, time in result.step_time_percentiles.items())
     yield "step time", ", ".join(step_times)
     if result.latency_percentiles:

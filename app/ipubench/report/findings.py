@@ -208,6 +208,5 @@ def _coverage(covered: Coverage) -> str:
 def _side(side: Side) -> str:
     if side.samples_per_sec is None:
         return side.label
-    return (
-        f"{side.label}: {number(side.samples_per_sec)} samples/s, {side.loader_wait_fraction:.0%} loader wait"
-    )
+    wait = "unknown" if side.loader_wait_fraction is None else f"{side.loader_wait_fraction:.0%}"
+    return f"{side.label}: {number(side.samples_per_sec)} samples/s, {wait} loader wait"

@@ -112,6 +112,8 @@ class Facts(Part, extra="allow"):
     micro_batches_per_pass: Optional[int] = None
     optimizer: Optional[OptimizerUse] = None
     plan: Plan
+    samples_counted: Optional[str] = None
+    """For a script, the usual samples of a step, and what was counted to get them."""
     compile_seconds: Optional[float] = None
     first_batch_seconds: Optional[float] = None
     """For a script, both are part of the warm-up."""

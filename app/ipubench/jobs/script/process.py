@@ -153,7 +153,7 @@ class ScriptProcess:
                 f"it ended after only {steps:,} step{'s' * (steps > 1)}; let it train for longer"
             )
         if self._error_file.exists():
-            why = "A step is a call of a torch.optim optimizer or of a PopTorch training model, on the main thread."
+            why = "A step is a change of the weights, made on the main thread."
         else:
             why = (
                 "The probe never saw torch being imported. It reaches Python through PYTHONPATH, so the command "

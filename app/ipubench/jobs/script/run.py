@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Sequence
 
 from ipubench.host.machine import peak_memory_bytes
@@ -9,13 +10,17 @@ from ipubench.jobs.script.process import ScriptProcess
 from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep
 from ipubench.jobs.trial import TrialInputError, TrialRunError
 from ipubench.probe.costs import Cost
-from ipubench.probe.messages import Answer, LoaderInfo, Request, StepRecord, receive
+from ipubench.probe.messages import Answer, LoaderInfo, Request, receive
 from ipubench.results.validity import why_invalid
 
 if TYPE_CHECKING:
     from ipubench.jobs.script.job import ScriptJob
 
 _WARMUP_STEPS = 5
+_TRACED_STEPS = 4
+"""Enough to use up the batches that a script has read ahead."""
+_STEPS_PER_REQUEST = 1000
+"""The probe holds its records until it answers, which would otherwise add to the script's peak memory."""
 _FEWEST_UPDATES_CHECKED = 10
 """GradScaler skips its first few updates while it lowers the scale."""
 
@@ -34,7 +39,7 @@ class ScriptRun:
         self.peak_memory_bytes = 0
         self.latest: Answer
         """Rank 0's latest answer."""
-        self._unread: list[list[StepRecord]] = []
+        self._deadline, self._has_traced_aside = math.inf, False
         self._readers: list[StepReader] = []
 
     @property
@@ -44,33 +49,52 @@ class ScriptRun:
     def first_step(self, deadline: float) -> None:
         self.process.await_ranks(deadline)
         self._readers = [StepReader(self.script.samples_per_step) for _ in self.process.ranks]
-        self._unread = [[] for _ in self.process.ranks]
         answers = [receive(rank.connection) for rank in self.process.ranks]
         if None in answers:
             raise self.process.failure(steps=0)
+        self._add(answers, None)
         self._keep(answers)
+
+    def warm_up(self, steps: int, deadline: float) -> None:
+        """As `advance`, but some of these steps are traced if the first left the samples in doubt."""
+        # Tracing would make compiled code run eagerly, and so leave its compilation to the measured steps.
+        if not self.process.ranks[0].introduction.uses_compile and self._needs_tracing(is_free=True):
+            traced = max(min(_TRACED_STEPS, steps - 1), 0)
+            self.advance(traced, deadline, "sources")
+            steps -= traced
+        self.advance(steps, deadline)
 
     def advance(
         self, steps: int, deadline: float, profile: str | None = None, replay: int | None = None
     ) -> None:
         """If the script ends first without an error, `has_ended` becomes true."""
-        if not steps or self.has_ended:
-            return
-        answers = self.process.ask(deadline, Request(steps, profile, replay))
-        self.has_ended = any(answer is None or answer.ended for answer in answers)
-        self._keep(answers)
-        if self.has_ended and self.process.has_failed():
-            raise self.process.failure(self.steps_taken)
+        self._deadline, progressed, done = deadline, self.process.progressed, 0
+        self.process.progressed = lambda count: progressed(done + count)
+        try:
+            while done < steps and not self.has_ended:
+                if done:
+                    progressed(done)
+                count = steps if profile else min(steps - done, _STEPS_PER_REQUEST)
+                self._keep(self._ask(Request(count, profile, None if done else replay), deadline))
+                done += count
+        finally:
+            self.process.progressed = progressed
 
     def read(self) -> Ranks:
-        unread, self._unread = self._unread, [[] for _ in self._unread]
-        return in_lockstep([reader.read(records) for reader, records in zip(self._readers, unread)])
+        if not (self._has_traced_aside or self.has_ended) and self._needs_tracing(is_free=False):
+            self._has_traced_aside, before = True, self._readers[0].unread_steps
+            self._ask(Request(_TRACED_STEPS, "sources"), self._deadline)
+            return in_lockstep([reader.read()[:before] for reader in self._readers])
+        return in_lockstep([reader.read() for reader in self._readers])
+
+    def take_aside(self, steps: int, deadline: float, profile: str) -> tuple[Ranks, list[Answer]]:
+        """Take steps that are not measured, and whose memory is not the script's. Call `read` first."""
+        answers = [] if self.has_ended else self._ask(Request(steps, profile), deadline)
+        return [reader.read() for reader in self._readers], [answer for answer in answers if answer]
 
     def loader(self, dataset: int | None = None) -> LoaderInfo:
-        """By default, the loader that the unread steps drew from last."""
-        spans = (span for record in self._unread[0] for span in record.spans)
-        drawn = [dataset, *(span.dataset for span in spans if span.kind == "batch")]
-        return self.latest.loaders.get(dataset or drawn[-1] or 0, LoaderInfo())
+        """By default, the training loader that was drawn from last."""
+        return self.latest.loaders.get(dataset or self._readers[0].dataset or 0, LoaderInfo())
 
     def warmup_steps(self, loader: LoaderInfo) -> int:
         """By default, also long enough to use up what the workers loaded during the slow first step."""
@@ -83,35 +107,37 @@ class ScriptRun:
 
     def check_samples(self, ranks: Ranks) -> None:
         """Refuse steps whose samples cannot be known."""
-        if self.script.samples_per_step:
-            return
-        totals = [sum(one.step.samples for one in together) for together in zip(*ranks)]
-        if self.latest.draws_in_background:
-            why = "it draws its batches on another thread"
-        elif not all(one.is_counted for steps in ranks for one in steps):
-            why = "its loader has no batch_size, or makes batches whose size cannot be read"
-        elif not any(totals):
-            why = "its steps draw no batch from a torch, ipubench or PopTorch DataLoader"
-        elif 2 * totals.count(0) >= len(totals) > 2:
-            why = "it makes several weight updates from each batch that it draws"
-        else:
-            return
-        raise TrialInputError(
-            self.process.name,
-            f"its samples cannot be counted, because {why}; give --samples-per-step N, the samples behind one "
-            "weight update in each rank",
-        )
+        for taken in (taken for steps in ranks for taken in steps if not taken.is_counted):
+            raise TrialInputError(
+                self.process.name,
+                f"its samples cannot be counted: {taken.explanation}. Give --samples-per-step N, the samples "
+                "behind one weight update in each rank",
+            )
 
     def check_valid(self, ranks: Ranks) -> None:
         for steps in ranks:
             if problem := why_invalid([taken.step for taken in steps], _FEWEST_UPDATES_CHECKED):
                 raise TrialRunError(self.process.name, problem)
 
-    def _keep(self, answers: Sequence[Answer | None]) -> None:
+    def _needs_tracing(self, is_free: bool) -> bool:
+        return any(reader.needs_tracing(is_free) for reader in self._readers)
+
+    def _ask(self, request: Request, deadline: float) -> list[Answer | None]:
+        answers = self.process.ask(deadline, request)
+        self.has_ended = any(answer is None or answer.ended for answer in answers)
+        self._add(answers, request.profile)
+        if self.has_ended and self.process.has_failed():
+            raise self.process.failure(self.steps_taken)
+        return answers
+
+    def _add(self, answers: Sequence[Answer | None], profile: str | None) -> None:
         count = min(len(answer.steps) if answer else 0 for answer in answers)
         self.steps_taken += count
-        for unread, answer in zip(self._unread, answers):
-            if answer:
-                unread += answer.steps[:count]
-                self.peak_memory_bytes = max(self.peak_memory_bytes, answer.peak_memory_bytes)
+        for reader, answer in zip(self._readers, answers):
+            for record in answer.steps[:count] if answer else ():
+                reader.add(record, is_traced=profile == "sources")
+
+    def _keep(self, answers: Sequence[Answer | None]) -> None:
+        peaks = (answer.peak_memory_bytes for answer in answers if answer)
+        self.peak_memory_bytes = max([self.peak_memory_bytes, *peaks])
         self.latest = answers[0] or self.latest

@@ -1,72 +1,271 @@
 """Count the samples that each step trained on.
 
-Frameworks draw a batch or more ahead, so the batches drawn in a step need not be the ones that it used. Drawn
-batches therefore wait in a queue, and each backward pass takes its usual share from the front.
+The evidence is the input of each forward pass that a backward pass reached. The loader is a second witness.
+Its batches settle which axis is the batch, and show when the inputs have more rows than there are samples.
+The probe then traces a few steps, to learn which share of each model's rows are distinct samples.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict, deque
+import functools
+import operator
+from collections import Counter
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Sequence
+from itertools import accumulate
+from typing import Iterable, NamedTuple, Sequence, Tuple
 
-from ipubench.probe.spans import Span
+from ipubench.jobs.script.axes import BatchAxes, samples_in
+from ipubench.jobs.script.batch_queues import BatchQueues
+from ipubench.probe.spans import NOISE, Input, Span
 
-_USES = ("backward", "device")
+_AXES = ("the first axis of", "the second axis of", "the length of the list that is")
+_RECENT_BATCHES = 64
+
+_Use = Tuple[Input, int]
+"""An input, and the number of the backward pass that reached it."""
+
+
+class Count(NamedTuple):
+    samples: int | None
+    explanation: str
+    """What was counted, or why nothing could be."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one step showed. It is counted later, because the steps after it may explain it."""
+
+    inputs: Sequence[Input]
+    """The distinct inputs that were trained on, without those that came out of another trained module."""
+    trained: Sequence[Input]
+    """The same with repetitions, and with those whose shape hides their samples."""
+    most_per_backward: Counter[int]
+    """For each model, the most of its inputs that one backward pass reached."""
+    repeated_rows: int
+    """Rows that were trained on besides `inputs`, where no loader can say whether they are other samples."""
+    drawn: int
+    exceeds_loader: bool
+    from_queue: int | None
+    """The count by the loader alone."""
+    batches_so_far: int
 
 
 class SampleCounter:
-    """Give it one rank's steps in order, without their validation passes."""
+    """Have it observe one rank's steps in order, without their validation passes."""
 
     def __init__(self) -> None:
-        self._queues: dict[int, deque[Span]] = defaultdict(deque)
-        self._exhausted: set[int] = set()
-        self._batches_per_backward: Fraction | None = None
+        self.may_repeat_samples = False
+        """Whether a step had more inputs than it plainly had batches, so that tracing is worth its cost."""
+        self._queues = BatchQueues()
+        self._batch_sizes: list[int] = []
+        self._axes = BatchAxes()
+        self._unused = 0
+        """Samples that were drawn and have not been trained on."""
+        self._finished: set[int] = set()
+        self._disputed: set[int] = set()
+        """The models whose inputs the loader's batches do not plainly explain."""
+        self._traced: dict[int, Span] = {}
+        self._shares: dict[int, tuple[Fraction, int] | None] = {}
+        """From tracing: the share of a model's rows that are distinct samples, and its inputs per backward pass."""
 
-    def count(self, steps: Sequence[Sequence[Span]]) -> list[int | None]:
-        """None for a step that used a batch of unknown size. The first call should have several steps."""
-        for spans in steps:
-            # An epoch's first step also draws the batches that are read ahead, and its last step draws fewer.
-            if _most_batches(spans) and not any(span.kind in ("iter", "exhausted") for span in spans):
-                self._batches_per_backward = max(self._batches_per_backward or Fraction(), _ratio([spans]))
-        share = self._batches_per_backward or _over_whole_epochs(steps)
-        return [self._count_step(spans, share) for spans in steps]
-
-    def _count_step(self, spans: Sequence[Span], share: Fraction) -> int | None:
-        self._exhausted.update(span.epoch for span in spans if span.kind == "exhausted")
-        active = {span.epoch for span in spans if span.kind == "batch"}
-        for dataset, queue in self._queues.items():
-            # What was read ahead of a `break` is never used.
-            self._queues[dataset] = deque(
-                one for one in queue if one.epoch in active or one.epoch in self._exhausted
+    def observe(self, spans: Sequence[Span], is_traced: bool) -> Evidence:
+        batches = [span for span in spans if span.kind == "batch"]
+        drawn = self._note_batches(batches)
+        trained = [(span.input, span.backward) for span in spans if span.backward and span.input]
+        roots = [use for use in trained if not use[0].is_derived]
+        roots = roots or [use for use in trained if use[0].model == trained[0][0].model]
+        first_uses = self._first_uses(roots, trained)
+        inputs = [given for given, _ in first_uses]
+        per_backward: Counter[int] = Counter()
+        for (model, _), passes in Counter((given.model, backward) for given, backward in first_uses).items():
+            per_backward[model] = max(per_backward[model], passes)
+        rows = self._rows_by_model(inputs)
+        total = max(rows.values(), default=0)
+        exceeds = not self._may_replay(spans) and drawn > 0 and self._unused < total
+        is_plain = (
+            not drawn
+            or total == drawn
+            or (
+                len(rows) == len({span.dataset for span in batches}) == 1
+                and all(self._axes.rows(given) in self._axes.batch_sizes for given in inputs)
             )
-        used: dict[int, list[int | None]] = defaultdict(list)
-        uses = 0
-        for span in spans:
-            if span.kind == "batch":
-                self._queues[span.dataset].append(span)
-            uses += span.kind in _USES
-            # Gradients can also come from torch.autograd.grad, with no backward pass.
-            if span.kind in _USES or (span is spans[-1] and not uses):
-                for dataset, queue in self._queues.items():
-                    while queue and len(used[dataset]) < math.ceil(share * max(uses, 1)):
-                        used[dataset].append(queue.popleft().samples)
-        sizes = [size for batches in used.values() for size in batches]
-        return None if None in sizes else sum(filter(None, sizes))
+        )
+        if batches and (
+            exceeds or not is_plain or len({*rows.values()}) > 1 or {*per_backward.values()} - {1}
+        ):
+            self._disputed.update(rows)
+        self.may_repeat_samples |= bool(batches) and len(inputs) > _runs_of_batches(spans)
+        has_loader = drawn or (self._unused and any(span.kind == "exhausted" for span in spans))
+        repeated = 0 if has_loader else self._repeated_rows(spans, trained, first_uses)
+        if drawn or self._finished:  # any other step trains on a batch again
+            self._unused = max(self._unused - total, 0)
+        if is_traced:
+            self._learn_shares(inputs, rows, per_backward, bool(batches))
+        from_queue = self._queues.take(spans)
+        return Evidence(
+            inputs,
+            [given for given, _ in roots],
+            per_backward,
+            repeated,
+            drawn,
+            exceeds,
+            from_queue,
+            len(self._batch_sizes),
+        )
+
+    def needs_tracing(self) -> bool:
+        return bool(self._disputed - self._shares.keys())
+
+    def count(self, step: Evidence) -> Count:
+        if not step.inputs:
+            if step.from_queue:
+                return Count(step.from_queue, "the loader's batches, one for each backward pass")
+            return Count(
+                None, f"neither a model's input nor a loader shows the samples of a step{_loader_says(step)}"
+            )
+        for given in step.inputs:
+            sizes = sorted({given.sizes[axis] for axis in self._axes.of(given)} or {1, given.sizes[0]})
+            if len(sizes) > 1:
+                either = " or ".join(map(str, sizes))
+                return Count(None, f"the model's input may hold {either} samples{_loader_says(step)}")
+        rows = self._rows_by_model(step.inputs)
+        total = max(rows.values())
+        where = f"{_AXES[self._axes.of(step.inputs[0])[0]]} the model's input"
+        if self._disputed & rows.keys():
+            samples = self._distinct_samples(step, rows)
+            if samples and samples != sum(rows.values()):
+                return Count(samples, "the loader's batches, from which the model's inputs are computed")
+            if samples and not step.exceeds_loader:
+                return Count(samples, where)
+        elif (
+            min(rows.values()) == total
+            and max(step.most_per_backward.values()) == 1
+            and not step.repeated_rows
+        ):
+            return Count(total, where)
+        if step.drawn not in (0, total):
+            return Count(None, f"a step trained on {total:,} rows of input{_loader_says(step)}")
+        least, most = min(map(self._axes.rows, step.inputs)), sum(rows.values()) + step.repeated_rows
+        return Count(None, f"a step's forward passes may hold from {least:,} to {most:,} different samples")
+
+    def _note_batches(self, batches: Sequence[Span]) -> int:
+        for batch in batches:
+            self._axes.note_batch(batch)
+            if batch.source:
+                self._traced[batch.source] = batch
+        sizes = [samples_in(batch) for batch in batches if batch.samples]
+        self._batch_sizes += sizes
+        self._unused += sum(sizes)
+        return sum(sizes)
+
+    def _may_replay(self, spans: Sequence[Span]) -> bool:
+        """Whether a loader has ended and not begun again, as under `itertools.cycle`."""
+        self._finished.update(span.dataset for span in spans if span.kind == "exhausted")
+        self._finished.difference_update(span.dataset for span in spans if span.kind == "iter")
+        return bool(self._finished)
+
+    def _first_uses(self, roots: Sequence[_Use], trained: Sequence[_Use]) -> list[_Use]:
+        """The distinct inputs among `roots`, or none if their shapes do not show their samples."""
+        inputs = [given for given, _ in trained]
+        uses: dict[tuple[int, int], _Use] = {}
+        for given, backward in roots:
+            uses.setdefault((given.model, given.tensor), (self._axes.note_input(given, inputs), backward))
+        return (
+            [] if any(self._axes.hides_its_samples(given) for given, _ in uses.values()) else [*uses.values()]
+        )
+
+    def _rows_by_model(self, inputs: Iterable[Input]) -> Counter[int]:
+        rows: Counter[int] = Counter()
+        for given in inputs:
+            rows[given.model] += self._axes.rows(given)
+        return rows
+
+    def _repeated_rows(
+        self, spans: Sequence[Span], trained: Sequence[_Use], first_uses: Sequence[_Use]
+    ) -> int:
+        """One tensor that is accumulated several times, or an input of another size that needs gradients."""
+        first = {(given.model, given.tensor): backward for given, backward in first_uses}
+        sizes = {(given.model, given.sizes) for given, _ in first_uses}
+        models = {model for model, _ in sizes}
+        # A closure evaluates the same samples again.
+        has_closure = spans[-1].kind != "optimizer" and any(span.kind == "optimizer" for span in spans)
+        return sum(
+            self._axes.rows(given)
+            for given, backward in trained
+            if given.model in models
+            and (
+                (given.model, given.sizes) not in sizes
+                if given.is_derived
+                else not has_closure and first.get((given.model, given.tensor), backward) != backward
+            )
+        )
+
+    def _learn_shares(
+        self, inputs: Sequence[Input], rows: Counter[int], per_backward: Counter[int], has_batches: bool
+    ) -> None:
+        distinct = self._traced_samples(inputs)
+        if (distinct is not None and distinct != rows) or any(given.sources[0] < 0 for given in inputs):
+            self._disputed.update(rows)
+            if not has_batches:  # these may be views of one batch, or a short cycle that repeats it
+                return
+        for model in rows:
+            share = (
+                None if distinct is None else (Fraction(distinct[model], rows[model]), per_backward[model])
+            )
+            # The first traced steps may use batches that were read ahead, and so have no source.
+            if share or model in self._shares:
+                self._shares[model] = share if self._shares.get(model, share) == share else None
+
+    def _traced_samples(self, inputs: Sequence[Input]) -> Counter[int] | None:
+        """The samples that each model added to the step; None if an input is neither from a batch nor noise."""
+        left = Counter({bit: samples_in(batch) for bit, batch in self._traced.items() if batch.samples})
+        added: Counter[int] = Counter()
+        for given in inputs:
+            sources = functools.reduce(operator.or_, given.sources)
+            batches = [batch for bit, batch in self._traced.items() if bit & sources]
+            main = [batch for batch in batches if batch.source & given.sources[0]] or batches
+            size = self._axes.rows(given)
+            if sources & ~NOISE != sum(batch.source for batch in batches):
+                return None
+            # A dataset whose items are whole batches would look like one sample with many views.
+            if (not batches and given.sources[0] != NOISE) or (size > 1 and [*map(samples_in, main)] == [1]):
+                return None
+            for batch in main:
+                left.setdefault(batch.source, size if size in batch.sizes[:2] else max(batch.sizes[0], size))
+                taken = min(size, left[batch.source])
+                size, left[batch.source] = size - taken, left[batch.source] - taken
+                added[given.model] += taken
+            # Other arguments may hold the batches of other loaders.
+            datasets = {batch.dataset for batch in main}
+            for batch in batches:
+                if batch.dataset not in datasets:
+                    added[given.model] += left[batch.source]
+                    left[batch.source] = 0
+        return added
+
+    def _distinct_samples(self, step: Evidence, rows: Counter[int]) -> int | None:
+        """None unless the step is built like the traced ones."""
+        samples, is_scaled = Fraction(), False
+        for model in rows:
+            traced = self._shares.get(model)
+            if not traced or step.most_per_backward[model] > traced[1]:
+                return None
+            samples += traced[0] * rows[model]
+            is_scaled |= traced[0] not in (0, 1)
+        if not is_scaled:
+            return int(samples)
+        recent = self._batch_sizes[max(step.batches_so_far - _RECENT_BATCHES, 0) : step.batches_so_far]
+        ends = {0, *accumulate(recent)}
+        is_whole_batches = not recent or any(end - samples in ends for end in ends)
+        return int(samples) if samples.denominator == 1 and is_whole_batches else None
 
 
-def _most_batches(spans: Sequence[Span]) -> int:
-    """Of any one dataset."""
-    return max(Counter(span.dataset for span in spans if span.kind == "batch").values(), default=0)
+def _runs_of_batches(spans: Sequence[Span]) -> int:
+    """How often batches were drawn with no trained forward pass in between."""
+    kinds = [span.kind for span in spans if span.kind == "batch" or span.backward]
+    return sum(kind == "batch" != following for kind, following in zip(kinds, kinds[1:]))
 
 
-def _ratio(steps: Sequence[Sequence[Span]]) -> Fraction:
-    uses = sum(max(sum(span.kind in _USES for span in spans), 1) for spans in steps)
-    return Fraction(_most_batches([span for spans in steps for span in spans]), uses)
-
-
-def _over_whole_epochs(steps: Sequence[Sequence[Span]]) -> Fraction:
-    """For epochs so short that every step begins or ends one."""
-    starts = [at for at, spans in enumerate(steps) if any(span.kind == "iter" for span in spans)]
-    return (_ratio(steps[starts[0] : starts[-1]]) if len(starts) > 1 else None) or Fraction(1)
+def _loader_says(step: Evidence) -> str:
+    return f", where its loader gave {step.drawn:,}" if step.drawn else ""

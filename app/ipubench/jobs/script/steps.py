@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Mapping, Sequence
 
-from ipubench.jobs.script.samples import SampleCounter
+from ipubench.jobs.script.samples import Evidence, SampleCounter
 from ipubench.jobs.script.validation import ValidationFinder
 from ipubench.probe.messages import StepRecord
 from ipubench.probe.spans import LOADER_KINDS, Span, phase_seconds
@@ -19,13 +19,19 @@ from ipubench.results.rank import Step
 class ScriptStep:
     step: Step
     """Its seconds leave validation out. It has no samples if their number is unknown."""
-    is_counted: bool
-    """False if the size of one of its batches is unknown."""
     phases: Mapping[str, float]
     validation_seconds: float
     batches: int
     dataset: int | None
     """The probe's number for the training dataset that was drawn from last."""
+    padded_tokens: int
+    real_tokens: int | None
+    explanation: str = ""
+    """What was counted as its samples, or why nothing could be."""
+
+    @property
+    def is_counted(self) -> bool:
+        return self.step.samples > 0
 
 
 class StepReader:
@@ -33,31 +39,51 @@ class StepReader:
 
     def __init__(self, samples_per_step: int | None) -> None:
         self._given = samples_per_step
-        self._validation, self._samples = ValidationFinder(), SampleCounter()
+        self._validation, self._counter = ValidationFinder(), SampleCounter()
         self._drawn_epochs: set[int] = set()
-        self._dataset: int | None = None
+        self._unread: list[tuple[ScriptStep, Evidence]] = []
+        self.dataset: int | None = None
 
-    def read(self, records: Sequence[StepRecord]) -> list[ScriptStep]:
-        parts = [self._split(record) for record in records]
-        counts = self._samples.count([spans for spans, _, _ in parts])
-        return [self._step(*part, self._given or count) for part, count in zip(parts, counts)]
+    @property
+    def unread_steps(self) -> int:
+        return len(self._unread)
+
+    def add(self, record: StepRecord, is_traced: bool) -> None:
+        spans, seconds, validation = self._split(record)
+        evidence = self._counter.observe(spans, is_traced)
+        self._unread.append((self._step(spans, seconds, validation, evidence), evidence))
+
+    def needs_tracing(self, is_free: bool) -> bool:
+        """In the warm-up tracing costs nothing, so a suspicion is enough."""
+        counter = self._counter
+        return not self._given and (counter.needs_tracing() or (is_free and counter.may_repeat_samples))
+
+    def read(self) -> list[ScriptStep]:
+        """The steps that were added since the last call, counted with all that is known by now."""
+        steps = []
+        for taken, evidence in self._unread:
+            samples, why = (
+                (self._given, "--samples-per-step") if self._given else self._counter.count(evidence)
+            )
+            steps.append(replace(taken, step=replace(taken.step, samples=samples or 0), explanation=why))
+        self._unread = []
+        return steps
 
     def _split(self, record: StepRecord) -> tuple[list[Span], float, float]:
         """The step's training spans, its seconds with validation, and its seconds of validation."""
-        spans = record.spans
-        flagged = list(zip(self._validation.flags(spans), spans))
+        flagged = list(zip(self._validation.flags(record.spans), record.spans))
         start = record.start
         if start is None:  # the script's first step begins where its set-up ends
             start = next(
-                span.start for flag, span in flagged if not flag and (span.kind != "forward" or span.trained)
+                span.start for flag, span in flagged if not flag and (span.kind != "forward" or span.backward)
             )
             flagged = [(flag, span) for flag, span in flagged if span.start >= start]
-        passes = ([span for _, span in run] for flag, run in groupby(flagged, lambda one: one[0]) if flag)
+        passes = ([span for _, span in run] for flag, run in groupby(flagged, lambda pair: pair[0]) if flag)
         validation = math.fsum(run[-1].end - run[0].start for run in passes)
         return [span for flag, span in flagged if not flag], record.end - start, validation
 
     def _step(
-        self, spans: Sequence[Span], seconds: float, validation: float, samples: int | None
+        self, spans: Sequence[Span], seconds: float, validation: float, evidence: Evidence
     ) -> ScriptStep:
         phases: dict[str, float] = defaultdict(float)
         for kind, length in phase_seconds([self._as_phase(span) for span in spans]).items():
@@ -67,7 +93,7 @@ class StepReader:
         losses = [span.loss for span in spans if span.loss is not None]
         is_skipped = any(span.skipped for span in spans)
         step = Step(
-            samples or 0,
+            0,
             seconds,
             phases["loader_wait"] + phases["epoch_start"],
             # An overflow that GradScaler caught is no invalid loss.
@@ -76,8 +102,11 @@ class StepReader:
             skipped=int(is_skipped),
             peer_seconds=None,
         )
-        batches = sum(span.kind == "batch" and span.dataset == self._dataset for span in spans)
-        return ScriptStep(step, samples is not None, dict(phases), validation, batches, self._dataset)
+        batches = sum(span.kind == "batch" and span.dataset == self.dataset for span in spans)
+        padded = sum(given.padded_tokens for given in evidence.trained)
+        reals = [given.real_tokens for given in evidence.trained]
+        real = None if None in reals else sum(reals)
+        return ScriptStep(step, dict(phases), validation, batches, self.dataset, padded, real)
 
     def _as_phase(self, span: Span) -> Span:
         if span.kind not in LOADER_KINDS:
@@ -85,20 +114,20 @@ class StepReader:
         is_steady = span.kind == "batch" and span.epoch in self._drawn_epochs
         if span.kind == "batch":
             self._drawn_epochs.add(span.epoch)
-            self._dataset = span.dataset
+            self.dataset = span.dataset
         return replace(span, kind="loader_wait" if is_steady else "epoch_start")
 
 
 def in_lockstep(ranks: Sequence[Sequence[ScriptStep]]) -> list[list[ScriptStep]]:
     """While one rank validates, the others wait for it, so that time is left out of every rank's step."""
 
-    def aligned(one: ScriptStep, together: Sequence[ScriptStep]) -> ScriptStep:
+    def aligned(own: ScriptStep, together: Sequence[ScriptStep]) -> ScriptStep:
         slowest = max(together, key=lambda other: other.validation_seconds)
-        waited = slowest.validation_seconds - one.validation_seconds
+        waited = slowest.validation_seconds - own.validation_seconds
         if not waited:
-            return one
-        step = replace(one.step, seconds=slowest.step.seconds, loader_seconds=slowest.step.loader_seconds)
-        return replace(one, step=step, phases=slowest.phases, validation_seconds=slowest.validation_seconds)
+            return own
+        step = replace(own.step, seconds=slowest.step.seconds, loader_seconds=slowest.step.loader_seconds)
+        return replace(own, step=step, phases=slowest.phases, validation_seconds=slowest.validation_seconds)
 
     steps = list(zip(*ranks))
     return [[aligned(together[rank], together) for together in steps] for rank in range(len(ranks))]

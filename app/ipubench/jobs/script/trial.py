@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 WHOLE_RUN_STEPS = 30
 _FEWEST_WARMUP_STEPS = 4
-"""The sample counter learns from these how far ahead the script reads."""
+"""The sample counter may trace these, and the length of a turn is set from them."""
 _TURN_SECONDS = (0.4, 3.0)
 _TURN_OVER_BLOCK = 50
 """A read or a sleep goes on while its worker is frozen. In a turn this much longer, that hides 1% on average."""
@@ -102,12 +102,12 @@ class ScriptTrial(Trial):
 
     def warm_up(self, deadline: float) -> None:
         run = self._run
-        run.advance(max(run.warmup_steps(run.loader()), _FEWEST_WARMUP_STEPS) - 1, deadline)
+        run.warm_up(max(run.warmup_steps(run.loader()), _FEWEST_WARMUP_STEPS) - 1, deadline)
         if run.has_ended:
             raise run.process.failure(run.steps_taken)
         self._check_room()
         ranks = self._read()
-        run.check_samples(ranks)
+        run.check_samples([steps[1:] for steps in ranks])  # the first also holds the script's set-up
         steps = ranks[0]
         self.loader = run.loader(steps[-1].dataset)
         run.process.freeze()
@@ -130,24 +130,17 @@ class ScriptTrial(Trial):
 
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         run, start = self._run, time.monotonic()
-        ranks: list[list[ScriptStep]] = [[] for _ in run.process.ranks]
         profiler = None if profile == "phases" else profile
         # A turn starts with the GPU's queue empty, so in its first step the host cannot work ahead as it usually
         # does. One or two steps go untimed; with a fixed number, a periodic cost could fall on them every time.
         untimed = self._random.randint(1, 2) if self._fills_queue and not profiler else 0
-        # A step that reuses the batch before it has no samples of its own, and so no rate.
-        while not any(taken.step.samples for rank in ranks for taken in rank[untimed:]):
-            run.advance(1 if ranks[0] else untimed + steps, deadline, profiler, self._replay)
-            run.process.freeze()
-            self._replay = None
-            if run.has_ended:
-                raise JobEnded(run.process.failure(run.steps_taken))
-            for kept, new in zip(ranks, self._read()):
-                kept += new
-            if len(ranks[0]) > untimed + steps + _FEWEST_WARMUP_STEPS or not all(
-                taken.is_counted for taken in ranks[0]
-            ):
-                run.check_samples(ranks)
+        run.advance(untimed + steps, deadline, profiler, self._replay)
+        run.process.freeze()
+        self._replay = None
+        if run.has_ended:
+            raise JobEnded(run.process.failure(run.steps_taken))
+        ranks = self._read()
+        run.check_samples(ranks)
         self.longest_answer = max(self.longest_answer, time.monotonic() - start)
         untimed_seconds = math.fsum(taken.step.seconds for taken in ranks[0][:untimed])
         ranks = [rank[untimed:] for rank in ranks]
@@ -184,7 +177,9 @@ class ScriptTrial(Trial):
         return backend_named(self._run.process.ranks[0].introduction.backend)
 
     def _check_room(self) -> None:
-        if not (self._is_alone or self._backend.leaves_room_for_another(None)):
+        if not (
+            self._is_alone or self._backend.leaves_room_for_another(self._run.latest.device_memory_share)
+        ):
             raise Exclusive
 
     def _read(self) -> Ranks:

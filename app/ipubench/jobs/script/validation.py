@@ -1,8 +1,9 @@
-"""Tell a script's training batches from its validation passes, by what was done with them."""
+"""Find a script's validation passes, whose time is left out of its rate."""
 
 from __future__ import annotations
 
-from typing import Sequence
+from collections import Counter, defaultdict
+from typing import Callable, Sequence
 
 from ipubench.probe.spans import LOADER_KINDS, Span
 
@@ -13,22 +14,17 @@ class ValidationFinder:
     def __init__(self) -> None:
         self._training_epochs: set[int] = set()
         self._training_datasets: set[int] = set()
-        self._previous_epochs: set[int] | None = None
+        self._validation_epochs: set[int] = set()
+        self._trained_models: set[int] = set()
         self._previous_evaluated = False
 
     def flags(self, spans: Sequence[Span]) -> list[bool]:
         """For each of a step's spans, whether it belongs to a validation pass."""
-        datasets = {span.epoch: span.dataset for span in spans if span.kind in LOADER_KINDS}
-        trained = _first_batch_was_trained_on(spans, self._training_datasets)
-        ended = {span.epoch for span in spans if span.kind == "exhausted"}
-        training = {epoch for epoch in datasets if self._is_training(epoch, datasets, trained, ended)}
-        self._training_epochs |= training
-        self._training_datasets |= {datasets[epoch] for epoch in training}
-        self._previous_epochs = set(datasets)
-        flags = _spans_of(set(datasets) - training, spans)
+        self._trained_models.update(span.model for span in spans if span.backward and not span.in_eval_mode)
+        flags = _spans_of(self._validating(spans), spans)
         # Validation without a loader. A model that runs in eval mode in every step is making targets instead.
         evaluating = [
-            at for at, span in enumerate(spans) if span.evaluating and not (span.trained or flags[at])
+            at for at, span in enumerate(spans) if self._evaluates(span) and not (span.backward or flags[at])
         ]
         if not self._previous_evaluated and len(evaluating) > 1:
             for at in evaluating:
@@ -36,52 +32,72 @@ class ValidationFinder:
         self._previous_evaluated = bool(evaluating)
         return flags
 
-    def _is_training(
-        self, epoch: int, datasets: dict[int, int], trained: dict[int, bool], ended: set[int]
-    ) -> bool:
-        if epoch in self._training_epochs:
-            return True
-        is_known = datasets[epoch] in self._training_datasets
-        others = [other for other, was_trained in trained.items() if was_trained and other != epoch]
-        if epoch in trained:
-            # An evaluation that needs gradients, such as an adversarial one, ends before the step's own batch.
-            return trained[epoch] and (is_known or epoch not in ended or not others)
-        # Another loader's batch came before any work: either the step takes a batch from each, or this was a peek.
-        if any(datasets[other] == datasets[epoch] and other in self._training_epochs for other in others):
-            return False
-        if self._previous_epochs is None:
-            return epoch not in ended
-        is_replaced = is_known and not any(datasets[other] == datasets[epoch] for other in others)
-        return is_replaced or epoch in self._previous_epochs
+    def _evaluates(self, span: Span) -> bool:
+        return span.in_eval_mode and span.model in self._trained_models
+
+    def _validating(self, spans: Sequence[Span]) -> set[int]:
+        """The epochs whose batches go into a forward pass that is not trained on, and no further."""
+        datasets = {span.epoch: span.dataset for span in spans if span.kind in LOADER_KINDS}
+        work = _work_after_draws(spans)
+        is_trained = _training_test(spans)
+        evaluated = {epoch for epoch, later in work.items() if not is_trained(later[0])}
+        evaluated = (evaluated | (self._validation_epochs & datasets.keys())) - self._training_epochs
+        drawn: Counter[int] = Counter()
+        for span in spans:
+            if span.kind == "batch" and span.epoch not in evaluated:
+                drawn[span.epoch] += span.samples or span.sizes[0]
+        roots = (span.input for span in spans if span.backward and span.input and not span.input.is_derived)
+        needed = sum(given.sizes[next(iter(given.axes), 0)] for given in roots)
+        validating = set()
+        for epoch in evaluated:
+            # A teacher, a frozen encoder or the making of pseudo-labels also comes before the trained pass.
+            later = work.get(epoch, [])
+            is_needed = not (drawn or self._training_datasets) or 0 < sum(drawn.values()) < needed
+            is_needed |= any(map(is_trained, later[1:2])) and later[0].model not in self._trained_models
+            if not any(map(is_trained, later)) or not (
+                datasets[epoch] in self._training_datasets or (is_needed and not self._evaluates(later[0]))
+            ):
+                validating.add(epoch)
+        self._validation_epochs |= validating
+        # With several candidates, the trained pass may have used any of them.
+        candidates = {span.epoch for span in spans if span.kind == "batch"} - validating
+        for epoch in candidates & work.keys():
+            if len(candidates) == 1 or epoch in evaluated:
+                self._training_epochs.add(epoch)
+            self._training_datasets.add(datasets[epoch])
+        return validating
 
 
-def _first_batch_was_trained_on(spans: Sequence[Span], training_datasets: set[int]) -> dict[int, bool]:
-    """For each epoch that work followed in this step, whether the first such work led to a gradient."""
-    found: dict[int, bool] = {}
-    known = set(training_datasets)
-    latest: Span | None = None
-    work: list[bool] = []
-    for span in [*spans, None]:
-        if span and span.kind not in LOADER_KINDS:
-            work.append(span.trained or span.kind != "forward")
-            continue
-        if latest is not None and work:
-            # A short validation pass may be read ahead whole, and so may the training batch that follows it.
-            may_be_validation = latest.kind == "exhausted" and known and latest.dataset not in known
-            if found.setdefault(latest.epoch, work[0] if may_be_validation else any(work)):
-                known.add(latest.dataset)
-        latest, work = span, []
-    return found
+def _training_test(spans: Sequence[Span]) -> Callable[[Span], bool]:
+    """An adversarial evaluation runs backward passes too, but for the gradient of its input."""
+    has_data = any(span.backward and span.input and not span.input.is_derived for span in spans)
+    if not has_data:
+        return lambda span: bool(span.backward) or span.kind != "forward"
+    return lambda span: bool(span.backward) and not (span.input and span.input.is_derived)
+
+
+def _work_after_draws(spans: Sequence[Span]) -> dict[int, list[Span]]:
+    """For each epoch, the passes that came after one of its draws and before any other draw."""
+    work: dict[int, list[Span]] = defaultdict(list)
+    epoch = None
+    for span in spans:
+        if span.kind in LOADER_KINDS:
+            epoch = span.epoch
+        elif epoch is not None and span.kind != "optimizer":
+            work[epoch].append(span)
+    return dict(work)
 
 
 def _spans_of(epochs: set[int], spans: Sequence[Span]) -> list[bool]:
-    """These epochs' draws, all that lies between two of them, and the untrained forward passes after the last."""
-    flags = [span.kind in LOADER_KINDS and span.epoch in epochs for span in spans]
-    draws = [at for at, span in enumerate(spans) if span.kind in LOADER_KINDS]
-    for at, following in zip(draws, [*draws[1:], len(spans)]):
-        goes_on = following < len(spans) and spans[following].epoch == spans[at].epoch
-        for between in range(at + 1, following) if flags[at] else ():
-            if not goes_on and (spans[between].kind != "forward" or spans[between].trained):
-                break
-            flags[between] = True
+    """These epochs' draws, and the passes after each of them, up to the first that is trained on."""
+    is_trained = _training_test(spans)
+    flags, is_inside = [], False
+    for at, span in enumerate(spans):
+        if span.kind in LOADER_KINDS:
+            is_inside = span.epoch in epochs
+        elif is_inside and span.kind == "backward":
+            is_inside = bool(spans[at - 1].backward)
+        elif is_trained(span) or span.kind != "forward":
+            is_inside = False
+        flags.append(is_inside)
     return flags

@@ -7,13 +7,16 @@ import math
 import shlex
 import socket
 from collections import Counter
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
+from ipubench.backends.registry import backend_named
 from ipubench.errors import RunError
 from ipubench.jobs.measurement import Measurement, Window, measure, now
-from ipubench.jobs.metrics import CounterWindow
+from ipubench.jobs.metrics import CounterWindow, summed
+from ipubench.jobs.script.compute import compute_facts
 from ipubench.jobs.script.job import ScriptJob
 from ipubench.jobs.script.run import Ranks, ScriptRun
+from ipubench.jobs.script.steps import ScriptStep
 from ipubench.jobs.trial import OutOfTime, TrialInputError
 from ipubench.planning.plan import Plan
 from ipubench.probe.messages import LoaderInfo
@@ -50,18 +53,19 @@ class _WatchedRun:
         self._wanted = run.script.steps or DEFAULT_STEPS
         self._loader, self._first_batch_seconds = LoaderInfo(), 0.0
         self._notes: list[str] = []
+        self._explanation = ""
 
     def warm_up_and_measure(self) -> tuple[Window, Window]:
         run = self._run
         run.first_step(math.inf)
         self._loader = run.loader()
         warmup = run.warmup_steps(self._loader)
-        run.advance(max(warmup - 1, 0), math.inf)
+        run.warm_up(max(warmup - 1, 0), math.inf)
         run.process.progressed = lambda steps: self._progressed(steps, self._wanted)
         ranks, counts = self._take(warmup + self._wanted - run.steps_taken)
         self._first_batch_seconds = ranks[0][0].step.loader_seconds
         measured = [steps[warmup:] for steps in ranks]
-        if run.has_ended:
+        if len(measured[0]) < self._wanted:
             if run.script.steps or len(measured[0]) < _FEWEST_STEPS:
                 raise self._ended_early(warmup)
             steps = counted(len(measured[0]), "step")
@@ -72,7 +76,7 @@ class _WatchedRun:
 
     def measure_again(self) -> Window | None:
         ranks, counts = self._take(self._wanted)
-        return None if self._run.has_ended else self._checked(ranks, counts)
+        return None if len(ranks[0]) < self._wanted else self._checked(ranks, counts)
 
     def prefetching(self) -> tuple[int, int, float]:
         return self._loader.workers, self._loader.prefetched, self._first_batch_seconds
@@ -85,7 +89,15 @@ class _WatchedRun:
         if run.script.samples_per_step and len(ranks) > 1:
             notes.append(f"--samples-per-step counts in each of the {len(ranks)} ranks.")
         usual = [Counter(step.samples for step in rank.steps).most_common(1)[0][0] for rank in ranks]
+        compute: dict[str, Any] = {}
+        note = None
+        if not backend_named(about.backend).exclusive:  # a compiled program on an IPU shows no operators
+            run.process.progressed = lambda steps: None
+            tokens = summed(ranks).get("padded_tokens", 0)
+            compute, note = compute_facts(run, tokens / measurement.timing.samples)
         return Facts(
+            **compute,
+            samples_counted=f"{usual[0]:,} a step{' in each rank' * (len(ranks) > 1)}: {self._explanation}",
             mode="train",
             backend=about.backend,
             loader=self._loader.kind,
@@ -96,7 +108,7 @@ class _WatchedRun:
                 len(ranks), usual[0], sum(usual), 1, None, None, measurement.steps_before, len(ranks[0].steps)
             ),
             peak_device_memory_bytes=run.latest.device_memory_bytes,
-            notes=notes,
+            notes=[*notes, *filter(None, [note])],
             environment=environment(about.device, about.threads, first.launcher, about.versions),
             # Results of different programs are not comparable. Their arguments may differ, as settings may.
             config={
@@ -116,6 +128,7 @@ class _WatchedRun:
     def _checked(self, ranks: Ranks, counts: Sequence[Counts]) -> Window:
         self._run.check_samples(ranks)
         self._run.check_valid(ranks)
+        self._explanation = Counter(taken.explanation for taken in ranks[0]).most_common(1)[0][0]
         return self._window(ranks, counts)
 
     def _window(self, ranks: Ranks, counts: Sequence[Counts]) -> Window:
@@ -123,7 +136,7 @@ class _WatchedRun:
             RankRecord(
                 socket.gethostname(),
                 [taken.step for taken in steps],
-                rank_counts,
+                {**rank_counts, **_tokens(steps)},
                 self._run.peak_memory_bytes,
                 total_phases(taken.phases for taken in steps),
                 math.fsum(taken.validation_seconds for taken in steps),
@@ -140,3 +153,11 @@ class _WatchedRun:
             f"{counted(self._wanted, 'measured step')} were asked for; let it train for longer, or give {fix}"
         )
         return TrialInputError(run.process.name, run.process.with_output(reason))
+
+
+def _tokens(steps: Sequence[ScriptStep]) -> Counts:
+    """A count that is unknown is left out."""
+    counts = {"padded_tokens": sum(taken.padded_tokens for taken in steps)}
+    if all(taken.real_tokens is not None for taken in steps):
+        counts["real_tokens"] = sum(taken.real_tokens or 0 for taken in steps)
+    return counts

@@ -1,0 +1,62 @@
+"""A script's FLOPs, counted on steps after the measured ones, and the peak that its MFU is a share of."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ipubench.jobs.script.run import ScriptRun
+from ipubench.jobs.trial import OutOfTime, TrialError
+
+_COUNTED_STEPS = 2
+_MOST_STEPS = 4
+"""Steps that hold a validation pass are of no use."""
+
+
+def compute_facts(run: ScriptRun, tokens_per_sample: float) -> tuple[dict[str, Any], str | None]:
+    """Fields of the result, and a note on them. `tokens_per_sample` is that of the measured steps, with padding."""
+    try:
+        flops, note = _flops_per_sample(run, tokens_per_sample)
+        if not flops:
+            return {}, note
+        peaks = [answer.peak for answer in run.take_aside(0, math.inf, "peak")[1] if answer.peak]
+    except (TrialError, OutOfTime):
+        return {}, "FLOPs are unknown, because the script failed in the steps after the measured ones."
+    fields: dict[str, Any] = {"flops_per_sample": flops}
+    if len(peaks) == len(run.process.ranks):
+        fields.update(
+            matmul_tflops=sum(peak.flops for peak in peaks) / 1e12,
+            matmul_peak_library=peaks[0].library,
+            tf32=peaks[0].tf32 or None,
+        )
+    return fields, note
+
+
+def _flops_per_sample(run: ScriptRun, tokens_per_sample: float) -> tuple[int | None, str | None]:
+    estimates, is_scaled = [], False
+    for _ in range(_MOST_STEPS):
+        ranks, answers = run.take_aside(1, math.inf, "flops")
+        if run.has_ended:
+            break
+        if note := next((answer.flops_note for answer in answers if answer.flops is None), None):
+            return None, note
+        steps = [steps[0] for steps in ranks]
+        if all(taken.is_counted and not taken.validation_seconds for taken in steps):
+            samples = sum(taken.step.samples for taken in steps)
+            tokens = sum(taken.padded_tokens for taken in steps)
+            # Batches of text differ in length, and their FLOPs nearly in proportion.
+            scale = tokens_per_sample * samples / tokens if tokens and tokens_per_sample else 1
+            is_scaled |= not math.isclose(scale, 1)
+            estimates.append(sum(answer.flops or 0 for answer in answers) / samples * scale)
+        if len(estimates) == _COUNTED_STEPS:
+            break
+    if not estimates:
+        why = (
+            "the script ended before they could be counted" if run.has_ended else "it validates in every step"
+        )
+        return None, f"FLOPs are unknown, because {why}."
+    is_exact = not is_scaled and math.isclose(min(estimates), max(estimates))
+    note = (
+        None if is_exact else "The batches differ in shape, so the FLOPs are an estimate from a few of them."
+    )
+    return round(sum(estimates) / len(estimates)), note
