@@ -23,7 +23,7 @@ from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, rounds
 
 FILES, FILE_BYTES = 100_000, 21_475
-PAIRS, STEPS = 4, 30
+PAIRS, STEPS = 3, 30
 
 
 def start(folder: Path, targets: Targets) -> None:
@@ -60,7 +60,9 @@ def start(folder: Path, targets: Targets) -> None:
 def rate(folder: Path, targets: Targets) -> None:
     command = prepare("image_classifier", folder)
     rules, _ = protect(folder, command, (), keeps_new_files=False)
-    bare = ScriptJob("in place", folder, command=command)
+    # glibc tunes itself differently in each process, which alone moves this job by several per cent.
+    steady = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+    bare = ScriptJob("in place", folder, variables=steady, command=command)
     jobs = {"the guard in Python": replace(bare, files=rules._replace(uses_overlay=False))}
     if rules.uses_overlay:
         jobs["overlay mounts"] = replace(bare, files=rules)

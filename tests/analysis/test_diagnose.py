@@ -9,7 +9,7 @@ from ipubench.backends.registry import backend_named
 from ipubench.jobs.config.advice import Measurements, diagnosis_of
 from ipubench.jobs.config.assembly import keeps_freed_memory
 from ipubench.jobs.config.job import ConfigJob
-from ipubench.report.findings import diagnosis_summary
+from ipubench.report.diagnosis import diagnosis_summary
 from ipubench.workloads.registry import select
 from tests.support import workload
 
@@ -21,7 +21,7 @@ WORKERS = "train_iterator.num_workers"
     [("SAMPLE_SECONDS", "loader", 1 / 0.02, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.02, [])],
 )
 def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
-    monkeypatch.setattr("ipubench.analysis.diagnose._ROUNDS", 1)
+    monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
     monkeypatch.setenv(variable, "0.02")
     done = cli("diagnose", "--config", tiny, *workload("Numbers", "Linear"), "--max-seconds=200", *race)
     assert done.json["bottleneck"] == bottleneck

@@ -1,18 +1,18 @@
-"""Say whether the loader or the device holds a job back, and what to try next."""
+"""Say where a job's time goes, and name what slows it, with the place, the cost and the fix."""
 
 from __future__ import annotations
 
 import argparse
 
-from ipubench.analysis.diagnose import diagnose
+from ipubench.analysis.diagnose.run import diagnose
 from ipubench.cli import outputs, scripts, trials
 from ipubench.errors import Exit
-from ipubench.report.findings import diagnosis_summary
+from ipubench.report.diagnosis import diagnosis_summary
 from ipubench.report.terminal import summary_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    trials.add_arguments(parser, 80)
+    trials.add_arguments(parser, 110)
     parser.add_argument("--race", action="store_true", help="also time the other loaders on this dataset")
     outputs.add_flag(parser)
     scripts.add_arguments(parser, "the weight updates to measure (default: an epoch, if time allows)")

@@ -43,7 +43,7 @@ CSV = Format(
     "a CSV table of trials", ".csv", _starts_with(rb"[^\n]*status,samples_per_sec,loader_wait_fraction")
 )
 HTML = Format("an HTML report", ".html", _starts_with(rb"<!DOCTYPE html>.{0,1000}<title>ipubench: "))
-TRACE = Format("a trace", ".json", _starts_with(rb'\s*[\[{].*?"name": ?"wait for loader"'))
+TRACE = Format("a trace", ".json", _starts_with(rb'\s*[\[{].*?"name": ?"(wait for loader|ipubench)"'))
 TUNED_CONFIG = Format("a tuned config", ".tuned.yaml", _starts_with(rb"# Written by `ipubench tune`"))
 TUNE_STATE = Format("the state of a search", ".state", _starts_with(rb'\{.{0,100}"kind": ?"tune_state"'))
 

@@ -44,6 +44,21 @@ def peak_memory_bytes(pid: int | None = None) -> int:
     return total
 
 
+def memory_bytes(pid: int) -> tuple[int, int]:
+    """What a process holds now, without mapped files such as a dataset's; and the same for all its workers."""
+
+    def anonymous(member: psutil.Process) -> int:
+        # Pss_Anon divides a page among the processes that share it, and grows as a forked worker copies pages.
+        name = "smaps_rollup" if member.pid != pid else "status"
+        size = re.search(r"(Pss_Anon|RssAnon):\s*(\d+) kB", read_setting(Path(f"/proc/{member.pid}/{name}")))
+        return int(size[2]) * 1024 if size else 0
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return anonymous(process), sum(map(anonymous, process.children(recursive=True)))
+    return 0, 0
+
+
 def core_wait_seconds(pid: int) -> float:
     """How long a process's threads have been ready to run but had no core; 0 where the system does not say."""
     counts = (read_setting(path).split() for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))

@@ -6,15 +6,21 @@ import os
 from collections import Counter
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from ipubench.backends.registry import backend_named
-from ipubench.host.machine import core_wait_seconds
+from ipubench.host.machine import core_wait_seconds, memory_bytes
 from ipubench.host.memory import size
-from ipubench.results.formatting import in_ms, model_size, number, significant
+from ipubench.results.formatting import counted, duration, in_ms, model_size, number, significant
 from ipubench.results.generation import generation
 from ipubench.results.rank import Counts, RankRecord
 from ipubench.results.result import Result
 
 _HIGH_CORE_WAIT = 0.15
+_STEPS_FOR_TREND, _RISE = 40, 1.07
+"""Each quarter of the steps must be this much slower than the one before."""
+_MEMORY_GROWTH, _LONG_COLLECTIONS = 0.2, 0.05
+"""Shares of the peak and of the time. Allocators' caches and one full collection stay below them."""
 
 
 class Metric:
@@ -114,7 +120,32 @@ class _CoreWait(Metric):
             )
 
 
-_METRICS: list[Metric] = [_Generation(), _Tokens(), _Compute(), _CoreWait()]
+class _Symptoms(Metric):
+    """What `diagnose` could explain. One run cannot tell a job that slows down from a machine that does."""
+
+    def read(self, pid: int) -> Counts:
+        return {"memory_bytes": memory_bytes(pid)[0]}
+
+    def notes(self, result: Result, ranks: Sequence[RankRecord]) -> Iterator[str]:
+        def most(name: str) -> float:
+            return max(rank.counts.get(name, 0) for rank in ranks)
+
+        seen = []
+        if len(result.step_seconds) >= _STEPS_FOR_TREND:
+            quarters = [float(np.median(part)) for part in np.array_split(np.array(result.step_seconds), 4)]
+            if all(later > _RISE * earlier for earlier, later in zip(quarters, quarters[1:])):
+                seen.append(f"steps slowed from {in_ms(quarters[0])} to {in_ms(quarters[-1])}")
+            if most("memory_bytes") > _MEMORY_GROWTH * result.peak_memory_bytes:
+                seen.append(f"memory grew by {size(most('memory_bytes'))}")
+        if most("compilations"):
+            seen.append(f"torch.compile compiled {counted(int(most('compilations')), 'time')}")
+        if most("collection_seconds") > max(_LONG_COLLECTIONS * result.seconds, 0.25):
+            seen.append(f"garbage collection took {duration(most('collection_seconds'))}")
+        if seen:
+            yield f"During the measured steps {', and '.join(seen)}; `ipubench diagnose` says where and why."
+
+
+_METRICS: list[Metric] = [_Generation(), _Tokens(), _Compute(), _CoreWait(), _Symptoms()]
 
 
 def register_metric(metric: Metric) -> None:

@@ -57,6 +57,8 @@ class Job(ABC):
     cores: Sequence[int] = ()
     """The cores to pin it to, if any."""
     python: str = sys.executable
+    is_alone: bool = False
+    """Whether no other trial will share its device."""
 
     steps_setting: ClassVar[str]
     """What the user changes to measure more steps or fewer."""

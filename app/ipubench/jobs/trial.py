@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.probe.costs import Cost
+from ipubench.probe.survey import Survey
 from ipubench.results.rank import Counts, GeneratedBatch, total_phases
 from ipubench.results.statistics import Percentiles
 
@@ -66,6 +67,9 @@ class Turn:
     phases: Counts = field(default_factory=dict)
     """The seconds in each phase, from a trial that always times them."""
     generated: Sequence[GeneratedBatch] = ()
+    counts: Counts = field(default_factory=dict)
+    """Such as its tokens."""
+    survey: Survey | None = None
 
     @property
     def rate(self) -> float:
@@ -82,6 +86,7 @@ def total(turns: Sequence[Turn]) -> Turn:
         latencies=[latency for turn in turns for latency in turn.latencies],
         phases=total_phases(turn.phases for turn in turns),
         generated=[batch for turn in turns for batch in turn.generated],
+        counts=total_phases(turn.counts for turn in turns),
     )
 
 
@@ -90,6 +95,8 @@ class Trial(ABC):
 
     def __init__(self, name: str) -> None:
         self.name, self.info = name, TrialInfo()
+        self.pid: int | None = None
+        """Of its first rank, if that stays alive between turns."""
         self.stride = 1
         """A turn should be a multiple of this many steps, because loader workers deliver in bursts."""
         self.step_seconds = 0.0
@@ -101,7 +108,8 @@ class Trial(ABC):
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         """Raises OutOfTime at the deadline, which is a `time.monotonic()`, and TrialError if the job fails.
 
-        `profile` is `phases`, `functions` or `operators`. A trial that cannot profile returns no costs.
+        `profile` is `phases`, `functions`, `operators` or `survey`; or `with NAME`, for a file of probe/speedups/.
+        A trial that cannot profile returns no costs.
         """
 
     @abstractmethod

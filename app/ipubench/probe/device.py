@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from typing import Any, Callable, Iterable, Sequence
+import warnings
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
 
 Mark = Any
 """A point in time, which only the clock that made it can read: host seconds, or a CUDA event."""
 
+_WAIT_WARNING = "called a synchronizing CUDA operation"
 _peaks_before_reset: dict[int, int] = {}
 """The most that each GPU held before someone else reset torch's statistics."""
 
@@ -51,6 +54,11 @@ class DeviceClock:
     def memory_share(self) -> float | None:
         """The largest share of the device's own memory that this process has reserved."""
         return None
+
+    @contextlib.contextmanager
+    def reporting_waits(self, report: Callable[[], None]) -> Iterator[None]:
+        """Within this block, call `report` whenever an operation makes the host wait for the device."""
+        yield
 
 
 class GpuClock(DeviceClock):
@@ -99,6 +107,20 @@ class GpuClock(DeviceClock):
         return max(
             torch.cuda.max_memory_reserved(gpu) / torch.cuda.mem_get_info(gpu)[1] for gpu in self._gpus
         )
+
+    @contextlib.contextmanager
+    def reporting_waits(self, report: Callable[[], None]) -> Iterator[None]:
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", _WAIT_WARNING)
+            warnings.showwarning = lambda message, *_, **__: (
+                report() if _WAIT_WARNING in str(message) else None
+            )
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
 
     def free_memory(self) -> int:
         """The free bytes of the first GPU, counting what this process has only cached."""

@@ -38,6 +38,9 @@ class OperatorProfiler:
                 register_module_forward_hook(self._leave),
             ]
         self.profile.start()
+        self.profile.add_metadata(
+            "name", "ipubench"
+        )  # by which a later run knows that it may replace the trace
 
     def stop(self) -> list[Cost]:
         for handle in self._handles:

@@ -53,8 +53,8 @@ def latency(result: Result) -> Bars:
     return Bars("Batch latency", bars)
 
 
-def profile(result: Result) -> Bars:
-    bars = [_cost_bar(row, row.ms, f"{milliseconds(row.ms)} ms") for row in result.profile]
+def profile(rows: Sequence[ProfileRow]) -> Bars:
+    bars = [_cost_bar(row, row.ms, f"{milliseconds(row.ms)} ms") for row in rows]
     return Bars("Time in a step (the kinds overlap)", bars)
 
 

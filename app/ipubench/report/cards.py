@@ -13,6 +13,7 @@ from ipubench.report import bars, charts, findings, history
 from ipubench.report.bars import Bars
 from ipubench.report.charts import Chart
 from ipubench.report.check import check_bars, check_summary
+from ipubench.report.diagnosis import diagnosis_summary
 from ipubench.report.figures import brief_keys, instance_table, result_rows
 from ipubench.report.findings import Summary, Table
 from ipubench.report.tuning import tuning_summary
@@ -64,7 +65,7 @@ def _result_card(name: str, result: Result) -> Card:
     return Card(
         name,
         summary,
-        bars=[bars.phases(result.phases), bars.latency(result), bars.profile(result)],
+        bars=[bars.phases(result.phases), bars.latency(result), bars.profile(result.profile)],
         charts=[charts.step_times(result), *([charts.losses(result)] if result.losses else [])],
         collapsed=[("Settings that differ from the defaults", settings), ("Machine", machine)],
     )
@@ -93,7 +94,7 @@ def _self_test_card(name: str, self_test: SelfTest) -> Card:
 
 
 def _diagnosis_card(name: str, diagnosis: Diagnosis) -> Card:
-    summary = findings.diagnosis_summary(diagnosis)
+    summary = diagnosis_summary(diagnosis)
     rows = [row for row in summary.rows if row[0] != "phases"]
     return Card(name, replace(summary, rows=rows), bars=[bars.phases(diagnosis.phases)])
 

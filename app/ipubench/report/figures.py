@@ -8,6 +8,7 @@ from typing import Iterator, Mapping, Sequence
 from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
 from ipubench.jobs.metrics import all_metrics
+from ipubench.jobs.profile import WORKERS
 from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number
 from ipubench.results.result import OptimizerUse, ProfileRow, Result
 from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
@@ -20,7 +21,8 @@ PHASE_LABELS = {
     "backward": "backward",
     "optimizer": "optimizer",
     "device": "device",
-    "other": "the rest",
+    "other": "outside the model and loader",
+    WORKERS: "meanwhile, in the workers",
 }
 
 
@@ -84,11 +86,25 @@ def phase_times(phases: Mapping[str, float]) -> str:
     )
 
 
-def profile_table(result: Result) -> list[list[str]]:
+def profile_table(rows: Sequence[ProfileRow]) -> list[list[str]]:
+    """A function stands under its phase."""
+    step = step_ms(rows)
     return [
-        ["ms a step", "kind", "name"],
-        *([milliseconds(row.ms), row.kind, cost_name(row)] for row in result.profile),
+        ["ms a step", "share", "kind", "name"],
+        *(
+            [
+                milliseconds(row.ms),
+                f"{row.ms / step:.0%}" if step else "",
+                row.kind,
+                "  " * bool(row.phase) + cost_name(row),
+            ]
+            for row in rows
+        ),
     ]
+
+
+def step_ms(rows: Sequence[ProfileRow]) -> float:
+    return sum(row.ms for row in rows if row.kind == "phase" and row.name != WORKERS)
 
 
 def cost_name(row: ProfileRow | ExplanationRow) -> str:

@@ -9,15 +9,15 @@ from typing import Any, Mapping, Sequence
 
 from ipubench.analysis.records import Bisection, Comparison, LossChange, SelfTest, Side
 from ipubench.config import as_text
-from ipubench.report.figures import cost_name, milliseconds, phase_times
-from ipubench.results.diagnosis import Coverage, Diagnosis
+from ipubench.report.figures import cost_name, milliseconds
+from ipubench.results.diagnosis import Coverage
 from ipubench.results.formatting import counted, mebibytes, number
 
 Table = Sequence[Sequence[str]]
 
 _MOST_PACKAGES = 8
 _MOST_CANDIDATES = 12
-_PARTS = {"loader": "the loader", "device": "the model", "balanced": "both the loader and the model"}
+PARTS = {"loader": "the loader", "device": "the model", "balanced": "both the loader and the model"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def comparison_summary(comparison: Comparison) -> Summary:
             runs = f"{comparison.base.runs} against {comparison.candidate.runs} stored runs"
         rows += [("threshold", f"{comparison.threshold_percent:g}%"), ("evidence", runs)]
     if comparison.coverage:
-        rows.append(("covered", _coverage(comparison.coverage)))
+        rows.append(("covered", coverage_text(comparison.coverage)))
     if comparison.micro_batches_per_pass:
         rows.append(("micro-batches a pass", f"{comparison.micro_batches_per_pass} on both sides"))
     if any(comparison.matmul_libraries):
@@ -67,7 +67,7 @@ def comparison_summary(comparison: Comparison) -> Summary:
         )
     if comparison.cause:
         slower = (comparison.change_percent or 0) < 0
-        rows.append(("time went to" if slower else "time was saved in", _PARTS[comparison.cause]))
+        rows.append(("time went to" if slower else "time was saved in", PARTS[comparison.cause]))
     rows += [*_memory_rows(comparison), *_loss_rows(comparison.loss), *_explained_rows(comparison)]
     rows += [("differs", line) for line in comparison.differences]
     rows += _first_rows("package", comparison.packages, _MOST_PACKAGES)
@@ -173,29 +173,7 @@ def self_test_summary(self_test: SelfTest) -> Summary:
     )
 
 
-def diagnosis_summary(diagnosis: Diagnosis) -> Summary:
-    def rate(name: str) -> str:
-        busy = diagnosis.busy_cores.get(name)
-        cores = "" if busy is None else f", {busy:.1f} of {diagnosis.usable_cores} cores busy"
-        return f"{number(diagnosis.rates[name])} samples/s{cores}"
-
-    labels = {"loader": "loader alone", "device": "model alone", "train": "together"}
-    if diagnosis.phases:
-        labels = {"train": "as it is", "device": "replaying batches"}
-    rows = [(label, rate(mode)) for mode, label in labels.items()]
-    rows += [("phases", phase_times(diagnosis.phases))] if diagnosis.phases else []
-    rows += [
-        ("a perfect loader", f"would gain {diagnosis.perfect_loader_gain_percent:.0f}%"),
-        ("advice", diagnosis.advice),
-    ]
-    rows += [("covered", _coverage(diagnosis.coverage))] if diagnosis.coverage else []
-    rows += [("try next", as_flags(diagnosis.try_next))] if diagnosis.try_next else []
-    race = sorted(diagnosis.loaders.items(), key=lambda entry: -entry[1])
-    tables = [[["loader", "samples/s"], *([name, number(value)] for name, value in race)]] if race[1:] else []
-    return Summary(f"bottleneck: {_PARTS[diagnosis.bottleneck]}", rows, tables, diagnosis.notes)
-
-
-def _coverage(covered: Coverage) -> str:
+def coverage_text(covered: Coverage) -> str:
     steps = "1 step" if covered.steps == 1 else f"{covered.steps:,} steps"
     configured = f"; the configured run has {covered.configured_steps:,}" if covered.configured_steps else ""
     if covered.epochs is None:

@@ -30,7 +30,7 @@ def result_lines(result: Result) -> Iterator[str]:
     if len(result.instances) > 1:
         yield from columns(instance_table(result))
     if result.profile:
-        yield from columns(profile_table(result))
+        yield from columns(profile_table(result.profile))
 
 
 def summary_lines(summary: Summary) -> Iterator[str]:

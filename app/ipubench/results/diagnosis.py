@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Literal, Optional
 
+from pydantic import Field
+
 from ipubench.results.records import Part, Record
+from ipubench.results.result import ProfileRow
 
 CLEARLY = 1.15
 """One rate is clearly above another from this ratio."""
@@ -17,6 +20,17 @@ class Coverage(Part):
     epochs: Optional[float]
     """None if the length of an epoch is unknown."""
     configured_steps: Optional[int]
+
+
+class Cause(Part):
+    kind: str
+    where: str
+    share_percent: Optional[float]
+    """Of a step. None if it is unknown."""
+    what: str
+    fix: str
+    measured: bool = False
+    """Whether the share was measured by switching the cause off. Otherwise the fix is untried."""
 
 
 class Diagnosis(Record):
@@ -35,3 +49,6 @@ class Diagnosis(Record):
     coverage: Optional[Coverage] = None
     phases: Optional[Dict[str, float]] = None
     """For a script, the mean seconds of a step in each phase."""
+    causes: Optional[List[Cause]] = None
+    """Costliest first. None if the job could not be searched for causes."""
+    profile: List[ProfileRow] = Field(default_factory=list)

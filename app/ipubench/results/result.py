@@ -76,6 +76,8 @@ class ProfileRow(Part):
     kind: CostKind
     ms: float
     """Milliseconds a step."""
+    phase: Optional[str] = None
+    """For a function, the phase that it runs in."""
 
 
 class Timing(Part):

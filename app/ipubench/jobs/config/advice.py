@@ -12,7 +12,7 @@ from ipubench.config import Config
 from ipubench.host.cores import cores_per_rank
 from ipubench.jobs.protocol import Reading
 from ipubench.planning.prefetch import prefetch
-from ipubench.results.diagnosis import CLEARLY, Diagnosis
+from ipubench.results.diagnosis import CLEARLY, Cause, Diagnosis
 from ipubench.workloads.registry import select
 
 Advice = Tuple[str, Dict[str, Any]]
@@ -20,6 +20,7 @@ Advice = Tuple[str, Dict[str, Any]]
 WORKERS, PERSISTENT = "train_iterator.num_workers", "train_iterator.persistent_workers"
 MOST_WORKERS = 64
 _WHOLE_RUN_STEPS = 10
+_WITH_PERSISTENT = "persistent workers"
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,31 @@ def variants(config: Config, races_loaders: bool) -> Iterator[tuple[str, dict[st
         prefetched = prefetch(config.train_iterator, loader).batches if mode == "loader" else 0
         steps = max(config.benchmark.steps or _WHOLE_RUN_STEPS, 10 * prefetched)
         yield name, {"benchmark.mode": mode, "benchmark.loader": loader}, steps
+    if config.train_iterator.num_workers and not config.train_iterator.persistent_workers:
+        yield _WITH_PERSISTENT, {PERSISTENT: "true"}, config.benchmark.steps or _WHOLE_RUN_STEPS
 
 
 def advise(config: Config, instances: int, readings: Mapping[str, Reading]) -> Diagnosis:
     backend, loader = _backend_and_loader(config)
     rates = {name: reading.turn.rate for name, reading in readings.items()}
+    persistent = rates.pop(_WITH_PERSISTENT, 0.0)
     rivals = {name.partition(" ")[0]: rates.pop(name) for name in readings if name.endswith(" loader")}
     busy = {name: cores for name in rates if (cores := readings[name].busy_cores) is not None}
     loaders = {loader: rates["loader"], **rivals}
-    return diagnosis_of(
+    diagnosis = diagnosis_of(
         Measurements(config, backend, loader, rates, busy, cores_per_rank(instances), loaders)
     )
+    if persistent < CLEARLY * rates["train"]:  # two processes of the same job can differ by several per cent
+        return diagnosis
+    restart = Cause(
+        kind="worker_restart",
+        where=PERSISTENT,
+        share_percent=100 * (1 - rates["train"] / persistent),
+        what="Each epoch starts the workers anew.",
+        fix=f"Set --{PERSISTENT} true.",
+        measured=True,
+    )
+    return diagnosis.model_copy(update={"causes": [restart]})
 
 
 def _backend_and_loader(config: Config) -> tuple[Backend, str]:

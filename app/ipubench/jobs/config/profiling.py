@@ -6,64 +6,61 @@ import contextlib
 import tempfile
 from itertools import islice
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator
 
 import torch
 
+from ipubench.backends.batches import StepBatch
 from ipubench.jobs.config.assembled import AssembledJob
-from ipubench.probe.costs import Cost, largest
+from ipubench.jobs.config.tokens import TokenCounter
+from ipubench.jobs.trial import Turn
+from ipubench.probe.costs import Cost
 from ipubench.probe.device import clock_in_use
-from ipubench.probe.functions import FunctionProfiler
 from ipubench.probe.model_hooks import ModelHooks
 from ipubench.probe.operators import OperatorProfiler
 from ipubench.probe.spans import phase_seconds
+from ipubench.probe.surveyor import Surveyor, profiler_named
 from ipubench.probe.timeline import Timeline
 from ipubench.results.files import write_whole
-from ipubench.results.rank import Step, mean_phases
-from ipubench.results.result import ProfileRow
-
-PROFILED_STEPS = 2
-_SMALLEST_SHARE = 0.01
+from ipubench.results.rank import Step
 
 
-def profile_steps(
-    job: AssembledJob, count: int, name: str, trace: Path | None = None
-) -> tuple[list[Step], list[Cost]]:
-    """`name` is `phases`, `functions` or `operators`. The last can also write a trace."""
-    if name == "phases":
-        return _by_phase(job, count)
-    profiler = FunctionProfiler() if name == "functions" else OperatorProfiler(True, job.model)
-    steps = job.steps() if name == "functions" else _labelled_steps(job)
-    profiler.start()
-    try:
+def take_turn(
+    job: AssembledJob, count: int, profile: str | None, trace: Path | None = None
+) -> tuple[list[Step], Turn]:
+    """`profile` is as for `Trial.turn`. That of the operators can also write a trace."""
+    costs: list[Cost] = []
+    profiler = profiler_named(profile, clock_in_use(), job.model) if profile else None
+    tokens = TokenCounter(job.model, job.has_own_collate)
+
+    def counted(batch: StepBatch) -> StepBatch:
+        tokens.add(batch)
+        return batch
+
+    steps = _labelled_steps(job) if profile == "operators" else job.steps(map(counted, job.batches))
+    if profile == "phases":
+        taken, costs = _by_phase(job, count)
+    elif profiler:
+        profiler.start()
+        try:
+            taken = list(islice(steps, count))
+        finally:
+            costs = profiler.stop()
+    else:
         taken = list(islice(steps, count))
-    finally:
-        costs = profiler.stop()
     if trace and isinstance(profiler, OperatorProfiler):
         with tempfile.TemporaryDirectory() as folder:
             profiler.profile.export_chrome_trace(f"{folder}/trace.json")
             write_whole(trace, Path(folder, "trace.json").read_text(errors="replace"))
-    return taken, costs
-
-
-def profile_run(job: AssembledJob, trace: Path) -> list[Cost]:
-    """Every instance takes the steps; instance 0 writes its trace."""
-    own = None if job.group.rank.index else trace
-    names = ("phases", "functions", "operators")
-    return [cost for name in names for cost in profile_steps(job, PROFILED_STEPS, name, own)[1]]
-
-
-def profile_fields(costs: Sequence[Cost]) -> dict[str, Any]:
-    """The fields of a result that hold the costs of PROFILED_STEPS steps."""
-    phases = mean_phases({cost.name: cost.seconds for cost in costs if cost.kind == "phase"}, PROFILED_STEPS)
-    least = _SMALLEST_SHARE * sum(phases.values()) * PROFILED_STEPS
-    shown = largest(
-        (cost for cost in costs if cost.seconds > least), lambda cost: cost.kind, lambda cost: cost.seconds
+    return taken, Turn(
+        sum(step.samples for step in taken),
+        sum(step.seconds for step in taken),
+        sum(step.loader_seconds for step in taken),
+        count,
+        costs=costs,
+        counts=tokens.totals(),
+        survey=profiler.survey if isinstance(profiler, Surveyor) else None,
     )
-    rows = [
-        ProfileRow(name=cost.label, kind=cost.kind, ms=1000 * cost.seconds / PROFILED_STEPS) for cost in shown
-    ]
-    return {"phases": phases, "profile": rows}
 
 
 def _by_phase(job: AssembledJob, count: int) -> tuple[list[Step], list[Cost]]:

@@ -12,8 +12,10 @@ from ipubench.jobs.config.assembly import assemble, keeps_freed_memory
 from ipubench.jobs.config.facts import make_compilation
 from ipubench.jobs.config.measurement import ConfigRun
 from ipubench.jobs.config.observer import Observer
-from ipubench.jobs.config.profiling import PROFILED_STEPS, profile_fields, profile_run, profile_steps
+from ipubench.jobs.config.profiling import take_turn
+from ipubench.jobs.profile import OPERATOR_STEPS, breakdown, survey_steps, with_loading, with_profile
 from ipubench.planning.prefetch import LOADER_ALONE_IN_PROCESS
+from ipubench.results.rank import mean_phases
 from ipubench.results.result import Compilation, Result
 from ipubench.workloads import load_config
 from ipubench.workloads.registry import select
@@ -52,22 +54,18 @@ def measure(config: Config, observer: Observer, trace: Path | None = None) -> Re
         result = result.with_notes(*job.workload.data.caveats(result))
         if trace is None or (job.backend and not job.backend.runs_eagerly):
             return result
-        costs = profile_run(job, trace)
-    notes = [f"A trace of {PROFILED_STEPS} further steps is in {trace}; Perfetto opens it."]
+        by_phase = take_turn(job, OPERATOR_STEPS, "phases")[1]
+        phases = {cost.name: cost.seconds for cost in by_phase.costs}
+        step = breakdown([take_turn(job, survey_steps(result), "survey")[1]])
+        operators = take_turn(job, OPERATOR_STEPS, "operators", None if job.group.rank.index else trace)[1]
     if job.batches_ahead and job.plan.instances == 1:
         with assemble(
             config.replace({**LOADER_ALONE_IN_PROCESS, "benchmark.steps": 1}), Observer()
         ) as loading:
-            seen = {cost.key for cost in costs}
-            costs += [
-                cost
-                for cost in profile_steps(loading, PROFILED_STEPS, "functions")[1]
-                if cost.key not in seen
-            ]
-        notes.append(
-            "The loader's functions were timed in this process; the job runs them in the background."
-        )
-    return result.model_copy(update=profile_fields(costs)).with_notes(*notes)
+            turn = take_turn(loading, min(survey_steps(result), job.plan.steps), "survey")[1]
+        step = with_loading(step, turn, job.plan.samples_per_step)
+    result = result.model_copy(update={"phases": mean_phases(phases, OPERATOR_STEPS)})
+    return with_profile(result, step, operators, trace)
 
 
 def _estimate_length(job: AssembledJob, observer: Observer) -> None:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from ipubench.host.cores import usable_cores
 from ipubench.jobs.protocol import Reading
 from ipubench.results.diagnosis import CLEARLY, Diagnosis
 from ipubench.results.rank import mean_phases
 
-_MODEL_ADVICE = {
-    "forward": "The forward pass takes the longest. Try mixed precision, torch.compile or a larger batch.",
-    "backward": "The backward pass takes the longest. Try mixed precision, torch.compile or a larger batch.",
-    "optimizer": "The optimizer takes the longest. Try its fused=True, or more samples for each update.",
-    "device": "The IPU sets the rate. Try more device iterations or a larger micro-batch.",
-    "other": "Most of a step is spent outside the model, the optimizer and the loader. Look at what the loop "
-    "does besides, such as logging, checkpoints or preparing batches by hand.",
-}
+_NOT_THE_LOADER = "The loader keeps up, so look at the longest phase."
+_DISAGREEMENT = 1.08
+"""Two processes of the same script seldom differ by more than this."""
 
 
 def advise(command: Sequence[str], loading: Reading, replaying: Reading) -> Diagnosis:
@@ -26,12 +21,20 @@ def advise(command: Sequence[str], loading: Reading, replaying: Reading) -> Diag
     # Copying the replayed batches, and loading the first few, is work that a perfect loader would not do.
     rates = {"train": normal.rate, "device": replayed.samples / (replayed.seconds - replayed.loader_seconds)}
     gain = max(rates["device"] / rates["train"], 1.0) if "loader_wait" in phases else 1.0
-    notes = []
+    notes, waits = [], normal.loader_seconds / normal.seconds
     if "loader_wait" not in phases:
         notes.append(
-            "The script uses no DataLoader, so there was nothing to replay; its loading counts as the rest."
+            "The script uses no DataLoader, so there was nothing to replay; see its functions instead."
         )
-    waits = normal.loader_seconds / normal.seconds
+    elif not loading.info.workers:
+        # Loading and training then take turns in one process, which gives the gain without a second one's noise.
+        replay_gain, gain = rates["device"] / rates["train"], 1 / (1 - waits)
+        if max(replay_gain / gain, gain / replay_gain) > _DISAGREEMENT:
+            notes.append(
+                f"The gain is that of the {waits:.0%} spent loading. In the copy that replayed batches, the rest of "
+                f"a step was {abs(gain / replay_gain - 1):.0%} {'slower' if replay_gain < gain else 'faster'}, as "
+                "another process's memory layout or a busy machine can make it."
+            )
     fights = gain >= CLEARLY and gain * (1 - waits) >= CLEARLY and bool(loading.info.workers)
     return Diagnosis(
         bottleneck="device" if gain < CLEARLY else "balanced" if fights and waits < 0.5 else "loader",
@@ -41,7 +44,7 @@ def advise(command: Sequence[str], loading: Reading, replaying: Reading) -> Diag
         usable_cores=usable_cores(),
         fight_over_cores=fights,
         loaders={},
-        advice=_loader_advice(loading, fights) if gain >= CLEARLY else _model_advice(phases),
+        advice=_loader_advice(loading, fights) if gain >= CLEARLY else _NOT_THE_LOADER,
         try_next={},
         notes=notes,
         config={"script": {"command": shlex.join(command)}},
@@ -49,17 +52,16 @@ def advise(command: Sequence[str], loading: Reading, replaying: Reading) -> Diag
     )
 
 
-def _model_advice(phases: Mapping[str, float]) -> str:
-    return _MODEL_ADVICE[max(_MODEL_ADVICE, key=lambda name: phases.get(name, 0.0))]
-
-
 def _loader_advice(loading: Reading, fights: bool) -> str:
     loader = loading.info
     starts, waits = (loading.turn.phases.get(name, 0.0) for name in ("epoch_start", "loader_wait"))
     if not loader.workers:
         return (
-            "The loader runs in the training process. Give it num_workers, so that it loads during the steps."
+            "The loader runs in the training process. Untried: make a sample cheaper to load, or give it "
+            "num_workers, which helps as far as the model leaves cores free."
         )
+    if fights and starts + waits < loading.turn.seconds / 10:
+        return "The cores are full: the workers slow the model down. Make a sample cheaper to load, or add cores."
     if starts > waits:
         fix = (
             "Look at what is done as an epoch begins."
@@ -67,6 +69,4 @@ def _loader_advice(loading: Reading, fights: bool) -> str:
             else "Set persistent_workers=True."
         )
         return f"Most of the waiting comes at each epoch's start. {fix}"
-    if fights:
-        return "The workers slow the model down by taking its cores. Make a sample cheaper to load, or add cores."
-    return f"The loader cannot keep up. Raise num_workers from {loader.workers}, or make a sample cheaper to load."
+    return f"The loader cannot keep up. Untried: raise num_workers from {loader.workers}, or make a sample cheaper to load."

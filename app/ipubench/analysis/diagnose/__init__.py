@@ -1,0 +1,1 @@
+"""What holds a job back, where that is, and what it costs."""

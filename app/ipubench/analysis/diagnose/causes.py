@@ -1,0 +1,204 @@
+"""Name what slows a job, from the surveys of its steps, and measure each cause that can be switched off."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Iterator, Sequence
+
+from ipubench.analysis.diagnose.proof import SMALLEST_SHARE, Saving, measure_saving
+from ipubench.jobs.profile import MODEL_PHASES, WORKERS, Breakdown
+from ipubench.jobs.trial import Trial, Turn, total
+from ipubench.probe.survey import Place
+from ipubench.results.diagnosis import Cause, Diagnosis
+from ipubench.results.formatting import counted, duration, in_ms
+
+_DOMINANT_SHARE = 0.2
+"""Loading and the forward pass are the job's own work, so a function there is a cause only from this share."""
+_MUCH_PADDING = 0.25
+"""Of the tokens. Batches of texts that are sorted by length still have about a tenth."""
+_CROWDED = 0.1
+"""The share of the time for which the model's threads wait for a core."""
+_SWITCHES = {
+    "anomaly_detection": ("anomaly_detection", "Autograd's anomaly detection is on."),
+    "debug_modes": ("debug_mode", "A profiler or another debug mode is on."),
+    "flush_denormals": ("denormals", "The CPU is slow on denormal numbers."),
+}
+
+
+@dataclass
+class Inquiry:
+    """One trial, and what its surveyed turns showed."""
+
+    trial: Trial
+    turns: Sequence[Turn]
+    step: Breakdown
+    core_wait_seconds: float
+    diagnosis: Diagnosis
+    deadline: float
+
+    def __post_init__(self) -> None:
+        self.whole = total(self.turns)
+        self.surveys = [turn.survey for turn in self.turns if turn.survey]
+        self.speedups = {speedup.name: speedup for survey in self.surveys for speedup in survey.speedups}
+        self.notes: list[str] = []
+
+    def causes(self) -> Iterator[Cause]:
+        for find in (
+            self._functions,
+            self._recompilation,
+            self._padding,
+            self._device_waits,
+            self._debug_modes,
+            self._garbage_collection,
+            self._worker_restart,
+            self._core_contention,
+        ):
+            yield from find()
+
+    def _saving(self, speedup: str, steps: int | None = None) -> Saving:
+        return measure_saving(self.trial, speedup, self.deadline, steps)
+
+    def _share(self, *phases: str) -> float:
+        return (
+            math.fsum(timed.seconds for timed in self.step.times if timed.phase in phases) / self.step.seconds
+        )
+
+    def _functions(self) -> Iterator[Cause]:
+        step, has_workers = self.step, bool(self.trial.info.workers)
+        # Of what workers do, a step pays only the part that a perfect loader would save.
+        lost = 1 - 1 / (1 + self.diagnosis.perfect_loader_gain_percent / 100)
+        in_workers = min(lost / (self._share(WORKERS) or 1), 1)
+        shares: Counter[tuple[Place, bool]] = Counter()
+        for timed in step.times:
+            share = timed.seconds / step.seconds * (in_workers if timed.phase == WORKERS else 1)
+            is_waiting = timed.phase == "device" or (timed.phase == "loader_wait" and has_workers)
+            is_model = timed.in_torch or (timed.phase == "forward" and not self._forward_is_slow())
+            if not (is_waiting or is_model or timed.phase in ("compile", "garbage_collection")):
+                is_own_work = timed.phase in ("loader_wait", WORKERS, "forward", "backward")
+                if self.surveys[0].is_asynchronous:  # host time costs only what the device does not hide
+                    share = min(
+                        share, self.whole.phases.get(timed.phase, share * is_own_work) / self.whole.seconds
+                    )
+                shares[timed.place, is_own_work] += share  # type: ignore[assignment]
+        for (place, is_own_work), share in shares.items():
+            if share >= (_DOMINANT_SHARE if is_own_work else SMALLEST_SHARE):
+                yield Cause(
+                    kind="function",
+                    where=place.label,
+                    share_percent=100 * min(share, 1),
+                    what=f"It takes {in_ms(share * step.seconds)} of a step.",
+                    fix="Make it cheaper, or compute its result once and keep it."
+                    if is_own_work
+                    else "Make it cheaper, or run it less often.",
+                )
+
+    def _forward_is_slow(self) -> bool:
+        """A backward pass does about twice the arithmetic of its forward pass."""
+        return self._share("forward") > self._share("backward") > 0
+
+    def _recompilation(self) -> Iterator[Cause]:
+        count, share = sum(survey.compilations for survey in self.surveys), self._share("compile")
+        if count and share >= SMALLEST_SHARE:
+            latest = next((survey for survey in reversed(self.surveys) if survey.recompiled), self.surveys[0])
+            reason = f" The last reason: {latest.recompile_reason}" if latest.recompile_reason else ""
+            yield Cause(
+                kind="recompilation",
+                where=latest.recompiled.label if latest.recompiled else "torch.compile",
+                share_percent=100 * min(share, 1),
+                what=f"torch.compile compiled {counted(count, 'time')} in {self.whole.steps:,} steps, which took "
+                f"{duration(share * self.whole.seconds)}.{reason}",
+                fix="Keep that shape or value the same, pass a changing number as a tensor, or compile with "
+                "dynamic=True.",
+            )
+
+    def _padding(self) -> Iterator[Cause]:
+        counts = self.whole.counts
+        if counts.get("padded_tokens") and "real_tokens" in counts:
+            padding = 1 - counts["real_tokens"] / counts["padded_tokens"]
+            share = padding * self._share("forward", "backward")
+            if padding >= _MUCH_PADDING and share >= SMALLEST_SHARE:
+                yield Cause(
+                    kind="padding",
+                    where="the model's input",
+                    share_percent=100 * share,
+                    what=f"{padding:.0%} of the tokens are padding. The share assumes that time goes with tokens.",
+                    fix="Batch texts of similar length, and pad each batch only to its longest.",
+                )
+
+    def _device_waits(self) -> Iterator[Cause]:
+        waits = Counter(place for survey in self.surveys for place in survey.device_waits)
+        for place, count in waits.most_common(3):
+            if count >= self.whole.steps / 2:
+                yield Cause(
+                    kind="device_wait",
+                    where=place.label,
+                    share_percent=None,
+                    what=f"The host waits here for the GPU {count / self.whole.steps:.1f} times a step, and queues "
+                    "no work meanwhile.",
+                    fix="Keep the value on the GPU and read it every so many steps; copy with non_blocking=True.",
+                )
+
+    def _debug_modes(self) -> Iterator[Cause]:
+        for name, (kind, what) in _SWITCHES.items():
+            if speedup := self.speedups.get(name):
+                saving = self._saving(name)
+                # A debug mode is known to be on, whatever it costs. Denormals are only a suspicion.
+                if saving.is_clear or not (saving.is_ruled_out or kind == "denormals"):
+                    yield _measured(kind, speedup.where, what, speedup.fix, saving, None)
+
+    def _garbage_collection(self) -> Iterator[Cause]:
+        if (share := self._share("garbage_collection")) >= SMALLEST_SHARE:
+            place = next(timed.place for timed in self.step.times if timed.phase == "garbage_collection")
+            what = f"Python's garbage collector ran for {duration(share * self.whole.seconds)}, mostly from there."
+            saving, fix = Saving(), "Make fewer Python objects, and remove any gc.collect() from the loop."
+            if speedup := self.speedups.get("freeze_gc"):
+                fix = speedup.fix
+                # Short turns would miss collections that are rare.
+                if all(any(timed.phase == "garbage_collection" for timed in s.times) for s in self.surveys):
+                    saving = self._saving(speedup.name)
+            yield _measured("garbage_collection", place.label or "the libraries", what, fix, saving, share)
+
+    def _worker_restart(self) -> Iterator[Cause]:
+        info, share = self.trial.info, self.whole.phases.get("epoch_start", 0.0) / self.whole.seconds
+        if info.workers and info.persistent_workers is False and share >= SMALLEST_SHARE:
+            speedup = self.speedups["persistent_workers"]
+            saving = self._saving(speedup.name, info.steps_per_epoch) if info.steps_per_epoch else Saving()
+            what = f"Each epoch starts {counted(info.workers, 'worker')} anew, and waits for a first batch."
+            yield _measured("worker_restart", speedup.where, what, speedup.fix, saving, share)
+
+    def _core_contention(self) -> Iterator[Cause]:
+        threads, workers = self.surveys[0].threads, self.trial.info.workers or 0
+        cores, waiting = self.diagnosis.usable_cores, self.core_wait_seconds / self.whole.seconds
+        if (
+            threads + workers <= cores
+            or waiting < _CROWDED * min(threads, cores)
+            or self.surveys[0].is_asynchronous
+        ):
+            return
+        where = f"{counted(threads, 'thread')} and {counted(workers, 'worker')} on {counted(cores, 'core')}"
+        fewer = cores if threads > cores else max(cores - workers, 1)
+        saving = self._saving(f"fewer_threads {fewer}") if fewer < threads else Saving()
+        if saving.is_clear:
+            fix = f"Use {counted(fewer, 'thread')}: torch.set_num_threads({fewer}), or benchmark.threads in a config."
+            yield _measured("core_contention", where, "They wait for each other's cores.", fix, saving, None)
+        else:
+            self.notes.append(
+                f"The cores are full: there are {where}, and fewer threads were not shown to help."
+            )
+
+
+def _measured(kind: str, where: str, what: str, fix: str, saving: Saving, timed_share: float | None) -> Cause:
+    share = saving.share if saving.is_clear else timed_share
+    percent = None if share is None else 100 * min(share, 1)
+    return Cause(kind=kind, where=where, share_percent=percent, what=what, fix=fix, measured=saving.is_clear)
+
+
+def model_advice(step: Breakdown, in_use: Sequence[str]) -> str:
+    """For a job in which no cause was found, without the settings that it already has."""
+    longest = max(MODEL_PHASES, key=lambda phase: step.phases.get(phase, 0.0))
+    ideas = ["fused=True"] if longest == "optimizer" else ["mixed precision", "torch.compile"]
+    ideas = [*(idea for idea in ideas if idea not in in_use), "a larger batch"]
+    part = "update" if longest == "optimizer" else f"{longest} pass"
+    return f"The {part} takes the longest. Untried: {', '.join(ideas)}."

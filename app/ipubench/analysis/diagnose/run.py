@@ -1,0 +1,214 @@
+"""Run a diagnosis: the job takes turns with its variants, such as the model alone, and is surveyed meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Callable, Mapping
+
+from ipubench.analysis.comparison import coverage_notes, coverage_of
+from ipubench.analysis.diagnose.causes import Inquiry, model_advice
+from ipubench.analysis.diagnose.proof import SMALLEST_SHARE
+from ipubench.analysis.diagnose.trends import memory_growth, slowing_down
+from ipubench.errors import RunError
+from ipubench.host.machine import core_wait_seconds, memory_bytes
+from ipubench.jobs.profile import (
+    OPERATOR_STEPS,
+    breakdown,
+    profile_rows,
+    started_alone,
+    with_workers,
+)
+from ipubench.jobs.protocol import Job, Reading
+from ipubench.jobs.trial import Exclusive, JobEnded, OutOfTime, Trial, Turn, total
+from ipubench.results.diagnosis import Diagnosis
+from ipubench.trials.coverage import steps_to_cover, with_untimed_stalls
+from ipubench.trials.runner import TrialRunner
+from ipubench.trials.turns import steps_for
+
+_ROUNDS, _WHOLE_RUN_ROUNDS = 6, 2
+_ROUND_SECONDS = 0.8
+"""What a variant runs for in each round, unless its run or its epoch needs longer."""
+_SURVEY_ROUND_SECONDS = 1.5
+"""For the job itself and the model alone, so that a trend has time to show."""
+_PLANNED_SHARE = 0.4
+"""The share of the time that is planned for these turns; the rest is for stalls, and for measuring the causes."""
+_LEADING_PERCENT = 10
+"""A cause of this size comes before any advice on the loader or the model."""
+
+
+@dataclass
+class _Variant:
+    """One trial's turns, and the wall time and processor time that they took."""
+
+    trial: Trial
+    wanted_steps: int
+    most_steps: float
+    round_seconds: float
+    is_surveyed: bool
+    turns: list[Turn] = field(default_factory=list)
+    seconds: float = 0.0
+    processor_seconds: float = 0.0
+    core_wait_seconds: float = 0.0
+    memory: list[tuple[int, int]] = field(default_factory=list)
+    """After each turn."""
+
+    @property
+    def steps(self) -> int:
+        return sum(turn.steps for turn in self.turns)
+
+    @property
+    def whole(self) -> Turn:
+        return total(with_untimed_stalls(self.turns))
+
+    def advance(self, share: float, seconds: float, deadline: float) -> None:
+        """Take turns until that share of the wanted steps is done, or for about `seconds` at most."""
+        trial, start = self.trial, time.monotonic()
+        # Workers load ahead between turns, which matters less in a long turn.
+        turn_seconds = _ROUND_SECONDS if trial.info.workers else _ROUND_SECONDS / 4
+        while (allowed := share * self.most_steps - self.steps) > 0:
+            self.take_turn(
+                math.ceil(min(steps_for([trial], turn_seconds), max(allowed, trial.stride))), deadline
+            )
+            taken = time.monotonic() - start
+            if taken > seconds or (taken > self.round_seconds and self.steps >= share * self.wanted_steps):
+                break
+        # End on a whole number of epochs, so that their starts count in the right proportion.
+        epoch = trial.info.steps_per_epoch
+        if (
+            share == 1
+            and epoch
+            and epoch <= min(self.steps, self.wanted_steps)
+            and self.steps < self.most_steps
+        ):
+            self.take_turn(-self.steps % epoch, deadline)
+
+    def take_turn(self, steps: int, deadline: float) -> None:
+        if not steps:
+            return
+        trial, pid = self.trial, self.trial.pid if self.is_surveyed else None
+        used, waited, start = (
+            trial.processor_seconds(),
+            core_wait_seconds(pid) if pid else 0.0,
+            time.monotonic(),
+        )
+        self.turns.append(trial.turn(steps, deadline, "survey" if pid else None))
+        self.seconds += time.monotonic() - start
+        self.processor_seconds += trial.processor_seconds() - used
+        if pid:
+            self.core_wait_seconds += max(core_wait_seconds(pid) - waited, 0)
+            self.memory.append(memory_bytes(pid))
+
+
+def diagnose(job: Job, deadline: float, log: Callable[[str], None]) -> Diagnosis:
+    jobs = job.variants()
+    variants: dict[str, _Variant] = {}
+    with contextlib.closing(TrialRunner(list(jobs.values()))) as runner, contextlib.ExitStack() as stack:
+        try:
+            variants = _open(runner, jobs, deadline, stack)
+            _take_rounds(variants, runner.whole_runs, deadline, log)
+            variants["train"].trial.observed()  # this refuses an invalid run
+        except OutOfTime as late:
+            stack.close()
+            runner.check_hang(late)
+        if missing := [jobs[name].name for name in jobs if not (name in variants and variants[name].turns)]:
+            raise RunError(f"time ran out before {', '.join(missing)} took one turn; raise --max-seconds")
+        diagnosis, train = _bottleneck(job, variants, runner.whole_runs), variants["train"]
+        log("looking for causes")
+        if not runner.whole_runs:
+            return _with_causes(diagnosis, job, train, deadline)
+        # It cannot share its device with its variants, but it can stay alive by itself.
+        with contextlib.suppress(Exclusive, OutOfTime), started_alone(job, deadline) as trial:
+            train = _Variant(trial, 1, job.most_steps() or math.inf, _SURVEY_ROUND_SECONDS, is_surveyed=True)
+            _take_rounds({"train": train}, False, deadline, log)
+            return _with_causes(diagnosis, job, train, deadline)
+    note = (
+        "It was not searched for causes, because it has several instances or runs on an IPU, or time ran out."
+    )
+    return diagnosis.model_copy(update={"notes": [*diagnosis.notes, note]})
+
+
+def _bottleneck(job: Job, variants: Mapping[str, _Variant], whole_runs: bool) -> Diagnosis:
+    readings = {
+        name: Reading(
+            variant.whole,
+            variant.trial.info,
+            None if whole_runs else variant.processor_seconds / variant.seconds,
+        )
+        for name, variant in variants.items()
+    }
+    diagnosis, train = job.advise(readings), variants["train"]
+    covered = coverage_of(train.trial.info, train.turns[0].steps if whole_runs else train.steps)
+    return diagnosis.model_copy(
+        update={"coverage": covered, "notes": [*diagnosis.notes, *coverage_notes(covered)]}
+    )
+
+
+def _with_causes(diagnosis: Diagnosis, job: Job, train: _Variant, deadline: float) -> Diagnosis:
+    step, notes, whole = breakdown(train.turns), list(diagnosis.notes), train.whole
+    if train.trial.info.workers and diagnosis.perfect_loader_gain_percent > 100 * SMALLEST_SHARE:
+        step = with_workers(step, job, whole.samples / whole.steps, deadline)
+    trends = [*slowing_down(train.turns), *memory_growth(train.turns, train.memory)]
+    causes, operators = [*(diagnosis.causes or ()), *trends], None
+    inquiry = Inquiry(train.trial, train.turns, step, train.core_wait_seconds, diagnosis, deadline)
+    try:
+        for cause in inquiry.causes():
+            if not (cause.kind == "function" and cause.where in [trend.where for trend in trends]):
+                causes.append(cause)
+        if "debug_modes" not in inquiry.speedups:  # torch allows one profiler at a time
+            with contextlib.suppress(JobEnded):
+                operators = train.trial.turn(OPERATOR_STEPS, deadline, "operators")
+    except OutOfTime:
+        notes.append("Time ran out before every cause was examined; raise --max-seconds.")
+    causes.sort(key=lambda cause: -(cause.share_percent or 0))
+    in_use = [name for survey in inquiry.surveys for name in survey.in_use]
+    advice = diagnosis.advice
+    if causes and ((causes[0].share_percent or 0) >= _LEADING_PERCENT or diagnosis.bottleneck == "device"):
+        is_loaders = diagnosis.try_next or (causes[0].kind == "function" and diagnosis.bottleneck != "device")
+        advice = "Begin with the first cause." + (f" After that: {advice}" if is_loaders else "")
+    elif diagnosis.bottleneck == "device" and not diagnosis.try_next:
+        advice = model_advice(step, in_use)
+    update = {"causes": causes, "profile": profile_rows(step, operators), "advice": advice}
+    return diagnosis.model_copy(update={**update, "notes": [*notes, *step.notes, *inquiry.notes]})
+
+
+def _open(
+    runner: TrialRunner, jobs: Mapping[str, Job], deadline: float, stack: contextlib.ExitStack
+) -> dict[str, _Variant]:
+    trials = stack.enter_context(runner.open(list(jobs.values()), deadline))
+    sizes = set(filter(None, (trial.info.micro_batches_per_pass for trial in trials)))
+    if len(sizes) > 1:  # the trial that started second saw less free memory
+        stack.close()
+        infos = [replace(trial.info, micro_batches_per_pass=min(sizes)) for trial in trials]
+        pinned = [job.assuming(info) for job, info in zip(jobs.values(), infos)]
+        trials = stack.enter_context(runner.open(pinned, deadline))
+    seconds = _PLANNED_SHARE * (deadline - time.monotonic()) / len(trials)
+    variants = {}
+    for (name, job), trial in zip(jobs.items(), trials):
+        wanted = steps_to_cover(trial.info, seconds / trial.step_seconds)
+        if not trial.info.run_steps:  # one epoch stands for a run of unknown length
+            wanted = min(wanted, trial.info.steps_per_epoch or 1)
+        round_seconds = _SURVEY_ROUND_SECONDS if name in ("train", "device") else _ROUND_SECONDS / 2
+        variants[name] = _Variant(trial, wanted, job.most_steps() or math.inf, round_seconds, name == "train")
+    return variants
+
+
+def _take_rounds(
+    variants: Mapping[str, _Variant], whole_runs: bool, deadline: float, log: Callable[[str], None]
+) -> None:
+    count = _WHOLE_RUN_ROUNDS if whole_runs else _ROUNDS
+    seconds = 1.5 * _PLANNED_SHARE * (deadline - time.monotonic()) / (len(variants) * count)
+    for number in range(count):
+        for variant in list(variants.values())[:: -1 if number % 2 else 1]:
+            try:
+                if whole_runs:
+                    variant.take_turn(1, deadline)
+                else:
+                    variant.advance((number + 1) / count, seconds, deadline)
+            except JobEnded as ended:
+                if not variant.turns:
+                    raise ended.error from None
+                variant.most_steps = 0
+        log(", ".join(f"{variant.trial.name} {variant.whole.rate:,.1f}/s" for variant in variants.values()))

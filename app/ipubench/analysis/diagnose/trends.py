@@ -1,0 +1,92 @@
+"""Find what grows as a job runs: the time of a function, or the memory of its processes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import Iterator, Sequence
+
+import numpy as np
+
+from ipubench.analysis.diagnose.proof import SMALLEST_SHARE
+from ipubench.host.memory import free_bytes, size
+from ipubench.jobs.profile import has_validation
+from ipubench.jobs.trial import Turn
+from ipubench.probe.survey import Place
+from ipubench.results.diagnosis import Cause
+from ipubench.results.formatting import duration, in_ms
+from ipubench.results.rank import PHASES
+
+_FEWEST_TURNS = 9
+_CHANCE = 0.001
+"""Of seeing such a rise in one series that has none. A job has some tens of series."""
+_SMALLEST_GROWTH_BYTES = 16 * 2**20
+"""An allocator's caches were seen to settle within this."""
+
+
+def slowing_down(turns: Sequence[Turn]) -> Iterator[Cause]:
+    """A function must also grow against the rest of the step, which a machine that gets busier does not cause."""
+    middles = np.cumsum([turn.steps for turn in turns]) - [turn.steps / 2 for turn in turns]
+    kept = [(middle, turn) for middle, turn in zip(middles, turns) if not has_validation(turn)]
+    steps = np.array([middle for middle, _ in kept])
+    by_turn = [_seconds_by_place(turn) for _, turn in kept]
+    wholes = np.array([sum(places.values()) for places in by_turn])
+    for place in dict.fromkeys(itertools.chain(*by_turn)):
+        seconds = np.array([places[place] for places in by_turn])
+        slope = _steady_slope(steps, seconds)
+        if slope and _steady_slope(steps, seconds / wholes):
+            # The Theil-Sen line through the whole step's times gives the length of the last one.
+            last = float(np.median(wholes + slope * (steps[-1] - steps)))
+            growth = slope * (steps[-1] - steps[0])
+            if growth > SMALLEST_SHARE * last:
+                yield Cause(
+                    kind="slowing_down",
+                    where=place.label,
+                    share_percent=100 * min(growth / last, 1),
+                    what=f"Each step takes {in_ms(slope)} longer than the one before: {in_ms(last)} after "
+                    f"{steps[-1]:,.0f} steps, and {duration(last + 1000 * slope)} a thousand steps later.",
+                    fix="Look there for a list, a history or a graph that is never cleared.",
+                )
+
+
+def memory_growth(turns: Sequence[Turn], memory: Sequence[Sequence[int]]) -> Iterator[Cause]:
+    """`memory` has the bytes of the main process and of its workers after each turn."""
+    steps, seconds = np.cumsum([turn.steps for turn in turns]), sum(turn.seconds for turn in turns)
+    for is_workers, series in enumerate(np.array(memory, dtype=float).T):
+        slope = _steady_slope(steps, series)
+        if slope * (steps[-1] - steps[0]) < _SMALLEST_GROWTH_BYTES:
+            continue
+        # A cache that is filling up grows ever more slowly. A leak does not.
+        thirds = zip(np.array_split(steps, 3), np.array_split(series, 3))
+        (early, low), (middle, between), (late, high) = ((np.median(x), np.median(y)) for x, y in thirds)
+        if min((between - low) / (middle - early), (high - between) / (late - middle)) > slope / 2:
+            left = free_bytes() / slope * seconds / steps[-1]
+            yield Cause(
+                kind="memory_growth",
+                where="the loader's workers" if is_workers else "the main process",
+                share_percent=None,
+                what=f"Memory grows by {size(slope)} a step. If that goes on, it runs out in {duration(left)}.",
+                fix="Look for a cache in the dataset, or a large Python list that each worker copies as it reads it."
+                if is_workers
+                else "Look for tensors that are kept, such as outputs, or a loss without .item() or .detach().",
+            )
+
+
+def _seconds_by_place(turn: Turn) -> Counter[Place]:
+    seconds: Counter[Place] = Counter()
+    for timed in turn.survey.times if turn.survey else ():
+        if timed.phase in PHASES:
+            seconds[timed.place] += timed.seconds / turn.steps  # type: ignore[assignment]
+    return seconds
+
+
+def _steady_slope(steps: np.ndarray, values: np.ndarray) -> float:
+    """The rise for each step, by Theil and Sen, if Kendall's test shows one; otherwise 0."""
+    from scipy import stats  # slow to import
+
+    if (
+        len(steps) < _FEWEST_TURNS
+        or not stats.kendalltau(steps, values, alternative="greater").pvalue < _CHANCE
+    ):
+        return 0.0
+    return max(float(stats.theilslopes(values, steps)[0]), 0.0)

@@ -1,0 +1,54 @@
+"""What the probe finds when it surveys some steps for a diagnosis. This does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import List, NamedTuple, Optional
+
+
+class Place(NamedTuple):
+    """A function with its first line, or a statement of the training loop with its own line."""
+
+    name: str
+    file: str = ""
+    line: int = 0
+    is_users: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.file}:{self.line})" if self.file else self.name
+
+
+class Timed(NamedTuple):
+    phase: str
+    """One of a result's phases, or `compile` or `garbage_collection`."""
+    place: Place
+    seconds: float
+    in_torch: bool = False
+    """Whether it was spent in torch's layers, autograd or optimizers, which the place only called."""
+
+
+class Speedup(NamedTuple):
+    """A file of speedups/ that applies to this job."""
+
+    name: str
+    where: str
+    """Where the script switched on what it would switch off, if that is known."""
+    fix: str
+
+
+@dataclass
+class Survey:
+    seconds: float = 0.0
+    """The wall time that it covers, with any validation."""
+    times: List[Timed] = field(default_factory=list)
+    compilations: int = 0
+    recompile_reason: Optional[str] = None
+    recompiled: Optional[Place] = None
+    speedups: List[Speedup] = field(default_factory=list)
+    in_use: List[str] = field(default_factory=list)
+    """Which of `mixed precision`, `torch.compile` and `fused=True` the job uses."""
+    device_waits: List[Place] = field(default_factory=list)
+    """The statement that made the host wait for a GPU, once for each wait."""
+    threads: int = 0
+    is_asynchronous: bool = False

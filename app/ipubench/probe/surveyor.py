@@ -1,0 +1,132 @@
+"""Survey some steps for what slows them, or run them with one of the speed-ups switched on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import re
+import sys
+import time
+from typing import Any, Callable
+
+import torch
+
+from .costs import Cost, Profiler
+from .counters import compilations
+from .device import DeviceClock
+from .functions import FunctionProfiler
+from .operators import OperatorProfiler
+from .places import function_place, stack_of, users_statement
+from .sampler import StackSampler
+from .speedups import anomaly_detection, debug_modes, flush_denormals, freeze_gc, persistent_workers
+from .survey import Speedup, Survey
+
+_MOMENTARY = (anomaly_detection, debug_modes)
+"""A script may have these on for only a part of each step."""
+_LONGEST_REASON = 200
+_origins: dict[Any, str] = {}
+
+
+def note_origins() -> None:
+    """From now on, remember which line of the user's switches each debug mode on."""
+
+    def noted(speedup: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            if args and args[0]:
+                _origins.setdefault(speedup, users_statement(stack_of(sys._getframe())).label)
+            return original(*args, **kwargs)
+
+        return switch
+
+    for speedup, owner, name in (
+        (anomaly_detection, torch, "set_anomaly_enabled"),
+        (debug_modes, torch.autograd.profiler, "_enable_profiler"),
+    ):
+        if hasattr(owner, name):
+            setattr(owner, name, noted(speedup, getattr(owner, name)))
+
+
+class Surveyor:
+    def __init__(self, clock: DeviceClock) -> None:
+        self.survey = Survey(threads=torch.get_num_threads(), is_asynchronous=clock.is_asynchronous)
+        self._clock, self._sampler = clock, StackSampler(self._look)
+        self._applying: dict[Any, str] = {}
+        self._uses_autocast = False
+        self._undo = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self._compilations, self._reasons = compilations(), _recompile_reasons()
+        self._undo.enter_context(self._clock.reporting_waits(self._note_wait))
+        self._start = time.perf_counter()
+        self._sampler.start()
+
+    def stop(self) -> list[Cost]:
+        survey = self.survey
+        survey.seconds = time.perf_counter() - self._start
+        survey.times = self._sampler.stop()
+        self._undo.close()
+        self._look((*_MOMENTARY, flush_denormals, freeze_gc, persistent_workers))
+        survey.speedups = [
+            Speedup(module.__name__.rpartition(".")[2], _origins.get(module) or what, module.FIX)
+            for module, what in self._applying.items()
+        ]
+        survey.compilations = compilations() - self._compilations
+        for code, reasons in _recompile_reasons().items():
+            if len(reasons) > len(self._reasons.get(code, ())):
+                # Newer versions of torch put the number of the graph first, and the source line last.
+                reason = re.sub(r"^\d+/\d+: |\s+#.*", "", str(reasons[-1]).strip().splitlines()[0])
+                survey.recompiled, survey.recompile_reason = function_place(code), reason[:_LONGEST_REASON]
+        uses = {
+            "mixed precision": self._uses_autocast,
+            "torch.compile": compilations(),
+            "fused=True": _is_fused(),
+        }
+        survey.in_use = [name for name, is_used in uses.items() if is_used]
+        return []
+
+    def _look(self, speedups: Any = _MOMENTARY) -> None:
+        self._uses_autocast |= torch._C._is_any_autocast_enabled()
+        for module in speedups:
+            if what := module.applies():
+                self._applying[module] = what
+
+    def _note_wait(self) -> None:
+        if (place := users_statement(stack_of(sys._getframe()))).file:
+            self.survey.device_waits.append(place)
+
+
+class Switch:
+    """Has a speed-up on from `start` to `stop`. `words` are its name and any numbers that it takes."""
+
+    def __init__(self, words: str) -> None:
+        name, *numbers = words.split()
+        self._module, self._numbers = importlib.import_module(f"{__package__}.speedups.{name}"), numbers
+
+    def start(self) -> None:
+        self._module.enable(*map(int, self._numbers))
+
+    def stop(self) -> list[Cost]:
+        self._module.disable()
+        return []
+
+
+def profiler_named(name: str, clock: DeviceClock, model: torch.nn.Module | None = None) -> Profiler | None:
+    if name.startswith("with "):
+        return Switch(name[len("with ") :])
+    if name == "operators":
+        return OperatorProfiler(True, model)
+    return Surveyor(clock) if name == "survey" else FunctionProfiler() if name == "functions" else None
+
+
+def _recompile_reasons() -> dict[Any, list[Any]]:
+    failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
+    return {code: list(reasons) for code, reasons in failures.items()}
+
+
+@functools.lru_cache(maxsize=None)
+def _is_fused() -> bool:
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+    return any(vars(optimizer).get("defaults", {}).get("fused") for optimizer in optimizers)
