@@ -67,8 +67,9 @@ def breakdown(turns: Sequence[Turn]) -> Breakdown:
     # A GPU works while the host does something else, so only its own clock gives the phases.
     if whole.phases and (not any(phases[name] for name in PHASES) or surveys[0][1].is_asynchronous):
         phases = mean_phases(whole.phases, whole.steps)
+    least = 0.001 * whole.seconds / whole.steps
     return Breakdown(
-        whole.seconds / whole.steps, {name: time for name, time in phases.items() if time}, times
+        whole.seconds / whole.steps, {name: time for name, time in phases.items() if time > least}, times
     )
 
 

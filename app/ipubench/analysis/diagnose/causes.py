@@ -171,11 +171,10 @@ class Inquiry:
     def _core_contention(self) -> Iterator[Cause]:
         threads, workers = self.surveys[0].threads, self.trial.info.workers or 0
         cores, waiting = self.diagnosis.usable_cores, self.core_wait_seconds / self.whole.seconds
-        if (
-            threads + workers <= cores
-            or waiting < _CROWDED * min(threads, cores)
-            or self.surveys[0].is_asynchronous
-        ):
+        if waiting < _CROWDED * min(threads, cores) or self.surveys[0].is_asynchronous:
+            return
+        if threads + workers <= cores:
+            self.notes.append("Other programs often held the cores that the job needed, which distorts these figures.")
             return
         where = f"{counted(threads, 'thread')} and {counted(workers, 'worker')} on {counted(cores, 'core')}"
         fewer = cores if threads > cores else max(cores - workers, 1)
