@@ -9,6 +9,7 @@ import contextlib
 import os
 import socket
 import time
+import warnings
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -131,9 +132,18 @@ def _reset_peak(device=None):
     _gpu(device).peak_bytes = len(_gpu(device).blocks) * BLOCK_BYTES
 
 
+_sync_debug_mode = [0]
+
+
+def _wait_for_value():
+    if _sync_debug_mode[0]:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=3)
+    current_stream().synchronize()
+
+
 def _waiting(read):
     def wait_and_read(tensor, *arguments):
-        current_stream().synchronize()
+        _wait_for_value()
         return read(tensor, *arguments)
 
     return wait_and_read
@@ -170,7 +180,7 @@ class _Placement(TorchFunctionMode):
             func, args, kwargs, name = torch.Tensor.to, (args[0], name), {}, "to"
         target = kwargs.get("device") or (args[1] if name == "to" and len(args) > 1 else None)
         if name == "to" and isinstance(args[0], _OnGpu) and str(target) == "cpu":
-            current_stream().synchronize()
+            _wait_for_value()
             return func(*args, **kwargs).as_subclass(torch.Tensor)
         if not _is_cuda(target) or name == "_parse_to":
             return func(*args, **kwargs)
@@ -193,6 +203,8 @@ _API = {
     "set_device": lambda device: None,
     "get_device_name": lambda device=None: NAME,
     "get_device_capability": lambda device=None: (8, 0),
+    "get_sync_debug_mode": lambda: _sync_debug_mode[0],
+    "set_sync_debug_mode": lambda mode: _sync_debug_mode.__setitem__(0, mode),
     "empty_cache": lambda: None,
     "mem_get_info": lambda device=None: (TOTAL_BYTES - len(_gpu(device).blocks) * BLOCK_BYTES, TOTAL_BYTES),
     "max_memory_allocated": lambda device=None: _gpu(device).peak_bytes,

@@ -44,6 +44,13 @@ def test_diagnose_blames_only_a_loader_that_the_device_cannot_hide(cli, project,
 
 
 @pytest.mark.slow
+def test_diagnose_names_a_wait_for_the_device_even_if_two_copies_do_not_fit(cli, project):
+    project({"train.py": script(KERNEL, percent=70, after_step="print(loss.item())")})
+    done = cli("diagnose", "--steps=12", "--max-seconds=280", *COMMAND)
+    assert [cause["kind"] for cause in done.json["causes"]] == ["device_wait"], done.out + done.err
+
+
+@pytest.mark.slow
 def test_a_gate_catches_an_added_synchronisation(cli, project, few_pairs):
     few_pairs(3)
     # Once the host waits for each step, it can no longer load meanwhile: the rate falls by a fifth.

@@ -44,19 +44,17 @@ def peak_memory_bytes(pid: int | None = None) -> int:
     return total
 
 
-def memory_bytes(pid: int) -> tuple[int, int]:
-    """What a process holds now, without mapped files such as a dataset's; and the same for all its workers."""
+def memory_bytes(pid: int, source: str = "status") -> int:
+    """What a process holds now, without mapped files such as a dataset's."""
+    size = re.search(r"(Pss_Anon|RssAnon):\s*(\d+) kB", read_setting(Path(f"/proc/{pid}/{source}")))
+    return int(size[2]) * 1024 if size else 0
 
-    def anonymous(member: psutil.Process) -> int:
-        # Pss_Anon divides a page among the processes that share it, and grows as a forked worker copies pages.
-        name = "smaps_rollup" if member.pid != pid else "status"
-        size = re.search(r"(Pss_Anon|RssAnon):\s*(\d+) kB", read_setting(Path(f"/proc/{member.pid}/{name}")))
-        return int(size[2]) * 1024 if size else 0
 
+def workers_memory_bytes(pid: int) -> int:
+    """A page is divided among the processes that share it, so this grows as forked workers copy pages."""
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        return anonymous(process), sum(map(anonymous, process.children(recursive=True)))
-    return 0, 0
+        return sum(memory_bytes(child.pid, "smaps_rollup") for child in psutil.Process(pid).children(recursive=True))
+    return 0
 
 
 def core_wait_seconds(pid: int) -> float:

@@ -124,7 +124,7 @@ class _Symptoms(Metric):
     """What `diagnose` could explain. One run cannot tell a job that slows down from a machine that does."""
 
     def read(self, pid: int) -> Counts:
-        return {"memory_bytes": memory_bytes(pid)[0]}
+        return {"memory_bytes": memory_bytes(pid)}
 
     def notes(self, result: Result, ranks: Sequence[RankRecord]) -> Iterator[str]:
         def most(name: str) -> float:

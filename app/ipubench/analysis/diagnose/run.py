@@ -13,7 +13,7 @@ from ipubench.analysis.diagnose.causes import Inquiry, model_advice
 from ipubench.analysis.diagnose.proof import SMALLEST_SHARE
 from ipubench.analysis.diagnose.trends import memory_growth, slowing_down
 from ipubench.errors import RunError
-from ipubench.host.machine import core_wait_seconds, memory_bytes
+from ipubench.host.machine import core_wait_seconds, memory_bytes, workers_memory_bytes
 from ipubench.jobs.profile import (
     OPERATOR_STEPS,
     breakdown,
@@ -99,7 +99,7 @@ class _Variant:
         self.processor_seconds += trial.processor_seconds() - used
         if pid:
             self.core_wait_seconds += max(core_wait_seconds(pid) - waited, 0)
-            self.memory.append(memory_bytes(pid))
+            self.memory.append((memory_bytes(pid), workers_memory_bytes(pid)))
 
 
 def diagnose(job: Job, deadline: float, log: Callable[[str], None]) -> Diagnosis:
