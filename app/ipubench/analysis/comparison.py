@@ -45,13 +45,13 @@ def comparison(
 
 def comparison_from_evidence(
     labels: tuple[str, str],
-    found: Evidence,
+    evidence: Evidence,
     whole_runs: bool,
     notes: Sequence[str],
     shorten: Callable[[str], str] = str,
 ) -> Comparison:
     """`shorten` is applied to the configs' text values before they are compared."""
-    pairs = found.pairs
+    pairs = evidence.pairs
     configs = [
         {
             key: shorten(value) if isinstance(value, str) else value
@@ -62,7 +62,7 @@ def comparison_from_evidence(
     ]
     longest = max(pairs, key=lambda pair: pair.other.steps, default=None)
     covered = coverage_of(longest.infos[1], longest.other.steps) if longest else None
-    # Short pairs miss the stalls, so they would flatter the rates and hide where the time went.
+    # Short pairs miss the stalls, so they would inflate the rates and hide where the time went.
     whole = [pair for pair in pairs if pair.is_long] or pairs
     base, candidate = (
         side(labels[0], [pair.base for pair in whole]),
@@ -71,21 +71,21 @@ def comparison_from_evidence(
     return comparison(
         base.model_copy(update={"runs": len(pairs)}),
         candidate.model_copy(update={"runs": len(pairs)}),
-        found.verdict,
-        found.estimate,
-        found.threshold,
+        evidence.verdict,
+        evidence.estimate,
+        evidence.threshold,
         method="whole runs" if whole_runs else "turns",
         pair_changes_percent=[percent(pair.overall) for pair in pairs],
         differences=differences(*configs) if pairs else [],
         coverage=covered,
-        notes=[*notes, *(coverage_notes(covered) if covered and found.verdict != "regression" else ())],
+        notes=[*notes, *(coverage_notes(covered) if covered and evidence.verdict != "regression" else ())],
     )
 
 
-def pair_line(found: Evidence) -> str:
+def pair_line(evidence: Evidence) -> str:
     """A line of progress about the latest pair."""
-    pair = found.pairs[-1]
-    return f"pair {len(found.pairs)}: {percent(pair.overall):+.1f}% over {pair.other.steps:,} steps"
+    pair = evidence.pairs[-1]
+    return f"pair {len(evidence.pairs)}: {percent(pair.overall):+.1f}% over {pair.other.steps:,} steps"
 
 
 def coverage_of(info: TrialInfo, steps: int) -> Coverage:
@@ -119,8 +119,8 @@ def differences(base: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[s
 def _cause(base: Side, candidate: Side) -> Literal["loader", "device"]:
     """Which part of the time for a sample changed more."""
 
-    def parts(one: Side) -> tuple[float, float]:
-        wait, rate = one.loader_wait_fraction or 0.0, one.samples_per_sec or 1.0
+    def parts(measured: Side) -> tuple[float, float]:
+        wait, rate = measured.loader_wait_fraction or 0.0, measured.samples_per_sec or 1.0
         return wait / rate, (1 - wait) / rate
 
     loader, device = (after - before for before, after in zip(parts(base), parts(candidate)))

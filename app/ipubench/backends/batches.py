@@ -52,8 +52,8 @@ def concatenate(micro_batches: Sequence[Any]) -> Any:
     """Join micro-batches along dimension 0, so that cutting the result into equal pieces gives them back."""
     if len(micro_batches) == 1:
         return micro_batches[0]
-    fields = [list(leaves(one, _is_field)) for one in micro_batches]
-    shapes = list(dict.fromkeys(tuple(map(_shape, one)) for one in fields))
+    fields = [list(leaves(batch, _is_field)) for batch in micro_batches]
+    shapes = list(dict.fromkeys(tuple(map(_shape, columns)) for columns in fields))
     if len(shapes) > 1:
         raise InputError(
             "an IPU and PopTorch's loader need micro-batches of one shape, but the fields of two have the shapes "

@@ -22,6 +22,6 @@ def execute(arguments: argparse.Namespace) -> int:
     job = trials.job_from(arguments)
     outputs.check(job.input_files(), arguments.output)
     with trials.budget(arguments) as (deadline, log):
-        found = diagnose(job, deadline, log)
-    outputs.publish(summary_lines(diagnosis_summary(found)), (arguments.output, found.to_json))
+        diagnosis = diagnose(job, deadline, log)
+    outputs.publish(summary_lines(diagnosis_summary(diagnosis)), (arguments.output, diagnosis.to_json))
     return Exit.OK

@@ -53,7 +53,9 @@ def memory_bytes(pid: int, source: str = "status") -> int:
 def workers_memory_bytes(pid: int) -> int:
     """A page is divided among the processes that share it, so this grows as forked workers copy pages."""
     with contextlib.suppress(psutil.Error):
-        return sum(memory_bytes(child.pid, "smaps_rollup") for child in psutil.Process(pid).children(recursive=True))
+        return sum(
+            memory_bytes(child.pid, "smaps_rollup") for child in psutil.Process(pid).children(recursive=True)
+        )
     return 0
 
 

@@ -89,7 +89,9 @@ def _own_seconds(event: Any) -> float:
 def _live_modules() -> list[torch.nn.Module]:
     """The garbage collector finds even a root that is never called, such as a LightningModule."""
     return [
-        one for one in gc.get_objects() if issubclass(type(one), torch.nn.Module) and "_modules" in vars(one)
+        thing
+        for thing in gc.get_objects()
+        if issubclass(type(thing), torch.nn.Module) and "_modules" in vars(thing)
     ]
 
 
@@ -101,7 +103,7 @@ def _paths_of(modules: list[torch.nn.Module]) -> dict[int, str]:
     """Each module's path, as in `named_modules`. Outside the largest model it starts with a class name."""
     children = {id(child) for module in modules for child in module.children()}
     roots = [module for module in modules if id(module) not in children]
-    roots.sort(key=lambda root: -sum(one.numel() for one in root.parameters() if one.requires_grad))
+    roots.sort(key=lambda root: -sum(weight.numel() for weight in root.parameters() if weight.requires_grad))
     paths: dict[int, str] = {}
     for root in roots:
         for path, module in root.named_modules():

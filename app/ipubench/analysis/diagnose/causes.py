@@ -174,7 +174,9 @@ class Inquiry:
         if waiting < _CROWDED * min(threads, cores) or self.surveys[0].is_asynchronous:
             return
         if threads + workers <= cores:
-            self.notes.append("Other programs often held the cores that the job needed, which distorts these figures.")
+            self.notes.append(
+                "Other programs often held the cores that the job needed, which distorts these figures."
+            )
             return
         where = f"{counted(threads, 'thread')} and {counted(workers, 'worker')} on {counted(cores, 'core')}"
         fewer = cores if threads > cores else max(cores - workers, 1)

@@ -63,8 +63,10 @@ def _gpu_uuid(device: torch.device) -> str:
     if hasattr(properties, "uuid"):
         return str(properties.uuid)
     # Older versions of torch do not pass the UUID on, so ask the driver, which torch has already initialised.
-    driver, handle, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-    status = driver.cuDeviceGet(ctypes.byref(handle), device.index) or driver.cuDeviceGetUuid(found, handle)
+    driver, handle, raw_uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = driver.cuDeviceGet(ctypes.byref(handle), device.index) or driver.cuDeviceGetUuid(
+        raw_uuid, handle
+    )
     if status:
         raise RunError(f"the CUDA driver did not give the UUID of {device} (CUDA error {status})")
-    return str(uuid.UUID(bytes=found.raw))
+    return str(uuid.UUID(bytes=raw_uuid.raw))

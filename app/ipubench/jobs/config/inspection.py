@@ -66,12 +66,12 @@ def inspect_model(
 def with_parameter_counts(info: ModelInfo, model: torch.nn.Module) -> ModelInfo:
     """A lazy module's parameters have no size until its first call."""
     parameters = list(model.parameters())
-    if any(isinstance(one, torch.nn.parameter.UninitializedParameter) for one in parameters):
+    if any(isinstance(weight, torch.nn.parameter.UninitializedParameter) for weight in parameters):
         return info
     return replace(
         info,
-        parameters=sum(one.numel() for one in parameters),
-        frozen_parameters=sum(one.numel() for one in parameters if not one.requires_grad),
+        parameters=sum(weight.numel() for weight in parameters),
+        frozen_parameters=sum(weight.numel() for weight in parameters if not weight.requires_grad),
     )
 
 

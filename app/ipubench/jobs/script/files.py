@@ -34,12 +34,12 @@ def protect(
 ) -> tuple[FileRules, str]:
     """The rules for running the command in or below `folder`, and a line that says what they leave unprotected."""
     shared = [_shared_path(name, folder) for name in share]
-    found = reach.search([str(folder), *reach.named_paths(command)], finds_foreign=not overlay.can_mount())
-    rules = FileRules(reach.covering_folders(found.paths), shared, keeps_new_files, uses_overlay=True)
+    reached = reach.search([str(folder), *reach.named_paths(command)], finds_foreign=not overlay.can_mount())
+    rules = FileRules(reach.covering_folders(reached.paths), shared, keeps_new_files, uses_overlay=True)
     unprotected = ["files outside the working folder, its links and the paths in the command"]
-    if found.unsearched:
-        unprotected.append(f"links in folders too large to search, such as {_short(found.unsearched)}")
-    if obstacle := _why_no_overlay(rules, command, found.foreign):
+    if reached.unsearched:
+        unprotected.append(f"links in folders too large to search, such as {_short(reached.unsearched)}")
+    if obstacle := _why_no_overlay(rules, command, reached.foreign):
         unprotected.append(
             f"and, because {obstacle}, what is written by the shell, other programs or compiled libraries "
             "(Python's file calls, torch.save, safetensors and sqlite3 are guarded)"
