@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="give up if the script takes no step for this long (default: %(default)s)",
     )
+    parser.add_argument(
+        "--profile",
+        nargs="?",
+        const="profiles/",
+        metavar="PATH",
+        help="say where the time goes, and write a trace for Perfetto to this file or folder (default: profiles/)",
+    )
     outputs.add_flag(parser)
 
 
@@ -30,13 +37,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.script:
         raise InputError("watch needs a command after --, as in `ipubench watch -- python train.py`")
     job = scripts.job_from(arguments)
-    outputs.check((), arguments.output)
+    trace = arguments.profile and outputs.Output.named(arguments.profile, outputs.TRACE, "--profile", "trace")
+    outputs.check((), arguments.output, trace)
     with termination_as_interrupt(), progress() as advance:
 
         def progressed(steps: int, wanted: int) -> None:
             if is_terminal():
                 advance(steps / wanted, f"step {steps}/{wanted}")
 
-        result = watch(job, arguments.timeout, progressed)
+        result = watch(job, arguments.timeout, progressed, trace.path if trace else None)
     outputs.publish([*result_lines(result), *note_lines(result.notes)], (arguments.output, result.to_json))
     return Exit.OK

@@ -164,10 +164,14 @@ class CounterWindow:
         self._start = self._read()
 
     def growth(self) -> Counts:
-        return {name: value - self._start.get(name, 0) for name, value in self._read().items()}
+        return growth(self._start, self._read())
 
     def _read(self) -> Counts:
         return {name: value for metric in _METRICS for name, value in metric.read(self._pid).items()}
+
+
+def growth(before: Counts, after: Counts) -> Counts:
+    return {name: value - before.get(name, 0) for name, value in after.items()}
 
 
 def summed(ranks: Iterable[RankRecord]) -> dict[str, float]:

@@ -110,8 +110,9 @@ def survey_steps(result: Result) -> int:
     return max(math.ceil(SURVEY_SECONDS * result.plan.steps / result.seconds), OPERATOR_STEPS)
 
 
-def with_profile(result: Result, step: Breakdown, operators: Turn, trace: Path) -> Result:
-    notes = [f"A trace of {OPERATOR_STEPS} further steps is in {trace}; Perfetto opens it.", *step.notes]
+def with_profile(result: Result, step: Breakdown, operators: Turn | None, trace: Path) -> Result:
+    traced = f"A trace of {OPERATOR_STEPS} further steps is in {trace}; Perfetto opens it."
+    notes = [traced if operators else "There is no trace, because the job has a debug mode on.", *step.notes]
     return result.model_copy(update={"profile": profile_rows(step, operators)}).with_notes(*notes)
 
 

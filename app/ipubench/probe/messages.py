@@ -10,19 +10,20 @@ from __future__ import annotations
 import importlib
 import io
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
 from .costs import Cost
 from .spans import Span
+from .survey import Survey
 
 
 @dataclass(frozen=True)
 class Request:
     steps: int
     profile: str | None = None
-    """What to run during these steps: the profiler of `functions` or `operators`, the tracer of
+    """What to run during these steps: the profiler of `Trial.turn`, that of operators with a `trace`, the tracer of
     `sources`, or the counter of `flops`. With no steps, `peak` measures the fastest matrix product."""
     replay: int | None = None
     """The dataset whose loader should repeat a few batches from now on, instead of loading new ones."""
@@ -97,6 +98,9 @@ class Answer:
     flops_note: str | None = None
     """Why the FLOPs that were asked for are unknown."""
     peak: MatmulPeak | None = None
+    survey: Survey | None = None
+    counters: dict[str, float] = field(default_factory=dict)
+    """Since the first step."""
 
 
 class _Unpickler(pickle.Unpickler):

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 
 from .costs import Profiler
+from .counters import Counters
 from .device import Mark, clock_in_use, keep_peaks_across_resets
 from .flops import FlopCounter
-from .functions import FunctionProfiler
 from .loader_hooks import LoaderHooks, time_fetches
 from .matmul import measure_peak, tf32_flags
 from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepRecord, receive, send
@@ -32,6 +32,7 @@ from .settings import Settings
 from .spans import LOADER_KINDS, Span
 from .step_finder import StepFinder
 from .stop import Stop
+from .surveyor import Surveyor, note_origins, profiler_named
 from .timeline import Timeline
 from .torch_internals import changed_internal
 
@@ -55,6 +56,8 @@ class Session:
         self._reported = 0.0
         self._profiler: Profiler | None = None
         self._flop_counter: FlopCounter | None = None
+        self._counters: Counters | None = None
+        self._keeps_trace = False
 
     def install(self) -> None:
         if changed := changed_internal():
@@ -67,6 +70,7 @@ class Session:
         self.timeline.before_span.append(self.finder.before_span)
         self.loaders.watch_torch()
         keep_peaks_across_resets()
+        note_origins()
         if self._settings.is_paired:
             time_fetches(self._settings.fetch_log)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -112,6 +116,8 @@ class Session:
         clock = self.timeline.clock
         profiler, self._profiler = self._profiler, None
         costs = profiler.stop() if profiler else []
+        if isinstance(profiler, OperatorProfiler) and self._keeps_trace:
+            profiler.profile.export_chrome_trace(f"{self._settings.trace_file}.{os.getpid()}")
         counter, self._flop_counter = self._flop_counter, None
         counted = counter.stop() if counter else None
         steps = []
@@ -132,6 +138,8 @@ class Session:
             flops=counted.flops if counted else None,
             flops_note=counted.note if counted else None,
             peak=peak,
+            survey=profiler.survey if isinstance(profiler, Surveyor) else None,
+            counters=self._counters.read() if self._counters else {},
         )
         self._send(answer)
 
@@ -144,9 +152,8 @@ class Session:
         self._wanted = request.steps
         if request.replay:
             self.loaders.replay(request.replay)
-        if request.profile == "functions":
-            self._start_profiler(FunctionProfiler())
-        elif request.profile == "operators":
+        self._keeps_trace = request.profile == "trace"
+        if request.profile in ("operators", "trace"):
             # This is inside the optimizer's step, which an earlier profile may have begun to record. Ending
             # that record under a new profile would write to freed memory.
             profiler = OperatorProfiler(with_modules=not self.model.uses_compile)
@@ -158,6 +165,8 @@ class Session:
                 lambda: self.timeline.innermost not in _NOT_THE_MODEL, uncompile=True
             )
             self._flop_counter.start()
+        elif request.profile:
+            self._start_profiler(profiler_named(request.profile, self.timeline.clock))
         self._reported = time.monotonic()
 
     def _measure_peak(self) -> MatmulPeak | None:
@@ -182,6 +191,7 @@ class Session:
 
     def _connect(self) -> None:
         self._connection = Client(self._settings.socket, "AF_UNIX")
+        self._counters = Counters()
         atexit.register(self._at_exit)
         devices = [device for _, device, _ in self.finder.weights.values()]
         clock = self.timeline.clock = clock_in_use(devices)

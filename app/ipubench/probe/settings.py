@@ -25,6 +25,11 @@ class Settings:
         return os.path.join(self.folder, "traceback")
 
     @property
+    def trace_file(self) -> str:
+        """Each rank adds a dot and its process id."""
+        return os.path.join(self.folder, "trace")
+
+    @property
     def fetch_log(self) -> str:
         """Where a paired script's loader workers log how long they take."""
         return os.path.join(self.folder, "fetches")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import List, NamedTuple, Optional
 
 
@@ -52,3 +52,12 @@ class Survey:
     """The statement that made the host wait for a GPU, once for each wait."""
     threads: int = 0
     is_asynchronous: bool = False
+
+    def scaled(self, share: float) -> Survey:
+        """As if it had covered only that share of its steps."""
+        return replace(
+            self,
+            seconds=share * self.seconds,
+            times=[timed._replace(seconds=share * timed.seconds) for timed in self.times],
+            device_waits=self.device_waits[: round(share * len(self.device_waits))],
+        )

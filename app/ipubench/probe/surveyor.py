@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 import torch
 
+from . import timeline
 from .costs import Cost, Profiler
 from .counters import compilations
 from .device import DeviceClock
@@ -94,7 +95,9 @@ class Surveyor:
                 self._applying[module] = what
 
     def _note_wait(self) -> None:
-        if (place := users_statement(stack_of(sys._getframe()))).file:
+        stack = stack_of(sys._getframe())
+        is_probes = any(code.co_filename == timeline.__file__ for code, _ in stack)
+        if not is_probes and (place := users_statement(stack)).file:
             self.survey.device_waits.append(place)
 
 
@@ -113,12 +116,12 @@ class Switch:
         return []
 
 
-def profiler_named(name: str, clock: DeviceClock, model: torch.nn.Module | None = None) -> Profiler | None:
+def profiler_named(name: str, clock: DeviceClock, model: torch.nn.Module | None = None) -> Profiler:
     if name.startswith("with "):
         return Switch(name[len("with ") :])
     if name == "operators":
         return OperatorProfiler(True, model)
-    return Surveyor(clock) if name == "survey" else FunctionProfiler() if name == "functions" else None
+    return Surveyor(clock) if name == "survey" else FunctionProfiler()
 
 
 def _recompile_reasons() -> dict[Any, list[Any]]:

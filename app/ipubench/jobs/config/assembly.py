@@ -30,6 +30,7 @@ from ipubench.jobs.config.preflight import Preflight, preflight, reported, under
 from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import RankInfo, find_rank
 from ipubench.planning.model_info import ModelInfo
+from ipubench.probe.counters import Counters
 from ipubench.workloads.failures import Failure
 from ipubench.workloads.protocol import OpenDataset
 from ipubench.workloads.registry import Selection, select
@@ -132,6 +133,7 @@ def _build(
         loader_name=run.loader,
         has_own_collate=data.has_own_collate,
         feed=feed,
+        counters=stack.enter_context(contextlib.closing(Counters())),
         batches=batches,
         first_batch_seconds=loaded - start,
         compile_seconds=compiled - checked,

@@ -11,6 +11,8 @@ import time
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
+from pydantic import TypeAdapter
+
 from ipubench.backends.registry import all_backends
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.config import first_release
@@ -29,6 +31,7 @@ from ipubench.jobs.trial import (
     error_from,
 )
 from ipubench.probe.costs import Cost
+from ipubench.probe.survey import Survey
 from ipubench.results.rank import GeneratedBatch
 
 if TYPE_CHECKING:
@@ -91,10 +94,17 @@ class LiveTrial(Trial):
             descriptor = self._far_end.fileno()
             if not (fork_server and fork_server.fork(self._group, descriptor, deadline)):
                 self._group.start_python(["-m", "ipubench.trial", str(descriptor)], [descriptor])
+        self.pid = self._group.leader.pid if self._group.leader else None
 
     def warm_up(self, deadline: float) -> None:
         job = self._job
-        ready = self._ask(deadline, protocol=PROTOCOL, config=str(job.file), overrides=dict(job.overrides))
+        ready = self._ask(
+            deadline,
+            protocol=PROTOCOL,
+            config=str(job.file),
+            overrides=dict(job.overrides),
+            alone=job.is_alone,
+        )
         if ready.get("exclusive"):
             raise Exclusive
         self.stride, self.step_seconds = ready["stride"], ready["step_seconds"]
@@ -118,6 +128,8 @@ class LiveTrial(Trial):
             untimed,
             latencies=answer.get("latencies", ()),
             costs=[Cost(*cost) for cost in answer.get("costs", ())],
+            counts=answer.get("counts", {}),
+            survey=answer.get("survey") and TypeAdapter(Survey).validate_python(answer["survey"]),
             generated=[GeneratedBatch(*batch) for batch in answer.get("generated", ())],
         )
 

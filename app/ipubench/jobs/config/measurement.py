@@ -16,7 +16,7 @@ from ipubench.jobs.config.observer import Observer
 from ipubench.jobs.config.sampled_flops import FlopSampler
 from ipubench.jobs.config.tokens import TokenCounter
 from ipubench.jobs.measurement import Measurement, Window
-from ipubench.jobs.metrics import CounterWindow
+from ipubench.jobs.metrics import CounterWindow, growth
 from ipubench.results.rank import RankRecord
 from ipubench.results.result import Facts
 
@@ -72,13 +72,18 @@ class ConfigRun:
                     counter.add(part)
             return batch
 
-        steps, counters = [], CounterWindow()
+        steps, counters, before = [], CounterWindow(), job.counters.read()
         for number, step in enumerate(islice(job.steps(map(counted, job.batches)), count), first):
             steps.append(step)
             self._observer.stepped(number, step.seconds, step.loss)
             if number == 2:  # the first step is slower than the rest
                 self._observer.expects(step.seconds * (job.plan.warmup_steps + job.plan.steps))
-        counts = {**counters.growth(), **tokens.totals(), **(counter.totals() if counter else {})}
+        counts = {
+            **counters.growth(),
+            **growth(before, job.counters.read()),
+            **tokens.totals(),
+            **(counter.totals() if counter else {}),
+        }
         return RankRecord(socket.gethostname(), steps, counts)
 
     def _gather(self, name: str, own: RankRecord) -> Window:

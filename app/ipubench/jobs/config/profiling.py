@@ -30,7 +30,7 @@ def take_turn(
 ) -> tuple[list[Step], Turn]:
     """`profile` is as for `Trial.turn`. That of the operators can also write a trace."""
     costs: list[Cost] = []
-    profiler = profiler_named(profile, clock_in_use(), job.model) if profile else None
+    profiler = profiler_named(profile, clock_in_use(), job.model) if profile and profile != "phases" else None
     tokens = TokenCounter(job.model, job.has_own_collate)
 
     def counted(batch: StepBatch) -> StepBatch:

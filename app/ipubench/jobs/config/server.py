@@ -17,11 +17,12 @@ from ipubench.errors import InputError, RunError
 from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.assembly import assemble
 from ipubench.jobs.config.observer import Observer
-from ipubench.jobs.config.profiling import profile_steps
+from ipubench.jobs.config.profiling import take_turn
 from ipubench.jobs.config.trial_protocol import PROTOCOL, error_message, send
 from ipubench.jobs.trial import KEPT_LOSSES, LOADER_MATTERS
 from ipubench.launch.children import follow_parent
 from ipubench.probe.device import clock_in_use
+from ipubench.probe.surveyor import note_origins
 from ipubench.results.rank import Step
 from ipubench.workloads import load_config
 
@@ -51,6 +52,7 @@ def _serve(connection: Connection) -> None:
         raise InputError(
             f"this revision speaks trial protocol {PROTOCOL}, but the gate {request['protocol']}"
         )
+    note_origins()
     config = load_config(request["config"], request["overrides"])
     if config.ipu_options.compile_only:
         raise InputError("ipu_options.compile_only is true, so there would be nothing to measure")
@@ -58,17 +60,21 @@ def _serve(connection: Connection) -> None:
         config.benchmark.mode == "loader"
         or not choose_backend(config.benchmark.backend, config.ipu_options)[0].exclusive
     ):
-        _take_turns(connection, config)
+        _take_turns(connection, config, request.get("alone", False))
     send(connection, exclusive=True)
 
 
-def _take_turns(connection: Connection, config: Config) -> None:
+def _take_turns(connection: Connection, config: Config, is_alone: bool) -> None:
     """Returns only if the job leaves no room on its device for a second process."""
     # Each turn is as long as the caller asks, so a run that is too short for its warm-up is no error.
     with assemble(config.replace({"benchmark.steps": 1}), Observer()) as job:
         first = _first_steps(job)
         timing = _warm_up(job)
-        if job.backend and not job.backend.leaves_room_for_another(clock_in_use().memory_share()):
+        if (
+            not is_alone
+            and job.backend
+            and not job.backend.leaves_room_for_another(clock_in_use().memory_share())
+        ):
             return
         epoch = job.plan.steps_per_epoch
         facts = job.executor.facts() if job.executor else None
@@ -89,24 +95,23 @@ def _take_turns(connection: Connection, config: Config) -> None:
         while True:
             request = json.loads(connection.recv_bytes())
             untimed = _discard_prefetched(job, timing) if timing.loader_matters else 0.0
-            if request.get("profile"):
-                steps, costs = profile_steps(job, request["steps"], request["profile"])
-            else:
-                steps, costs = list(islice(job.steps(), request["steps"])), []
+            steps, turn = take_turn(job, request["steps"], request.get("profile"))
             # A turn may be a single step, and one skipped update does not make a run invalid.
             latest = [*latest, *steps][-_CHECKED_STEPS:]
             job.check_valid(latest, _FEWEST_CHECKED)
             send(
                 connection,
-                samples=sum(step.samples for step in steps),
-                seconds=sum(step.seconds for step in steps),
-                loader_seconds=sum(step.loader_seconds for step in steps),
+                samples=turn.samples,
+                seconds=turn.seconds,
+                loader_seconds=turn.loader_seconds,
                 untimed_seconds=untimed,
                 latencies=[latency for step in steps for latency in step.latencies],
                 generated=[astuple(batch) for step in steps for batch in step.generated],
                 losses=[] if timing.parallel else _losses(steps),
                 device_memory_bytes=job.executor.facts().peak_memory_bytes if job.executor else None,
-                costs=costs,
+                costs=turn.costs,
+                counts=turn.counts,
+                survey=turn.survey and vars(turn.survey),
             )
 
 

@@ -19,7 +19,8 @@ These fields were added later, and first_release.py does without them:
                   "generated", the fields of a `GeneratedBatch` for each batch of prompts
     in both       "losses", of the steps before any batch was discarded
 
-It also ignores "profile" in a request for steps, which asks for "costs" in the answer; see `Trial.turn`.
+The first release also ignores "profile" in a request for steps, which asks for "costs", or a "survey" and "counts",
+in the answer (see `Trial.turn`); and "alone" in the first request, which says that no other trial needs room.
 """
 
 from __future__ import annotations

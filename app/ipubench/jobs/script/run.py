@@ -9,8 +9,8 @@ from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.script.process import ScriptProcess
 from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep
 from ipubench.jobs.trial import TrialInputError, TrialRunError
-from ipubench.probe.costs import Cost
 from ipubench.probe.messages import Answer, LoaderInfo, Request, receive
+from ipubench.results.rank import Counts
 from ipubench.results.validity import why_invalid
 
 if TYPE_CHECKING:
@@ -39,12 +39,10 @@ class ScriptRun:
         self.peak_memory_bytes = 0
         self.latest: Answer
         """Rank 0's latest answer."""
+        self.counters: list[Counts] = []
+        """Each rank's, in its latest answer."""
         self._deadline, self._has_traced_aside = math.inf, False
         self._readers: list[StepReader] = []
-
-    @property
-    def costs(self) -> list[Cost]:
-        return self.latest.costs
 
     def first_step(self, deadline: float) -> None:
         self.process.await_ranks(deadline)
@@ -141,3 +139,4 @@ class ScriptRun:
         peaks = (answer.peak_memory_bytes for answer in answers if answer)
         self.peak_memory_bytes = max([self.peak_memory_bytes, *peaks])
         self.latest = answers[0] or self.latest
+        self.counters = [answer.counters if answer else {} for answer in answers]

@@ -131,3 +131,11 @@ def in_lockstep(ranks: Sequence[Sequence[ScriptStep]]) -> list[list[ScriptStep]]
 
     steps = list(zip(*ranks))
     return [[aligned(together[rank], together) for together in steps] for rank in range(len(ranks))]
+
+
+def tokens_in(steps: Sequence[ScriptStep]) -> dict[str, int]:
+    """A count that is unknown is left out."""
+    counts = {"padded_tokens": sum(taken.padded_tokens for taken in steps)}
+    if all(taken.real_tokens is not None for taken in steps):
+        counts["real_tokens"] = sum(taken.real_tokens or 0 for taken in steps)
+    return counts

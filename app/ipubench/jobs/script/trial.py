@@ -15,7 +15,7 @@ from ipubench.backends.protocol import Backend
 from ipubench.backends.registry import backend_named
 from ipubench.jobs.protocol import WholeRun
 from ipubench.jobs.script.run import Ranks, ScriptRun
-from ipubench.jobs.script.steps import ScriptStep
+from ipubench.jobs.script.steps import ScriptStep, tokens_in
 from ipubench.jobs.trial import (
     KEPT_LOSSES,
     LOADER_MATTERS,
@@ -28,7 +28,7 @@ from ipubench.jobs.trial import (
     Turn,
 )
 from ipubench.probe.costs import Cost
-from ipubench.probe.messages import LoaderInfo
+from ipubench.probe.messages import Answer, LoaderInfo
 from ipubench.results.rank import total_phases
 from ipubench.results.statistics import relative_error
 
@@ -78,7 +78,7 @@ class ScriptTrials:
 
 
 class ScriptTrial(Trial):
-    def __init__(self, job: ScriptJob, is_alone: bool = False) -> None:
+    def __init__(self, job: ScriptJob) -> None:
         super().__init__(job.name)
         self.loader = LoaderInfo()
         self.steps: list[ScriptStep] = []
@@ -87,7 +87,7 @@ class ScriptTrial(Trial):
         self._losses: list[float] = []
         self._replay: int | None = None
         self._started = 0.0
-        self._is_alone = is_alone
+        self._is_alone = job.is_alone
         self._fills_queue = False
         self._random = random.Random(0)
 
@@ -97,6 +97,7 @@ class ScriptTrial(Trial):
 
     def await_first_step(self, deadline: float) -> None:
         self._run.first_step(deadline)
+        self.pid = self._run.process.ranks[0].introduction.pid
         self._check_room()
         self._fills_queue = self._backend.is_asynchronous and not self._is_alone
 
@@ -133,7 +134,11 @@ class ScriptTrial(Trial):
         profiler = None if profile == "phases" else profile
         # A turn starts with the GPU's queue empty, so in its first step the host cannot work ahead as it usually
         # does. One or two steps go untimed; with a fixed number, a periodic cost could fall on them every time.
-        untimed = self._random.randint(1, 2) if self._fills_queue and not profiler else 0
+        untimed = (
+            self._random.randint(1, 2)
+            if self._fills_queue and profiler not in ("functions", "operators")
+            else 0
+        )
         run.advance(untimed + steps, deadline, profiler, self._replay)
         run.process.freeze()
         self._replay = None
@@ -145,16 +150,11 @@ class ScriptTrial(Trial):
         untimed_seconds = math.fsum(taken.step.seconds for taken in ranks[0][:untimed])
         ranks = [rank[untimed:] for rank in ranks]
         self.steps += ranks[0]
-        phases = total_phases(taken.phases for taken in ranks[0])
-        turn = Turn(
-            sum(taken.step.samples for rank in ranks for taken in rank),
-            max(math.fsum(taken.step.seconds for taken in rank) for rank in ranks),
-            max(math.fsum(taken.step.loader_seconds for taken in rank) for rank in ranks),
-            len(ranks[0]),
-            untimed_seconds,
-            costs=[Cost("phase", *phase) for phase in phases.items()] if profile == "phases" else run.costs,
-            phases=phases,
-        )
+        turn = replace(as_turn(ranks, run.latest), untimed_seconds=untimed_seconds)
+        if untimed and turn.survey:
+            turn = replace(turn, survey=turn.survey.scaled(steps / (untimed + steps)))
+        if profile == "phases":
+            turn = replace(turn, costs=[Cost("phase", *phase) for phase in turn.phases.items()])
         self.step_seconds = turn.seconds / turn.steps
         return turn
 
@@ -209,8 +209,22 @@ class ScriptTrial(Trial):
         return workers * math.ceil(min(wanted, (self._run.script.steps or math.inf) / 2) / workers)
 
 
+def as_turn(ranks: Ranks, answer: Answer) -> Turn:
+    """The phases, the tokens and the profile are rank 0's."""
+    return Turn(
+        sum(taken.step.samples for rank in ranks for taken in rank),
+        max(math.fsum(taken.step.seconds for taken in rank) for rank in ranks),
+        max(math.fsum(taken.step.loader_seconds for taken in rank) for rank in ranks),
+        len(ranks[0]),
+        costs=answer.costs,
+        phases=total_phases(taken.phases for taken in ranks[0]),
+        counts=tokens_in(ranks[0]),
+        survey=answer.survey,
+    )
+
+
 def whole_run(job: ScriptJob, deadline: float) -> WholeRun:
-    with contextlib.closing(ScriptTrial(job, is_alone=True)) as trial:
+    with contextlib.closing(ScriptTrial(replace(job, is_alone=True))) as trial:
         trial.start()
         trial.await_first_step(deadline)
         trial.warm_up(deadline)

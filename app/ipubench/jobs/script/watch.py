@@ -6,20 +6,26 @@ import contextlib
 import math
 import shlex
 import socket
+import time
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from ipubench.backends.registry import backend_named
 from ipubench.errors import RunError
 from ipubench.jobs.measurement import Measurement, Window, measure, now
-from ipubench.jobs.metrics import CounterWindow, summed
+from ipubench.jobs.metrics import CounterWindow, growth, summed
+from ipubench.jobs.profile import OPERATOR_STEPS, breakdown, survey_steps, with_profile, with_workers
 from ipubench.jobs.script.compute import compute_facts
 from ipubench.jobs.script.job import ScriptJob
 from ipubench.jobs.script.run import Ranks, ScriptRun
-from ipubench.jobs.script.steps import ScriptStep
+from ipubench.jobs.script.steps import tokens_in
+from ipubench.jobs.script.trial import as_turn
 from ipubench.jobs.trial import OutOfTime, TrialInputError
 from ipubench.planning.plan import Plan
 from ipubench.probe.messages import LoaderInfo
+from ipubench.results.files import write_whole
 from ipubench.results.formatting import counted, duration
 from ipubench.results.machine import environment
 from ipubench.results.rank import Counts, RankRecord, total_phases
@@ -30,19 +36,42 @@ _FEWEST_STEPS = 10
 """Without --steps, a script that ends early is measured if it took this many steps after its warm-up."""
 
 
-def watch(job: ScriptJob, timeout: float, progressed: Callable[[int, int], None]) -> Result:
-    """`progressed` gets the measured steps so far and in all."""
+def watch(
+    job: ScriptJob, timeout: float, progressed: Callable[[int, int], None], trace: Path | None = None
+) -> Result:
+    """`progressed` gets the measured steps so far and in all. With `trace`, further steps are profiled."""
     started, run = now(), ScriptRun(job, is_paired=False)
     run.process.silence_seconds = timeout
     with contextlib.closing(run.process):
         try:
             run.process.start()
             result = measure(_WatchedRun(run, progressed), started)
+            result = _profiled(result, run, trace, timeout) if trace else result
         except OutOfTime:
             what = "took no step" if run.steps_taken else "never took a step"
             reason = f"{job.name}: it {what} in {duration(timeout)}; if it needs that long, raise --timeout"
             raise RunError(run.process.with_output(reason)) from None
     return result.with_notes(*run.process.writes.notes())
+
+
+def _profiled(result: Result, run: ScriptRun, trace: Path, timeout: float) -> Result:
+    turns, job = [], run.script
+    for steps, profile in ((survey_steps(result), "survey"), (OPERATOR_STEPS, "trace")):
+        ranks, answers = run.take_aside(steps, math.inf, profile)
+        if run.has_ended:
+            return result.with_notes("The script ended before it could be profiled; lower --steps.")
+        turns.append(as_turn(ranks, answers[0]))
+        if answers[0].survey and any(speedup.name == "debug_modes" for speedup in answers[0].survey.speedups):
+            break  # torch allows one profiler at a time
+    else:
+        written = Path(f"{run.process.settings.trace_file}.{run.process.ranks[0].introduction.pid}")
+        write_whole(trace, written.read_text(errors="replace"))
+    step = breakdown(turns[:1])
+    if run.loader().workers and job.files:  # in place, a second copy would change the user's files again
+        run.process.freeze()
+        copy = replace(job, files=job.files._replace(keeps_new_files=False))
+        step = with_workers(step, copy, result.samples / result.plan.steps, time.monotonic() + timeout)
+    return with_profile(result, step, turns[1] if turns[1:] else None, trace)
 
 
 class _WatchedRun:
@@ -120,8 +149,12 @@ class _WatchedRun:
     def _take(self, steps: int) -> tuple[Ranks, list[Counts]]:
         """Returns all the steps that have not been read yet, and what each rank's counters grew by in these."""
         counters = [CounterWindow(rank.introduction.pid) for rank in self._run.process.ranks]
+        before = self._run.counters
         self._run.advance(steps, math.inf)
-        counts = [window.growth() for window in counters]
+        counts = [
+            {**window.growth(), **growth(old, new)}
+            for window, old, new in zip(counters, before, self._run.counters)
+        ]
         self._run.measure_memory()
         return self._run.read(), counts
 
@@ -136,7 +169,7 @@ class _WatchedRun:
             RankRecord(
                 socket.gethostname(),
                 [taken.step for taken in steps],
-                {**rank_counts, **_tokens(steps)},
+                {**rank_counts, **tokens_in(steps)},
                 self._run.peak_memory_bytes,
                 total_phases(taken.phases for taken in steps),
                 math.fsum(taken.validation_seconds for taken in steps),
@@ -153,11 +186,3 @@ class _WatchedRun:
             f"{counted(self._wanted, 'measured step')} were asked for; let it train for longer, or give {fix}"
         )
         return TrialInputError(run.process.name, run.process.with_output(reason))
-
-
-def _tokens(steps: Sequence[ScriptStep]) -> Counts:
-    """A count that is unknown is left out."""
-    counts = {"padded_tokens": sum(taken.padded_tokens for taken in steps)}
-    if all(taken.real_tokens is not None for taken in steps):
-        counts["real_tokens"] = sum(taken.real_tokens or 0 for taken in steps)
-    return counts
