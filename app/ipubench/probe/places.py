@@ -22,9 +22,9 @@ _WRAPPER = re.compile(r"wrap|decorat|^_?fn$|^inner$|^_?call|^__(call|next|iter)_
 # The first pattern that matches any frame gives the phase: Lightning runs both passes inside the optimizer's step.
 _PHASES = {
     "compile": r"torch/_dynamo/convert_frame\.py:",
-    "loader_wait": r"torch/utils/data/dataloader\.py:|/ipubench/(loader/|jobs/config/feed)|poptorch/__init__.*:__next__",
+    "loader_wait": r"torch/utils/data/dataloader\.py:|/ipubench/(loader/|jobs/config/feed)",
     "backward": r"torch/autograd/__init__\.py:(backward|grad)$",
-    "forward": r"torch/nn/(modules/module\.py:_call_impl$|functional\.py:)|torch/_dynamo/eval_frame\.py:compile_wrapper$",
+    "forward": r"torch/nn/(modules/module\.py:_call_impl$|functional\.py:)|eval_frame\.py:compile_wrapper$",
     "other": r":closure$",
     "optimizer": r"torch/optim/optimizer\.py:wrapper$|/ipubench/backends/eager/update\.py:",
     "device": r"/ipubench/backends/.*:(finish|step)$|poptorch/.*:__call__$",

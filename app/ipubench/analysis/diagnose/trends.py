@@ -10,7 +10,7 @@ import numpy as np
 
 from ipubench.analysis.diagnose.proof import SMALLEST_SHARE
 from ipubench.host.memory import free_bytes, size
-from ipubench.jobs.profile import has_validation
+from ipubench.jobs.profile import MODEL_PHASES, has_validation
 from ipubench.jobs.trial import Turn
 from ipubench.probe.survey import Place
 from ipubench.results.diagnosis import Cause
@@ -20,6 +20,7 @@ from ipubench.results.rank import PHASES
 _FEWEST_TURNS = 9
 _CHANCE = 0.001
 """Of seeing such a rise in one series that has none. A job has some tens of series."""
+_SECOND_CHANCE, _NEARLY_ALL = 0.01, 0.75
 _SMALLEST_GROWTH_BYTES = 16 * 2**20
 """An allocator's caches were seen to settle within this."""
 
@@ -30,11 +31,15 @@ def slowing_down(turns: Sequence[Turn]) -> Iterator[Cause]:
     kept = [(middle, turn) for middle, turn in zip(middles, turns) if not has_validation(turn)]
     steps = np.array([middle for middle, _ in kept])
     by_turn = [_seconds_by_place(turn) for _, turn in kept]
-    wholes = np.array([sum(places.values()) for places in by_turn])
+    wholes = np.array([sum(places.values()) or 1.0 for places in by_turn])
+    times = (timed for turn in turns if turn.survey for timed in turn.survey.times)
+    in_model = {timed.place for timed in times if timed.phase in MODEL_PHASES}
     for place in dict.fromkeys(itertools.chain(*by_turn)):
         seconds = np.array([places[place] for places in by_turn])
         slope = _steady_slope(steps, seconds)
-        if slope and _steady_slope(steps, seconds / wholes):
+        # Where a function outside the model is nearly the whole step, too little is left to compare it with.
+        is_nearly_all = place not in in_model and np.median(seconds / wholes) > _NEARLY_ALL
+        if slope and (is_nearly_all or _steady_slope(steps, seconds / wholes, _SECOND_CHANCE)):
             # The Theil-Sen line through the whole step's times gives the length of the last one.
             last = float(np.median(wholes + slope * (steps[-1] - steps)))
             growth = slope * (steps[-1] - steps[0])
@@ -66,7 +71,7 @@ def memory_growth(turns: Sequence[Turn], memory: Sequence[Sequence[int]]) -> Ite
                 where="the loader's workers" if is_workers else "the main process",
                 share_percent=None,
                 what=f"Memory grows by {size(slope)} a step. If that goes on, it runs out in {duration(left)}.",
-                fix="Look for a cache in the dataset, or a large Python list that each worker copies as it reads it."
+                fix="Look for a cache in the dataset, or a large list that each worker copies as it reads it."
                 if is_workers
                 else "Look for tensors that are kept, such as outputs, or a loss without .item() or .detach().",
             )
@@ -80,13 +85,13 @@ def _seconds_by_place(turn: Turn) -> Counter[Place]:
     return seconds
 
 
-def _steady_slope(steps: np.ndarray, values: np.ndarray) -> float:
+def _steady_slope(steps: np.ndarray, values: np.ndarray, chance: float = _CHANCE) -> float:
     """The rise for each step, by Theil and Sen, if Kendall's test shows one; otherwise 0."""
     from scipy import stats  # slow to import
 
     if (
         len(steps) < _FEWEST_TURNS
-        or not stats.kendalltau(steps, values, alternative="greater").pvalue < _CHANCE
+        or not stats.kendalltau(steps, values, alternative="greater").pvalue < chance
     ):
         return 0.0
     return max(float(stats.theilslopes(values, steps)[0]), 0.0)

@@ -29,9 +29,9 @@ def advise(command: Sequence[str], loading: Reading, replaying: Reading) -> Diag
     elif not loading.info.workers:
         # Loading and training then take turns in one process, which gives the gain without a second one's noise.
         replay_gain, gain = rates["device"] / rates["train"], 1 / (1 - waits)
-        if max(replay_gain / gain, gain / replay_gain) > _DISAGREEMENT:
+        if gain >= CLEARLY and max(replay_gain / gain, gain / replay_gain) > _DISAGREEMENT:
             notes.append(
-                f"The gain is that of the {waits:.0%} spent loading. In the copy that replayed batches, the rest of "
+                f"The gain is that of the {waits:.0%} spent loading. In the copy that replayed, the rest of "
                 f"a step was {abs(gain / replay_gain - 1):.0%} {'slower' if replay_gain < gain else 'faster'}, as "
                 "another process's memory layout or a busy machine can make it."
             )
@@ -61,7 +61,7 @@ def _loader_advice(loading: Reading, fights: bool) -> str:
             "num_workers, which helps as far as the model leaves cores free."
         )
     if fights and starts + waits < loading.turn.seconds / 10:
-        return "The cores are full: the workers slow the model down. Make a sample cheaper to load, or add cores."
+        return "The cores are full: the workers slow the model. Make samples cheaper, or add cores."
     if starts > waits:
         fix = (
             "Look at what is done as an epoch begins."

@@ -146,7 +146,7 @@ class _WatchedRun:
             },
         )
 
-    def _take(self, steps: int) -> tuple[Ranks, list[Counts]]:
+    def _take(self, steps: int) -> tuple[Ranks, Sequence[Counts]]:
         """Returns all the steps that have not been read yet, and what each rank's counters grew by in these."""
         counters = [CounterWindow(rank.introduction.pid) for rank in self._run.process.ranks]
         before = self._run.counters

@@ -20,7 +20,7 @@ def applies() -> str | None:
         return None
     environment = _environment()
     flags = environment.raw[_MXCSR]
-    environment[_MXCSR] = flags & ~_SAW_DENORMAL
+    environment[_MXCSR] = bytes([flags & ~_SAW_DENORMAL])
     _libm.fesetenv(environment)
     return "arithmetic on the CPU" if flags & _SAW_DENORMAL and not flags & _FLUSHES else None
 

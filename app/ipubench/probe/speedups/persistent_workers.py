@@ -32,7 +32,7 @@ def enable() -> None:
             _iterators[loader] = loader._iterator
             vars(loader).update(persistent_workers=False, _iterator=None)
 
-    DataLoader.__iter__ = __iter__  # type: ignore[method-assign,assignment]
+    DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
     _undo.callback(setattr, DataLoader, "__iter__", start)
 
 
