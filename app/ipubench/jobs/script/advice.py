@@ -69,4 +69,4 @@ def _loader_advice(loading: Reading, fights: bool) -> str:
             else "Set persistent_workers=True."
         )
         return f"Most of the waiting comes at each epoch's start. {fix}"
-    return f"The loader cannot keep up. Untried: raise num_workers from {loader.workers}, or make a sample cheaper to load."
+    return f"The loader cannot keep up. Untried: raise num_workers from {loader.workers}, or make samples cheaper."
