@@ -10,6 +10,7 @@ import uuid
 import pytest
 
 from tests.analysis.repositories import new_repository, write
+from tests.gpu import simulator
 from tests.gpu.script import script
 from tests.support import ROOT
 
@@ -31,6 +32,31 @@ def project(cli, tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
 
     return make
+
+
+@pytest.mark.slow
+def test_watch_follows_the_script_off_its_side_stream_and_keeps_its_true_peak(cli, project):
+    setup = """
+simulator.allocate(40), simulator.free(40), torch.cuda.reset_peak_memory_stats()
+simulator.allocate(20, device=1)
+with torch.cuda.stream(torch.cuda.Stream()):
+    step(torch.ones(2, 2))
+"""
+    project({"train.py": script(KERNEL, setup=setup)})
+    done = cli("watch", "--steps=5", "--warmup-steps=2", *COMMAND)
+    assert done.code == 0, done.err
+    result = done.json
+    assert (result["backend"], result["environment"]["device"]) == ("cuda", simulator.NAME)
+    assert result["samples"] == 10 and min(result["step_seconds"]) >= 0.99 * KERNEL
+    assert result["phases"]["forward"] >= 0.99 * KERNEL
+    assert result["peak_device_memory_bytes"] == (50 + 20) * simulator.BLOCK_BYTES
+
+
+@pytest.mark.slow
+def test_a_window_ends_only_when_every_stream_is_idle(cli, project):
+    after_step = "with torch.cuda.stream(side): simulator.launch(0.2)"
+    project({"train.py": script(0, setup="side = torch.cuda.Stream()", after_step=after_step)})
+    assert cli("watch", "--steps=4", "--warmup-steps=2", *COMMAND).json["seconds"] >= 4 * 0.2
 
 
 @pytest.mark.slow
