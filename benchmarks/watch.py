@@ -67,6 +67,7 @@ def cost(folder: Path, targets: Targets) -> None:
     (folder / "costed.py").write_text(COSTED)
 
     def microseconds(watched: bool) -> float:
+        (folder / "outside").unlink(missing_ok=True)  # `watch` would discard a change to an existing file
         if watched:
             ipubench("watch", f"--steps={STEPS + 10}", "--", sys.executable, "costed.py", folder=folder)
         else:

@@ -208,6 +208,17 @@ def no_module_and_no_optimizer():
 
 
 @counts(8)
+def foreach_updates_of_two_views():
+    """Keras updates so. The views make the probe trace some steps."""
+    model = nn.Linear(4, 1)
+    weights = list(model.parameters())
+    for x in forever(loader()):
+        (model(x) - model(x.flip(1)) * 2).mean().backward()
+        with torch.no_grad():
+            torch._foreach_add_(weights, [weight.grad for weight in weights], alpha=-1e-3)
+
+
+@counts(8)
 def a_closure():
     model = nn.Linear(4, 1)
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)

@@ -147,7 +147,7 @@ class ModelHooks:
         )
         if is_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
             # Reading it on a GPU would wait for the device.
-            span.loss = loss.detach().clone() if loss.device.type != "cpu" else loss.item()
+            span.loss = loss.item() if loss.is_cpu else loss.detach().clone()
         if updates.watcher and (self._has_new_model or not updates.watcher.weights):
             self._read_graph(list(graph_nodes(tensors_in(outputs))))
         try:

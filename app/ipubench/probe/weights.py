@@ -32,6 +32,7 @@ class WeightWatcher:
         self._versions: dict[int, int] = {}
         self._aliases: list[tuple[int, torch.Tensor]] = []
         self._replaced: set[int] = set()
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._data = property(self._get_data, self._set_data)
 
     def add(self, nodes: Sequence[Any]) -> None:
@@ -45,6 +46,11 @@ class WeightWatcher:
     def begin(self) -> None:
         """Call this after a backward pass."""
         self._versions = {id(weight): weight._version for watched in self._watched for weight in watched}
+        # Under a dispatch mode, as when FLOPs are counted, `_foreach` operators leave the counters unchanged.
+        if torch._C._len_torch_dispatch_stack():
+            self._copies = [
+                (weight, weight.detach().clone()) for watched in self._watched for weight in watched
+            ]
         # `weight.data` has a version counter of its own, so until `end` those aliases are collected too.
         if self._versions:
             torch.Tensor.data = self._data  # type: ignore[assignment]
@@ -56,7 +62,8 @@ class WeightWatcher:
         del torch.Tensor.data
         versions, changed = self._versions, self._replaced
         changed.update(key for key, alias in self._aliases if alias._version)
-        self._versions, self._aliases, self._replaced = {}, [], set()
+        changed.update(id(weight) for weight, copy in self._copies if not weight.equal(copy))
+        self._versions, self._aliases, self._replaced, self._copies = {}, [], set(), []
         return max(
             sum(id(weight) in changed or weight._version != versions[id(weight)] for weight in watched)
             / len(watched)

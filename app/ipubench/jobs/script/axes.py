@@ -53,7 +53,7 @@ class BatchAxes:
         self._matches[given.model].update(
             axis
             for axis, size in enumerate(given.sizes)
-            if size in self.batch_sizes and (axis in given.axes or size not in lengths)
+            if size in self.batch_sizes and (given.axes == (axis,) or size not in lengths)
         )
         return given
 
