@@ -38,7 +38,7 @@ class Breakdown:
     def notes(self) -> Iterator[str]:
         phases = {timed.phase for timed in self.times}
         if phases.isdisjoint(PHASES):
-            yield "The job's functions could not be sampled, as happens if it uses SIGALRM itself."
+            yield "The job's functions could not be sampled, which needs Linux and a turn of some milliseconds."
         if WORKERS in phases:
             yield "The workers' functions were timed in a second copy of the job, which loads in its main process."
 

@@ -5,17 +5,22 @@ Unlike cProfile, sampling costs the same whatever the code does, so many small c
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import gc
 import signal
+import struct
 import sys
+import threading
 import time
 from collections import Counter
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from .places import Stack, owner_of, phase_of, stack_of, users_statement
 from .survey import Timed
 
+_SIGEV_THREAD_ID = 4
 _INTERVAL_SECONDS = 0.0037
 """A sample costs about 1% of this. It is no round number, so that it does not keep pace with a periodic loop."""
 
@@ -33,23 +38,17 @@ class StackSampler:
         self._collections: list[tuple[Stack, float]] = []
         self._on_collection = hidden_from_compiler(self._time_collection)
         self._last = self._collection_start = 0.0
-        self._is_sampling = False
+        self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
-        """A script that uses the timer's signal itself is not sampled."""
         self._samples.append((stack_of(sys._getframe()), 0.0))
-        self._is_sampling = signal.getsignal(signal.SIGALRM) in (signal.SIG_DFL, _ignore)
         self._last = time.perf_counter()
         gc.callbacks.append(self._on_collection)
-        if self._is_sampling:
-            signal.signal(signal.SIGALRM, hidden_from_compiler(self._sample))
-            signal.siginterrupt(signal.SIGALRM, False)
-            signal.setitimer(signal.ITIMER_REAL, _INTERVAL_SECONDS, _INTERVAL_SECONDS)
+        if sys.platform == "linux":
+            self._undo.enter_context(_timer(hidden_from_compiler(self._sample)))
 
     def stop(self) -> list[Timed]:
-        if self._is_sampling:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, _ignore)  # by default, a signal that is still on its way would kill
+        self._undo.close()
         gc.callbacks.remove(self._on_collection)
         loop_depth = self._loop_depth()
         seconds: Counter[Any] = Counter()
@@ -87,5 +86,19 @@ class StackSampler:
         return depth
 
 
-def _ignore(_number: int, _frame: FrameType | None) -> None:
-    pass
+@contextlib.contextmanager
+def _timer(handler: Callable[..., None]) -> Iterator[None]:
+    """A POSIX timer with a signal of its own, because scripts use Python's only one, SIGALRM, for timeouts."""
+    number, library, timer = signal.SIGRTMAX - 3, ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+    signal.signal(number, handler)
+    signal.siginterrupt(number, False)
+    event = struct.pack("Piii44x", 0, number, _SIGEV_THREAD_ID, threading.get_native_id())
+    is_made = library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
+    if is_made:
+        library.timer_settime(timer, 0, struct.pack("4l", *[0, int(1e9 * _INTERVAL_SECONDS)] * 2), None)
+    try:
+        yield
+    finally:
+        if is_made:
+            library.timer_delete(timer)
+        signal.signal(number, lambda *_: None)  # by default, a signal that is still on its way would kill
