@@ -19,7 +19,7 @@ def test_the_samples_equal_the_script_s_own_ledger(cli, tmp_path, name):
     launcher = TORCHRUN if name in ("fsdp", "deepspeed") else [sys.executable]
     done = cli("watch", "--steps=22", "--", *launcher, SCRIPTS / f"with_{name}.py")
     assert done.code == 0, done.err
-    assert done.json["samples"] == sum(ledger(tmp_path)[5:27])
+    assert done.json["samples"] == sum(ledger(tmp_path)[done.json["steps_before"] :][:22])
     assert done.json["flops_per_sample"], done.json["notes"]
 
 
@@ -27,7 +27,8 @@ def test_the_samples_equal_the_script_s_own_ledger(cli, tmp_path, name):
     ("name", "samples", "has_tokens"),
     [("image_classifier", 32, False), ("text_classifier", 16, True), ("small_gpt", 16, True)],
 )
-def test_an_ordinary_job_needs_no_flag(cli, tmp_path, name, samples, has_tokens):
+def test_an_ordinary_job_needs_no_flag(cli, tmp_path, monkeypatch, name, samples, has_tokens):
+    monkeypatch.delenv("PYTHONPATH")  # transformers would take this repository's datasets/ for the library
     done = cli("watch", "--warmup-steps=2", "--steps=5", "--", *prepare(name, tmp_path))
     assert done.code == 0, done.err
     assert done.json["samples"] == 5 * samples and bool(done.json["tokens_per_sec"]) == has_tokens

@@ -23,19 +23,24 @@ _MOST_REMEMBERED = 4096
 def tensors_in(value: Any, depth: int = 4) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    if depth and isinstance(value, (tuple, list, Mapping)):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [tensor for part in parts for tensor in tensors_in(part, depth - 1)]
-    return []
+    # This runs in every step with cold caches, so it avoids comprehensions and the slow test for a Mapping.
+    tensors = []
+    is_sequence = isinstance(value, (tuple, list))
+    if depth and (is_sequence or isinstance(value, Mapping)):
+        for part in value if is_sequence else value.values():
+            tensors += [part] if type(part) is torch.Tensor else tensors_in(part, depth - 1)
+    return tensors
 
 
 def main_tensor(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """The first with several axes, or else the first with one: labels and time steps may come before the data."""
-    for least in (2, 1):
-        for tensor in tensors:
-            if tensor.dim() >= least:
-                return tensor
-    return None
+    first_vector = None
+    for tensor in tensors:
+        if tensor.ndim > 1:
+            return tensor
+        if tensor.ndim and first_vector is None:
+            first_vector = tensor
+    return first_vector
 
 
 def sizes_of(tensor: torch.Tensor | None, arguments: Sequence[Any]) -> Sizes:
@@ -44,7 +49,7 @@ def sizes_of(tensor: torch.Tensor | None, arguments: Sequence[Any]) -> Sizes:
         return 0, 0, 0
     listed = 0
     for argument in arguments:
-        if isinstance(argument, (list, tuple)) and argument and argument[0] is tensor:
+        if isinstance(argument, (list, tuple)) and len(argument) > 1 and argument[0] is tensor:
             if isinstance(argument, PackedSequence):
                 return int(argument.batch_sizes[0]), 0, 0
             if all(
@@ -53,8 +58,8 @@ def sizes_of(tensor: torch.Tensor | None, arguments: Sequence[Any]) -> Sizes:
             ):
                 listed = len(argument)
     # The last axis of floating-point data holds features.
-    has_second = tensor.dim() > 1 + tensor.is_floating_point() and not tensor.is_nested
-    return tensor.size(0), tensor.size(1) if has_second else 0, listed
+    shape: Sequence[int] = (tensor.size(0),) if tensor.is_nested else tensor.shape
+    return shape[0], shape[1] if len(shape) > 1 + tensor.dtype.is_floating_point else 0, listed
 
 
 def batch_size_at(layer: nn.Module, arguments: Sequence[Any]) -> int | None:
@@ -99,7 +104,11 @@ class InputReader:
         self._tensors: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], int]] = {}
         self._numbers = itertools.count(1)
 
-    def is_new(self, model: Any) -> bool:
+    def needs_layers(self, model: Any, args: Sequence[Any]) -> bool:
+        """Whether to watch the layers in this call: the first, or the first that can break a tie between axes."""
+        known = self._models.get(id(model))
+        if known and known.layer_axes == (0, 1) and args and len({*getattr(args[0], "shape", ())[:2]}) == 2:
+            del self._models[id(model)]
         return id(model) not in self._models
 
     def read(
@@ -121,8 +130,12 @@ class InputReader:
         # Under vmap, a tensor's shape leaves the batch out.
         if tensor is None or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return None
-        is_derived = any(argument.requires_grad for argument in tensors)
-        has_tokens = not is_derived and not tensor.is_floating_point()
+        is_derived, sources = False, getattr(tensor, SOURCES, 0)
+        all_sources = sources
+        for argument in tensors:
+            is_derived = is_derived or argument.requires_grad
+            all_sources |= getattr(argument, SOURCES, 0)
+        has_tokens = not is_derived and not tensor.dtype.is_floating_point
         return Input(
             id(model),
             sizes,
@@ -130,7 +143,7 @@ class InputReader:
             known.layer_axes is not None,
             is_derived,
             self._number(tensor),
-            tuple(getattr(argument, SOURCES, 0) for argument in (tensor, *tensors)),
+            (sources, all_sources),
             *(self._tokens(known, tensor, args, kwargs) if has_tokens or kwargs else (0, 0)),
         )
 
@@ -161,7 +174,7 @@ class InputReader:
 
 def _likely_axes(tensor: torch.Tensor, sizes: Sizes, model: _Model) -> tuple[int, ...]:
     """The entries of `sizes` that may be the batch size, where no layer has shown which it is."""
-    if tensor.dim() == 1 and tensor.is_floating_point():
+    if tensor.ndim == 1 and tensor.dtype.is_floating_point:
         return ()  # one sample's features, or one number for each sample
     if sizes[2]:
         return 0, 2

@@ -87,7 +87,7 @@ class ModelHooks:
             self._call = _Call(span, module, args, [])
             module._forward_hooks[self._key] = self._after_forward
             module._forward_hooks_with_kwargs[self._key] = True
-            is_first = self.inputs.is_new(module) and torch.is_grad_enabled()
+            is_first = torch.is_grad_enabled() and self.inputs.needs_layers(module, args)
             # The compiler would trace this hook into its graph.
             if not is_first or self.uses_compile:
                 del self._hooks_on_all[self._key]
@@ -101,7 +101,7 @@ class ModelHooks:
     def _after_forward(self, model: Any, args: Any, kwargs: Any, output: Any) -> None:
         if (call := self._call) and torch.is_grad_enabled():
             outputs = tensors_in(output) or tensors_in(getattr(output, "__dict__", None))
-            if nodes := [node for node in map(_node_of, outputs) if node is not None][:_MOST_OUTPUTS]:
+            if nodes := list(filter(None, map(_node_of, outputs)))[:_MOST_OUTPUTS]:
                 call.span.input = self.inputs.read(model, args, kwargs, call.layer_batches)
                 reached = functools.partial(self._reached, call.span)
                 for node in nodes:
@@ -145,7 +145,7 @@ class ModelHooks:
             outputs if updates.unscaled_loss is None else updates.unscaled_loss,
             None,
         )
-        if is_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        if is_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.dtype.is_floating_point:
             # Reading it on a GPU would wait for the device.
             span.loss = loss.item() if loss.is_cpu else loss.detach().clone()
         if updates.watcher and (self._has_new_model or not updates.watcher.weights):

@@ -28,8 +28,8 @@ class Input(NamedTuple):
     """Whether an argument needs a gradient, as another module's output does."""
     tensor: int
     """Equal for passes over the same tensor."""
-    sources: tuple[int, ...]
-    """While sources are traced: those of the main tensor, and then of each tensor among the arguments."""
+    sources: tuple[int, int]
+    """While sources are traced: those of the main tensor, and of all the arguments."""
     padded_tokens: int
     real_tokens: Any
 

@@ -6,7 +6,6 @@ goes on while one is called again with no backward pass in between, as DeepSpeed
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any, Callable
 
 import torch
@@ -27,7 +26,7 @@ class StepFinder:
         self.is_poptorch = False
         self._timeline, self._step_ended = timeline, step_ended
         self._most_calls = 1
-        self._calls: Counter[int] = Counter()
+        self._calls: dict[int, int] = {}
         """Of each optimizer, since the last backward pass. An update is named by its optimizer and this count."""
         self._updates: list[tuple[int, int]] = []
         """Those of the latest step."""
@@ -44,8 +43,8 @@ class StepFinder:
 
     def updated(self, updater: Any) -> None:
         """`updater` is an optimizer, a PopTorch training model or a WeightWatcher."""
-        self._calls[id(updater)] += 1
-        update = id(updater), min(self._calls[id(updater)], self._most_calls)
+        calls = self._calls[id(updater)] = self._calls.get(id(updater), 0) + 1
+        update = id(updater), min(calls, self._most_calls)
         if update not in self._may_go_on:
             self._may_go_on[update] = False
             self._note_weights(updater)

@@ -14,6 +14,11 @@ def samples_in(batch: Span) -> int:
     return samples if samples in batch.sizes or not batch.sizes[0] else min(batch.sizes[0], samples)
 
 
+def is_ambiguous(batch: Span) -> bool:
+    """Whether its shape may mean either that time comes first, or that a collate function dropped samples."""
+    return 0 < batch.sizes[0] < batch.sizes[1] == batch.samples
+
+
 class BatchAxes:
     def __init__(self) -> None:
         self.batch_sizes: set[int] = set()
@@ -45,7 +50,7 @@ class BatchAxes:
         lengths: set[int] = set()
         for batch in self._latest.values():
             first, second, _ = batch.sizes
-            if 0 < first < second == batch.samples:  # either time comes first, or samples were dropped
+            if is_ambiguous(batch):
                 lengths.update((first, second))
                 if not given.is_shown_by_layer and given.sizes[1]:
                     return given._replace(axes=(0, 1))

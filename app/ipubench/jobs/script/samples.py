@@ -7,15 +7,13 @@ The probe then traces a few steps, to learn which share of each model's rows are
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from typing import Iterable, NamedTuple, Sequence, Tuple
 
-from ipubench.jobs.script.axes import BatchAxes, samples_in
+from ipubench.jobs.script.axes import BatchAxes, is_ambiguous, samples_in
 from ipubench.jobs.script.batch_queues import BatchQueues
 from ipubench.probe.spans import NOISE, Input, Span
 
@@ -222,7 +220,7 @@ class SampleCounter:
         left = Counter({bit: samples_in(batch) for bit, batch in self._traced.items() if batch.samples})
         added: Counter[int] = Counter()
         for given in inputs:
-            sources = functools.reduce(operator.or_, given.sources)
+            sources = given.sources[1]
             batches = [batch for bit, batch in self._traced.items() if bit & sources]
             main = [batch for batch in batches if batch.source & given.sources[0]] or batches
             size = self._axes.rows(given)
@@ -232,6 +230,8 @@ class SampleCounter:
             if (not batches and given.sources[0] != NOISE) or (size > 1 and [*map(samples_in, main)] == [1]):
                 return None
             for batch in main:
+                if is_ambiguous(batch) and size != batch.samples:
+                    return None
                 left.setdefault(batch.source, size if size in batch.sizes[:2] else max(batch.sizes[0], size))
                 taken = min(size, left[batch.source])
                 size, left[batch.source] = size - taken, left[batch.source] - taken
