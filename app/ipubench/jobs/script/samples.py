@@ -226,6 +226,9 @@ class SampleCounter:
             size = self._axes.rows(given)
             if sources & ~NOISE != sum(batch.source for batch in batches):
                 return None
+            # Rows picked from several batches of one dataset, as from a replay buffer, may repeat each other.
+            if len(main) > len({batch.dataset for batch in main}) and size < sum(map(samples_in, main)):
+                return None
             # A dataset whose items are whole batches would look like one sample with many views.
             if (not batches and given.sources[0] != NOISE) or (size > 1 and [*map(samples_in, main)] == [1]):
                 return None
