@@ -92,6 +92,8 @@ def test_stored_fields_are_unchanged(released, cli, tmp_path, words):
     old, new = leaves(json.loads((tmp_path / "old.json").read_text())), leaves(cli(*words).json)
     stable = [key for key in old if not key.startswith(VARYING)]
     assert {key for key in old if not key.startswith(("notes", "environment.commit"))} <= new.keys()
+    if old.get("data") == "script":
+        stable.remove("flops_per_sample")  # the release did not count a script's
     if old.get("path") == "tuned":
         # Its products may go through another library, which rounds differently.
         new.update({key: pytest.approx(new[key], rel=1e-4) for key in new if key.startswith("losses")})

@@ -15,6 +15,7 @@ from ipubench.analysis.tune.run import TuneRequest
 from ipubench.analysis.tune.search import Settings, SettingsSearch
 from ipubench.analysis.verdict import RISK
 from ipubench.config import Config
+from ipubench.config.dotted import is_param
 from ipubench.errors import RunError
 from ipubench.host.memory import free_bytes
 from ipubench.jobs.config.job import ConfigJob
@@ -54,9 +55,11 @@ class _Entry:
 
 def are_different_jobs(config: Config, vary: Mapping[str, Sequence[Any]]) -> bool:
     """Whether a sample means something else from row to row, so that the highest rate is not the best."""
-    prefixes = ("workload.", "benchmark.task.", "benchmark.mode.", *select(config).model.keys)
-    # The user's own model may read any key, which says nothing about this one.
-    return any(f"{key}.".startswith(tuple(filter(None, prefixes))) for key in vary)
+    model_keys = select(config).model.keys
+    # The user's own code may read any key, and only they know whether one of their params changes the job.
+    keys = [key for key in vary if not (is_param(key) and "" in model_keys)]
+    prefixes = ("workload.", "benchmark.task.", "benchmark.mode.", *filter(None, model_keys))
+    return any(f"{key}.".startswith(prefixes) for key in keys)
 
 
 def tabulate(request: TuneRequest) -> Tuning:
