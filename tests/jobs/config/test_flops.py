@@ -255,4 +255,4 @@ def test_a_model_has_the_same_flops_with_activation_checkpointing(cli, tiny, che
     names = f"--workload.model={__name__}:Checkpointed", f"--workload.dataset={__name__}:Rows"
     flags = "--config", tiny, *names, f"--workload.params.checkpoints={checkpoints}"
     assert cli("train", *flags).json["flops_per_sample"] == (2 + 3) * 2 * 8 * 8
-    assert cli("plan", *flags).json["flops_per_sample"] == (None if checkpoints else (2 + 3) * 2 * 8 * 8)
+    assert cli("plan", *flags).json["flops_per_sample"] == (2 + 3) * 2 * 8 * 8
