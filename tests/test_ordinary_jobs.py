@@ -9,6 +9,7 @@ from tests.support import Processes
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("job", "flags", "pattern", "limits", "saved"),
     [

@@ -61,7 +61,9 @@ def released(tmp_path_factory):
 
 
 def case(*words, slow=False):
-    return pytest.param(words, id=" ".join(words[:2]), marks=[pytest.mark.slow] if slow else [])
+    return pytest.param(
+        words, id=" ".join(words[:2]), marks=[pytest.mark.slow, pytest.mark.exhaustive] if slow else []
+    )
 
 
 def shrunk(name):

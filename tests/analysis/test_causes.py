@@ -80,7 +80,7 @@ def test_a_logging_function_is_named_and_the_model_is_not_blamed(run, cli, tmp_p
 
 
 @slow
-def test_full_collections_are_named_and_the_fix_works(run):
+def test_full_collections_are_named_and_watch_points_to_them(run):
     setup = "kept = [[number] for number in range(300_000)]\ngc.set_threshold(700, 1, 1)"
     in_loop = "batch = [[number] for number in range(150_000)]"
     done = run(setup, in_loop)

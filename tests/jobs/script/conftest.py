@@ -52,8 +52,9 @@ class Machine:
 
 def machines(*quick):
     """Parametrises the `machine` fixture. Only the combinations named here run outside the slow tests."""
-    names = [f"{who}-{namespaces}" for who in ("self", "nobody") for namespaces in ("allowed", "refused")]
-    cases = [pytest.param(name, marks=() if name in quick else slow) for name in names]
+    marks = {"self-allowed": [slow], "nobody-refused": [slow]}
+    marks.update(dict.fromkeys(("self-refused", "nobody-allowed"), (slow, pytest.mark.exhaustive)))
+    cases = [pytest.param(name, marks=() if name in quick else marks[name]) for name in marks]
     return pytest.mark.parametrize("machine", cases, indirect=True)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 import time
 
 import psutil
@@ -97,9 +98,9 @@ def test_a_colon_in_the_temporary_folder_is_named(machine):
 )
 def test_a_full_temporary_folder_is_named(tmp_path, words):
     project = new_repository(tmp_path / "project", {"old": "x" * 2**22})
-    (tmp_path / "small").mkdir()
     setup = 'mount -t tmpfs -o size=3m tmpfs "$TMPDIR" && exec "$@"'
-    with Processes(project) as processes:
+    # A socket's path must be short, and pytest's own folders are not.
+    with Processes(project) as processes, tempfile.TemporaryDirectory() as small:
         command = ["unshare", "-Urm", "sh", "-c", setup, "sh", *IPUBENCH, *words]
-        code, output = processes.run(command, TMPDIR=str(tmp_path / "small"))
+        code, output = processes.run(command, TMPDIR=small)
     assert code == 2 and "is full" in output and "Traceback" not in output, output
