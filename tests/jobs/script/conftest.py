@@ -11,7 +11,7 @@ import pytest
 
 from tests.analysis.repositories import write
 from tests.jobs.script import confined
-from tests.support import IPUBENCH, Processes
+from tests.support import IPUBENCH, ROOT, Processes
 
 slow = pytest.mark.slow
 
@@ -35,6 +35,8 @@ class Machine:
             "HOME": str(self.home),
             "TMPDIR": str(self.temporary),
             "HF_HUB_OFFLINE": "1",
+            # With the checkout on the path, transformers would take its datasets/ for the library of that name.
+            "PYTHONPATH": str(ROOT / "app"),
             **variables,
         }
         return self.processes.start([*self._prefix, *IPUBENCH, *words], **variables)
