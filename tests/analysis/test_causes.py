@@ -112,6 +112,7 @@ def test_recompilations_are_counted_with_their_reason(run):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_memory_that_grows_is_named_with_the_time_that_is_left(run):
     done = run("kept = []", "kept.append(torch.ones(2**18)); time.sleep(0.01)")
     (cause,) = [cause for cause in done.json["causes"] if cause["kind"] == "memory_growth"]
@@ -123,6 +124,7 @@ def test_memory_that_grows_is_named_with_the_time_that_is_left(run):
 
 
 @slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "setup",
     ["torch.profiler.profile(record_shapes=True).start()", "import tracemalloc; tracemalloc.start(20)"],
@@ -150,6 +152,7 @@ def test_restarted_workers_are_named_and_their_transforms_are_timed(run):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_healthy_job_is_told_so_with_its_costliest_parts(run):
     done = run("model = nn.Sequential(nn.Linear(8, 2048), *(nn.Linear(2048, 2048) for _ in range(3)))")
     assert done.json["causes"] == [] and "the job is healthy" in done.out and "aten::" in done.out
@@ -166,6 +169,7 @@ def test_watch_gives_the_same_table_and_a_trace(run, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_config_s_cause_is_named_and_its_fix_can_be_pasted(cli, tmp_path):
     write(tmp_path, {"bench.yaml": CONFIG, "work.py": work(compute=0.005, start=0.4, length=8)})
     flags = (

@@ -53,10 +53,10 @@ class Machine:
 
 
 def machines(*quick):
-    """Parametrises the `machine` fixture. Only the combinations named here run outside the slow tests."""
-    marks = {"self-allowed": [slow], "nobody-refused": [slow]}
-    marks.update(dict.fromkeys(("self-refused", "nobody-allowed"), (slow, pytest.mark.exhaustive)))
-    cases = [pytest.param(name, marks=() if name in quick else marks[name]) for name in marks]
+    """Parametrises the `machine` fixture. CI runs the combinations named here, or else two opposite ones."""
+    names = [f"{who}-{namespaces}" for who in ("self", "nobody") for namespaces in ("allowed", "refused")]
+    marks = dict.fromkeys(quick, ()) or dict.fromkeys(("self-allowed", "nobody-refused"), (slow,))
+    cases = [pytest.param(name, marks=marks.get(name, (slow, pytest.mark.exhaustive))) for name in names]
     return pytest.mark.parametrize("machine", cases, indirect=True)
 
 

@@ -118,7 +118,7 @@ def test_a_slow_save_is_never_cut_off(machine):
 
 
 @machines()
-@pytest.mark.parametrize("command", ["watch", "diagnose"])
+@pytest.mark.parametrize("command", ["watch", pytest.param("diagnose", marks=pytest.mark.exhaustive)])
 def test_trainer_does_not_rotate_the_user_s_checkpoint_away(machine, command):
     source = """
     import torch, tokenizers, transformers as hf
