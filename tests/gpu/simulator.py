@@ -151,7 +151,7 @@ def _waiting(read):
 
 class _OnGpu:
     device = property(lambda _: torch.device("cuda", 0))
-    is_cuda = property(lambda _: True)
+    is_cuda, is_cpu = property(lambda _: True), property(lambda _: False)
 
 
 class GpuTensor(_OnGpu, torch.Tensor):

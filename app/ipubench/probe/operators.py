@@ -14,7 +14,16 @@ from .costs import Cost, CostKind
 
 _MODULE = "module "
 _BACKWARD = "autograd::engine::evaluate_function"
-_NOT_OPERATORS = (_MODULE, "autograd::engine", "Optimizer.", "enumerate(", "step", "wait for loader", "[")
+_NOT_OPERATORS = (
+    _MODULE,
+    "autograd::engine",
+    "Optimizer.",
+    "enumerate(",
+    "step",
+    "wait for loader",
+    "ipubench",
+    "[",
+)
 
 
 class OperatorProfiler:
@@ -38,9 +47,9 @@ class OperatorProfiler:
                 register_module_forward_hook(self._leave),
             ]
         self.profile.start()
-        self.profile.add_metadata(
-            "name", "ipubench"
-        )  # by which a later run knows that it may replace the trace
+        # By this event, a later run knows that it may replace the trace.
+        with torch.profiler.record_function("ipubench"):
+            pass
 
     def stop(self) -> list[Cost]:
         for handle in self._handles:
