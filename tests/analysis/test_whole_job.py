@@ -25,7 +25,7 @@ def test_the_gate_counts_workers_that_start_again_each_epoch(cli, slow_workers):
 
 @pytest.mark.slow
 def test_diagnose_blames_the_loader_for_them(cli, slow_workers, monkeypatch):
-    monkeypatch.setattr("ipubench.analysis.diagnose._ROUNDS", 1)
+    monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)
     done = cli("diagnose", "--config=bench.yaml", *EPOCHS, f"--{PERSISTENT}=false", "--max-seconds=200")
     assert (done.json["bottleneck"], done.json["try_next"]) == ("loader", {PERSISTENT: True})
     assert done.json["rates"]["train"] < 1.05 * 100 / 3 and done.json["coverage"]["epochs"] >= 1
