@@ -78,7 +78,7 @@ def test_diagnose_names_a_wait_for_the_device_even_if_two_copies_do_not_fit(cli,
 
 @pytest.mark.slow
 def test_a_gate_catches_an_added_synchronisation(cli, project, few_pairs):
-    few_pairs(3)
+    few_pairs(8)
     # Once the host waits for each step, it can no longer load meanwhile: the rate falls by a fifth.
     base, candidate = (script(KERNEL, KERNEL / 4, after_step=line) for line in ("pass", "loss.item()"))
     project({"train.py": base}, {"train.py": candidate})
@@ -89,7 +89,7 @@ def test_a_gate_catches_an_added_synchronisation(cli, project, few_pairs):
 
 @pytest.mark.slow
 def test_a_gate_passes_host_work_that_the_device_hides(cli, project, few_pairs):
-    few_pairs(5)
+    few_pairs(10)
     project(
         {"train.py": script(KERNEL)}, {"train.py": script(KERNEL, after_step=f"time.sleep({KERNEL / 2})")}
     )
