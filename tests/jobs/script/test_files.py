@@ -131,13 +131,15 @@ def test_trainer_does_not_rotate_the_user_s_checkpoint_away(machine, command):
     hf.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train()
     """
     machine.write({"train.py": textwrap.dedent(source), "out/checkpoint-90000/model.safetensors": "mine"})
+    # Trainer removes the oldest by time in some versions, and by number in others.
+    machine.write({"out/checkpoint-5/model.safetensors": "mine"})
     before = snapshot(machine.project)
     limit = ["--max-seconds=200"] * (command == "diagnose")
     done = machine.run(command, "--steps=20", *limit, "--", PYTHON, "train.py")
     assert done.code == 0 and not changed(before), done.out
-    kept = ["checkpoint-20"] * (command == "watch")
-    assert sorted(os.listdir(machine.project / "out")) == [*kept, "checkpoint-90000"]
-    assert ("out/checkpoint-90000" in done.out) == (command == "watch")
+    new = set(os.listdir(machine.project / "out")) - {"checkpoint-5", "checkpoint-90000"}
+    assert new <= ({"checkpoint-20"} if command == "watch" else set())
+    assert ("discarded: out/checkpoint-5" in done.out) == (command == "watch")
 
 
 @machines()
