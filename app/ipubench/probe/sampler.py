@@ -5,6 +5,7 @@ Unlike cProfile, sampling costs the same whatever the code does, so many small c
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -46,6 +47,8 @@ class StackSampler:
         gc.callbacks.append(self._on_collection)
         if sys.platform == "linux":
             self._undo.enter_context(_timer(hidden_from_compiler(self._sample)))
+            # The script may end before `stop`. Python then removes the handler, and the signal would kill it.
+            atexit.register(self._undo.close)
 
     def stop(self) -> list[Timed]:
         self._undo.close()
