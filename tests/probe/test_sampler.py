@@ -1,5 +1,6 @@
-import subprocess
 import sys
+
+from tests.support import Processes
 
 ENDS_WHILE_SAMPLED = """
 import time
@@ -14,5 +15,7 @@ StackSampler(int).start()
 """
 
 
-def test_a_script_that_ends_while_it_is_sampled_exits_normally():
-    assert subprocess.run([sys.executable, "-c", ENDS_WHILE_SAMPLED], timeout=60).returncode == 0
+def test_a_script_that_ends_while_it_is_sampled_exits_normally(tmp_path):
+    with Processes(tmp_path) as processes:
+        code, output = processes.run([sys.executable, "-c", ENDS_WHILE_SAMPLED])
+    assert code == 0, output
