@@ -22,15 +22,14 @@ from benchmarks.stepper import Stepper
 from benchmarks.turns import Targets, ratio, take_turns
 from ipubench import load_config
 from ipubench.backends.eager.cpu import CpuExecutor
-from ipubench.host.allocator import keeping_freed_memory
 from ipubench.host.cores import usable_cores
 from ipubench.host.machine import cpu_name
 from ipubench.probe.matmul import measure_peak
+from ipubench.probe.speedups import keep_freed_memory
 from ipubench.workloads.conformer import costs
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "71be8e8"
-PROCESS_LIFETIME = contextlib.ExitStack()
 TUNED, PEAK, MM = "tuned, samples/s", "the matmul peak, GFLOP/s", "torch.mm, GFLOP/s"
 PEERS = {"released": f"tuned at {RELEASE}", "plain": "plain", "compiled": "plain with torch.compile"}
 # Takes one step for each line of input. The release has `step_rate` too.
@@ -41,7 +40,7 @@ SERVER = "import sys; from benchmarks import step\nfor path in sys.stdin: print(
 def stepper(path):
     torch.set_num_threads(usable_cores())
     if path == "tuned":
-        PROCESS_LIFETIME.enter_context(keeping_freed_memory())
+        keep_freed_memory.enable()
     settings = (
         {"benchmark.path": "plain", "benchmark.compile": True}
         if path == "compiled"
@@ -114,7 +113,8 @@ def main():
     print(
         f"{cpu_name()}, torch {torch.__version__}, {usable_cores()} threads, {4 * usable_cores()} samples a step"
     )
-    with keeping_freed_memory(), contextlib.ExitStack() as stack:
+    keep_freed_memory.enable()
+    with contextlib.ExitStack() as stack:
         contenders = {MM: mm_rate, PEAK: peak_rate, TUNED: in_own_process(ROOT, "tuned", stack)}
         for peer in arguments.peers:
             root, path = (released_code(stack), "tuned") if peer == "released" else (ROOT, peer)

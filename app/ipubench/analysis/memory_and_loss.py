@@ -29,7 +29,7 @@ def with_memory_and_loss(
     comparison: Comparison, base: Sequence[Observed], candidate: Sequence[Observed], limits: Limits
 ) -> Comparison:
     """A limit that is exceeded makes a regression. One that cannot be checked does not allow a pass."""
-    memory, loss = _memory(base, candidate), _loss(base, candidate)
+    memory, loss = memory_changes(base, candidate), _loss(base, candidate)
     failed = ["throughput"] * (comparison.verdict == "regression")
     unchecked = []
     if limits.memory is not None:
@@ -54,7 +54,7 @@ def with_memory_and_loss(
     )
 
 
-def _memory(base: Sequence[Observed], candidate: Sequence[Observed]) -> dict[str, MemoryChange]:
+def memory_changes(base: Sequence[Observed], candidate: Sequence[Observed]) -> dict[str, MemoryChange]:
     changes = {}
     for where, field in (("host", "peak_memory_bytes"), ("device", "peak_device_memory_bytes")):
         peaks = [[peak for run in runs if (peak := getattr(run, field))] for runs in (base, candidate)]

@@ -17,6 +17,9 @@ TuneOutcome = Literal[
     "faster", "cheaper", "unchanged", "unconfirmed", "within_latency", "over_latency", "table"
 ]
 
+Effect = Literal["identical", "rounding", "random order", "lower precision"]
+"""What a change does to a script's losses."""
+
 
 class Side(Part):
     label: str
@@ -142,10 +145,49 @@ class JobFigures(Part):
     peak_device_memory_bytes: Optional[int]
 
 
+class Gain(Part):
+    """A change to a script, against the best before it."""
+
+    percent: float
+    effect: Optional[Effect]
+    """None if it was not checked, or is none of those."""
+    is_kept: bool
+    one_time_seconds: Optional[float] = None
+    steps_to_repay: Optional[int] = None
+
+
+class Work(Part):
+    """What a script's row trains, by which a sweep tells different jobs apart."""
+
+    samples_per_step: int
+    tokens_per_sample: Optional[float]
+    """With padding."""
+    parameters: Optional[int]
+    peak_memory_bytes: Optional[int]
+
+
+class Instruction(Part):
+    """A change that gained, and that the user must make by hand."""
+
+    text: str
+    gain_percent: float
+    reason: str
+    """Why it is not in the patch."""
+
+
+class Lead(Part):
+    """Something in a script that only its author can make cheaper."""
+
+    what: str
+    fix: str
+    most_speedup: Optional[float]
+    """The ratio of rates if it took no time at all; None if it takes nearly all of a step."""
+
+
 class TrialRow(Part):
     settings: Dict[str, Any]
     """What differs from the starting config."""
-    status: Literal["ok", "dropped", "failed", "timeout"]
+    status: Literal["ok", "dropped", "failed", "timeout", "rejected"]
     samples_per_sec: Optional[float] = None
     loader_wait_fraction: Optional[float] = None
     backend: Optional[str] = None
@@ -155,6 +197,10 @@ class TrialRow(Part):
     """For inference, in seconds."""
     matmul_library: Optional[str] = None
     figures: Optional[JobFigures] = None
+    tried: Dict[str, Any] = Field(default_factory=dict)
+    """For a script, the settings that are new in this trial."""
+    gain: Optional[Gain] = None
+    work: Optional[Work] = None
 
     @property
     def p99(self) -> float | None:
@@ -177,6 +223,14 @@ class Tuning(Record):
     scaling: List[ScalingRow]
     notes: List[str]
     max_latency_seconds: Optional[float] = None
+    command: Optional[str] = None
+    """The script's. This and the fields below are for a script alone."""
+    patch: Optional[str] = None
+    patch_file: Optional[str] = None
+    effect: Optional[Effect] = None
+    """Of the patch."""
+    instructions: List[Instruction] = Field(default_factory=list)
+    leads: List[Lead] = Field(default_factory=list)
 
 
 class TuneState(Record):

@@ -25,7 +25,7 @@ from ipubench.results.files import descriptor_of
 from ipubench.workloads.registry import config_schema
 
 _COMMANDS = (train, watch, plan, check, gate, bisect, compare, report, diagnose, tune)
-_SCRIPT_COMMANDS = ("watch", "gate", "bisect", "diagnose")
+_SCRIPT_COMMANDS = ("watch", "gate", "bisect", "diagnose", "tune")
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
 )
@@ -82,7 +82,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         is_command = takes_script and not unknown[0].startswith("-")
         hint = "; put -- before a script's command" if is_command else _key_hint(unknown[0])
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    if words[end:] == ["--"]:
+    if words[end:] == ["--"] and arguments.command != "tune":  # earlier releases allowed `tune --`
         parser.error("a script's command should follow --")
     if overrides and "config" not in arguments:
         parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")

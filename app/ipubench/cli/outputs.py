@@ -9,7 +9,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Optional, Tuple, Union
 
 from ipubench.cli.progress import say
 from ipubench.errors import InputError, RunError
@@ -45,6 +45,7 @@ CSV = Format(
 HTML = Format("an HTML report", ".html", _starts_with(rb"<!DOCTYPE html>.{0,1000}<title>ipubench: "))
 TRACE = Format("a trace", ".json", _starts_with(rb'\s*[\[{].*?"name": ?"(wait for loader|ipubench)"'))
 TUNED_CONFIG = Format("a tuned config", ".tuned.yaml", _starts_with(rb"# Written by `ipubench tune`"))
+PATCH = Format("a patch", ".patch", _starts_with(rb"# Written by `ipubench tune`. Apply it"))
 TUNE_STATE = Format("the state of a search", ".state", _starts_with(rb'\{.{0,100}"kind": ?"tune_state"'))
 
 
@@ -66,6 +67,10 @@ class Output:
         if os.path.basename(name) in ("", ".", "..") or os.path.isdir(path):
             return cls(path / f"{stem}{format.suffix}", format, flag, in_folder=True)
         return cls(path, format, flag)
+
+
+File = Tuple[Optional[Output], Callable[[], Union[str, bytes]]]
+"""An output, if it was asked for, and the function that makes its content."""
 
 
 def add_flag(
@@ -133,7 +138,7 @@ def _try_writing(target: Path) -> None:
         test_file.write_bytes(b"\n")
 
 
-def publish(summary: Iterable[str], *files: tuple[Output | None, Callable[[], str]]) -> None:
+def publish(summary: Iterable[str], *files: File) -> None:
     """Write each file that was asked for, then print the summary. A failed write does not stop the rest."""
     written, failures = [], []
     for output, render in files:

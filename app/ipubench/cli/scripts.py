@@ -18,7 +18,8 @@ from ipubench.launch.rank import find_rank
 
 _MOST_STEPS = 1_000_000
 _FLAGS = ("steps", "warmup_steps", "samples_per_step", "share", "in_place")
-_ONE_REVISION = ("watch", "diagnose")
+_MAY_RUN_IN_PLACE = ("watch", "diagnose")
+_COMPARE_REVISIONS = ("gate", "bisect")
 
 
 def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
     group.add_argument(
         "--share", action="append", metavar="PATH", help="let it change this file or folder; may be repeated"
     )
-    if parser.prog.endswith(_ONE_REVISION):
+    if parser.prog.endswith(_MAY_RUN_IN_PLACE):
         group.add_argument("--in-place", action="store_true", default=None, help="let it change any file")
 
 
@@ -73,7 +74,7 @@ def job_from(arguments: argparse.Namespace) -> ScriptJob:
     _check_program(arguments.script)
     rules = None
     if not getattr(arguments, "in_place", None):
-        folder = Path.cwd() if arguments.command in _ONE_REVISION else repository()
+        folder = repository() if arguments.command in _COMPARE_REVISIONS else Path.cwd()
         rules, limits = files.protect(
             folder, arguments.script, arguments.share or (), arguments.command == "watch"
         )

@@ -1,4 +1,4 @@
-"""Find the settings with which a job runs fastest, and write them as a config."""
+"""Make a job faster, prove the gain, and write it as a patch for a script or as a config."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ipubench.analysis.tune.run import TuneRequest, tune
 from ipubench.analysis.tune.search import INSTANCES
 from ipubench.analysis.tune.table import are_different_jobs, tabulate
 from ipubench.cli import arguments as shared
-from ipubench.cli import outputs, trials
+from ipubench.cli import outputs, scripts, trials
+from ipubench.cli.tune_script import tune_script
 from ipubench.config import config_files, flatten, nest
 from ipubench.config.dotted import normal_key
 from ipubench.errors import Exit, InputError
@@ -38,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=A,B,C",
-        help="try these values of a config key, or of `instances`, in place of the search; repeat for a grid",
+        help="in place of the search, try these values of a config key, of `instances`, or of a {KEY} in a "
+        "script's command; repeat for a grid",
     )
     parser.add_argument(
         "--trial-seconds",
@@ -59,21 +61,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="write the tuned config to this file or folder (default: NAME.tuned.yaml, beside --output)",
     )
+    parser.add_argument(
+        "--write-patch",
+        metavar="PATH",
+        help="write a script's patch to this file or folder (default: speedups.patch, beside --output)",
+    )
+    parser.add_argument(
+        "--allow-lower-precision",
+        action="store_true",
+        help="let bfloat16 and TF32 into the patch or the tuned config",
+    )
     outputs.add_flag(parser)
     outputs.add_flag(parser, "--csv", outputs.CSV)
     outputs.add_flag(parser, "--html", outputs.HTML)
+    scripts.add_arguments(
+        parser, "the weight updates that the final measurement should cover (default: whole epochs)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    listed = dict(map(_listed_values, arguments.vary))
+    if math.prod(map(len, listed.values())) > _MOST_COMBINATIONS:
+        raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
+    tuning, answer = (tune_script if arguments.script else _tune_config)(arguments, listed)
+    summary = tuning_summary(tuning)
+    if tuning.outcome != "table":
+        summary = replace(summary, tables=summary.tables[1:])  # the trials were shown as they ended
+    outputs.publish(
+        summary_lines(summary),
+        (arguments.output, tuning.to_json),
+        answer,
+        (arguments.csv, lambda: trials_csv(tuning)),
+        (arguments.html, lambda: _page("tune" if tuning.command else arguments.config, tuning)),
+    )
+    return Exit.INCONCLUSIVE if tuning.outcome == "over_latency" else Exit.OK
+
+
+def _listed_values(text: str) -> tuple[str, list[str]]:
+    key, _, listed = text.partition("=")
+    values = [value.strip() for value in listed.split(",") if value.strip()]
+    if not values:
+        raise InputError(f"--vary is {text!r}, but should be KEY=A,B,C")
+    return key, values
+
+
+def _tune_config(arguments: argparse.Namespace, listed: dict[str, list[str]]) -> tuple[Tuning, outputs.File]:
+    """The record, and the tuned config to write."""
+    if arguments.write_patch:
+        raise InputError(
+            "--write-patch is for a script, whose command follows --; for a config, use --write-config"
+        )
     job = trials.config_job(arguments)
     config = job.load()
     if arguments.max_latency_ms and (config.benchmark.trains or config.benchmark.mode == "loader"):
         raise InputError(
             "--max-latency-ms limits a model's inference, so it needs --benchmark.task inference or generate"
         )
-    vary = dict(_choices(job, text) for text in arguments.vary)
-    if math.prod(map(len, vary.values())) > _MOST_COMBINATIONS:
-        raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
+    vary = dict(_choices(job, normal_key(key), values) for key, values in listed.items())
     tuned, state = _config_and_state(arguments, job.file.stem)
     outputs.check(config_files(job.file), tuned, state, arguments.output, arguments.csv, arguments.html)
     with trials.budget(arguments) as (deadline, log):
@@ -88,26 +132,17 @@ def execute(arguments: argparse.Namespace) -> int:
             on_row=lambda row: log("{:>10} samples/s  {:<8} {}".format(*trial_cells(row))),
             log=log,
             max_latency=arguments.max_latency_ms and arguments.max_latency_ms / 1000,
+            allows_lower_precision=arguments.allow_lower_precision,
         )
         tuning = tabulate(request) if are_different_jobs(config, vary) else tune(request)
-    summary, has_pick = tuning_summary(tuning), tuning.outcome not in ("over_latency", "table")
-    if tuning.outcome != "table":
-        summary = replace(summary, tables=summary.tables[1:])  # the trials were shown as they ended
-    outputs.publish(
-        summary_lines(summary),
-        (arguments.output, tuning.to_json),
-        (tuned if has_pick else None, lambda: _tuned_config(arguments.config, job, tuning, tuned.path)),
-        (arguments.csv, lambda: trials_csv(tuning)),
-        (arguments.html, lambda: _page(arguments.config, tuning)),
+    has_pick = tuning.outcome not in ("over_latency", "table")
+    return tuning, (
+        tuned if has_pick else None,
+        lambda: _tuned_config(arguments.config, job, tuning, tuned.path),
     )
-    return Exit.INCONCLUSIVE if tuning.outcome == "over_latency" else Exit.OK
 
 
-def _choices(job: ConfigJob, text: str) -> tuple[str, list[Any]]:
-    key, _, listed = text.partition("=")
-    key, values = normal_key(key), [value.strip() for value in listed.split(",") if value.strip()]
-    if not values:
-        raise InputError(f"--vary is {text!r}, but should be KEY=A,B,C")
+def _choices(job: ConfigJob, key: str, values: list[str]) -> tuple[str, list[Any]]:
     if key == INSTANCES:
         try:
             return key, list(map(shared.count, values))

@@ -42,8 +42,15 @@ class Observed:
     peak_memory_bytes: int | None = None
     peak_device_memory_bytes: int | None = None
     losses: Sequence[float] = ()
-    """Of its first steps."""
+    """Of its first steps; of all, for a script that was seeded from outside."""
     validates: bool = False
+    fingerprints: Sequence[int] = ()
+    """Of each batch so far. This and the fields below are given only by a script."""
+    warmup_seconds: float = 0.0
+    largest_step: int = 0
+    """In samples."""
+    parameters: int | None = None
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

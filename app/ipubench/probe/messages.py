@@ -101,6 +101,8 @@ class Answer:
     survey: Survey | None = None
     counters: dict[str, float] = field(default_factory=dict)
     """Since the first step."""
+    fingerprints: list[int] = field(default_factory=list)
+    """In a script whose loading is seeded, a checksum of each batch since the last answer."""
 
 
 class _Unpickler(pickle.Unpickler):

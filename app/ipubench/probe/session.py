@@ -21,18 +21,21 @@ import torch
 from .costs import Profiler
 from .counters import Counters
 from .device import Mark, clock_in_use, keep_peaks_across_resets
+from .facts import Seeding
 from .flops import FlopCounter
+from .inspector import Inspector
 from .loader_hooks import LoaderHooks, time_fetches
 from .matmul import measure_peak, tf32_flags
 from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepRecord, receive, send
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
+from .seeding import seed_script
 from .settings import Settings
 from .spans import LOADER_KINDS, Span
 from .step_finder import StepFinder
 from .stop import Stop
-from .surveyor import Surveyor, note_origins, profiler_named
+from .surveyor import Surveyor, anomaly_detection_site, install_speedups, note_origins, profiler_named
 from .timeline import Timeline
 from .torch_internals import changed_internal
 
@@ -58,6 +61,9 @@ class Session:
         self._flop_counter: FlopCounter | None = None
         self._counters: Counters | None = None
         self._keeps_trace = False
+        self._inspector = Inspector(self.timeline) if settings.inspects else None
+        self._fingerprints: list[int] = []
+        self._backend = "cpu"
 
     def install(self) -> None:
         if changed := changed_internal():
@@ -66,6 +72,8 @@ class Session:
                 Client(self._settings.socket, "AF_UNIX"), Refusal(f"{reason}; use another version of either")
             )
             raise Stop
+        if self._settings.seeding is not None:
+            seed_script(Seeding(*self._settings.seeding), self._fingerprints)
         self.model.install()
         self.timeline.before_span.append(self.finder.before_span)
         self.loaders.watch_torch()
@@ -73,6 +81,9 @@ class Session:
         note_origins()
         if self._settings.is_paired:
             time_fetches(self._settings.fetch_log)
+        if self._inspector:
+            self._inspector.install()
+        install_speedups(self._settings.speedups)
         os.register_at_fork(after_in_child=self._after_fork)
         with contextlib.suppress(OSError):
             open(self._settings.error_file, "a").close()
@@ -125,6 +136,11 @@ class Session:
             self.timeline.resolve(spans)
             steps.append(StepRecord(start and clock.seconds(start), clock.seconds(end), spans))
         self._steps = []
+        survey = profiler.survey if isinstance(profiler, Surveyor) else None
+        if survey and self._inspector:
+            survey.script = self._inspector.facts(
+                self._backend, self.loaders.loaders, anomaly_detection_site()
+            )
         answer = Answer(
             steps=steps,
             costs=costs,
@@ -138,10 +154,12 @@ class Session:
             flops=counted.flops if counted else None,
             flops_note=counted.note if counted else None,
             peak=peak,
-            survey=profiler.survey if isinstance(profiler, Surveyor) else None,
+            survey=survey,
             counters=self._counters.read() if self._counters else {},
+            fingerprints=self._fingerprints,
         )
         self._send(answer)
+        self._fingerprints.clear()
 
     def _await_steps(self) -> None:
         assert self._connection
@@ -196,7 +214,7 @@ class Session:
         devices = [device for _, device, _ in self.finder.weights.values()]
         clock = self.timeline.clock = clock_in_use(devices)
         backend = next((device.type for device in devices if device.type != "cpu"), "cpu")
-        backend = "ipu" if self.finder.is_poptorch else "cuda" if clock.is_asynchronous else backend
+        self._backend = "ipu" if self.finder.is_poptorch else "cuda" if clock.is_asynchronous else backend
         dtype = self._compute_dtype()
         group = torch.distributed
         is_distributed = group.is_available() and group.is_initialized()
@@ -208,7 +226,7 @@ class Session:
                 key: value for key, value in os.environ.items() if any(word in key for word in _RANK_WORDS)
             },
             program=os.path.basename(sys.argv[0]),
-            backend=backend,
+            backend=self._backend,
             device=clock.device_name,
             compute_dtype=str(dtype).rpartition(".")[2].upper() if dtype else None,
             uses_compile=self.model.uses_compile,

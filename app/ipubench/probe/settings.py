@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+from .facts import Seeding
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,15 @@ class Settings:
     """Whether the script will take turns with another, for which more must be known of its loader."""
     in_process: bool
     """Whether torch's loaders should get no workers, so that a profiler sees what they do."""
+    speedups: Mapping[str, Any] = field(default_factory=dict)
+    """The files of speedups/ to install, each with its value."""
+    seeding: Sequence[Any] | None = None
+    """The fields of a `Seeding`; None leaves the script's random numbers alone."""
+
+    @property
+    def inspects(self) -> bool:
+        """Whether a survey also gives the `ScriptFacts`. It does in `tune`'s trials, whose loading is seeded."""
+        return self.seeding is not None and Seeding(*self.seeding).loading_seed is not None
 
     @property
     def socket(self) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import List, NamedTuple, Optional
 
+from .facts import ScriptFacts
+
 
 class Place(NamedTuple):
     """A function with its first line, or a statement of the training loop with its own line."""
@@ -52,12 +54,16 @@ class Survey:
     """The statement that made the host wait for a GPU, once for each wait."""
     threads: int = 0
     is_asynchronous: bool = False
+    kernel_seconds: float = 0.0
+    """The processor time of the process in the kernel, which is mostly page faults."""
+    script: Optional[ScriptFacts] = None
 
     def scaled(self, share: float) -> Survey:
         """As if it had covered only that share of its steps."""
         return replace(
             self,
             seconds=share * self.seconds,
+            kernel_seconds=share * self.kernel_seconds,
             times=[timed._replace(seconds=share * timed.seconds) for timed in self.times],
             device_waits=self.device_waits[: round(share * len(self.device_waits))],
         )

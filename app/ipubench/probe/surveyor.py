@@ -6,10 +6,11 @@ import contextlib
 import functools
 import gc
 import importlib
+import os
 import re
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import torch
 
@@ -17,17 +18,18 @@ from . import timeline
 from .costs import Cost, Profiler
 from .counters import compilations
 from .device import DeviceClock
+from .facts import Site
 from .functions import FunctionProfiler
 from .operators import OperatorProfiler
 from .places import function_place, stack_of, users_statement
 from .sampler import StackSampler
 from .speedups import anomaly_detection, debug_modes, flush_denormals, freeze_gc, persistent_workers
-from .survey import Speedup, Survey
+from .survey import Place, Speedup, Survey
 
 _MOMENTARY = (anomaly_detection, debug_modes)
 """A script may have these on for only a part of each step."""
 _LONGEST_REASON = 200
-_origins: dict[Any, str] = {}
+_origins: dict[Any, Place] = {}
 
 
 def note_origins() -> None:
@@ -37,7 +39,7 @@ def note_origins() -> None:
         @functools.wraps(original)
         def switch(*args: Any, **kwargs: Any) -> Any:
             if args and args[0]:
-                _origins.setdefault(speedup, users_statement(stack_of(sys._getframe())).label)
+                _origins.setdefault(speedup, users_statement(stack_of(sys._getframe())))
             return original(*args, **kwargs)
 
         return switch
@@ -48,6 +50,11 @@ def note_origins() -> None:
     ):
         if hasattr(owner, name):
             setattr(owner, name, noted(speedup, getattr(owner, name)))
+
+
+def anomaly_detection_site() -> Site | None:
+    place = _origins.get(anomaly_detection)
+    return Site(os.path.realpath(place.file), place.line) if place and place.file else None
 
 
 class Surveyor:
@@ -61,17 +68,20 @@ class Surveyor:
     def start(self) -> None:
         self._compilations, self._reasons = compilations(), _recompile_reasons()
         self._undo.enter_context(self._clock.reporting_waits(self._note_wait))
-        self._start = time.perf_counter()
+        self._start, self._kernel_start = time.perf_counter(), os.times().system
         self._sampler.start()
 
     def stop(self) -> list[Cost]:
         survey = self.survey
         survey.seconds = time.perf_counter() - self._start
+        survey.kernel_seconds = os.times().system - self._kernel_start
         survey.times = self._sampler.stop()
         self._undo.close()
         self._look((*_MOMENTARY, flush_denormals, freeze_gc, persistent_workers))
         survey.speedups = [
-            Speedup(module.__name__.rpartition(".")[2], _origins.get(module) or what, module.FIX)
+            Speedup(
+                module.__name__.rpartition(".")[2], _origins.get(module, Place("")).label or what, module.FIX
+            )
             for module, what in self._applying.items()
         ]
         survey.compilations = compilations() - self._compilations
@@ -114,6 +124,15 @@ class Switch:
     def stop(self) -> list[Cost]:
         self._module.disable()
         return []
+
+
+def install_speedups(speedups: Mapping[str, Any]) -> None:
+    for name, value in speedups.items():
+        module = importlib.import_module(f"{__package__}.speedups.{name}")
+        if hasattr(module, "install"):
+            module.install(value)
+        else:
+            module.enable()
 
 
 def profiler_named(name: str, clock: DeviceClock, model: torch.nn.Module | None = None) -> Profiler:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
-from ipubench.analysis.records import Comparison, ExplanationRow
+from ipubench.analysis.records import Comparison, ExplanationRow, Tuning
 from ipubench.report.figures import PHASE_LABELS, cost_name, milliseconds
+from ipubench.report.script_tuning import tried_text
 from ipubench.results.result import ProfileRow, Result
 
 
@@ -65,6 +66,21 @@ def explanation(comparison: Comparison | None) -> Bars:
         for row in (comparison.explanation if comparison else ())
     ]
     return Bars("What changed in a step (the kinds overlap)", bars)
+
+
+def gains(tuning: Tuning) -> Bars:
+    bars = [
+        Bar(
+            tried_text(row),
+            row.gain.percent,
+            f"{row.gain.percent:+.1f}%",
+            "better" if row.gain.is_kept else "worse" if row.gain.percent < 0 else "scale",
+            "kept" if row.gain.is_kept else "",
+        )
+        for row in tuning.trials
+        if row.gain and tuning.outcome != "table"
+    ]
+    return Bars("Each change against the best before it", bars)
 
 
 def _cost_bar(row: ProfileRow | ExplanationRow, value: float, text: str, css_class: str = "") -> Bar:

@@ -35,6 +35,8 @@ class Card:
     bars: Sequence[Bars] = ()
     charts: Sequence[Chart] = ()
     collapsed: Sequence[tuple[str, Table]] = ()
+    listings: Sequence[tuple[str, str]] = ()
+    """Titles and texts to copy, such as a patch."""
 
 
 def series_card(series: Series) -> Card:
@@ -101,8 +103,13 @@ def _diagnosis_card(name: str, diagnosis: Diagnosis) -> Card:
 
 def _tuning_card(name: str, tuning: Tuning) -> Card:
     plots = [charts.throughput_against_latency(tuning)] if any(row.p99 for row in tuning.trials) else []
-    plots += _pair_charts(tuning.confirmation, "The pick against the starting config")
-    return Card(name, tuning_summary(tuning), "pass" if tuning.outcome == "faster" else "", charts=plots)
+    start = "the script as it was" if tuning.command else "the starting config"
+    plots += _pair_charts(tuning.confirmation, f"The pick against {start}")
+    css_class = "pass" if tuning.outcome == "faster" else ""
+    listings = [("The patch", tuning.patch)] if tuning.patch else []
+    return Card(
+        name, tuning_summary(tuning), css_class, bars=[bars.gains(tuning)], charts=plots, listings=listings
+    )
 
 
 def _check_card(name: str, check: Check) -> Card:

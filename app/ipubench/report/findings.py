@@ -68,7 +68,7 @@ def comparison_summary(comparison: Comparison) -> Summary:
     if comparison.cause:
         slower = (comparison.change_percent or 0) < 0
         rows.append(("time went to" if slower else "time was saved in", PARTS[comparison.cause]))
-    rows += [*_memory_rows(comparison), *_loss_rows(comparison.loss), *_explained_rows(comparison)]
+    rows += [*memory_rows(comparison), *_loss_rows(comparison.loss), *_explained_rows(comparison)]
     rows += [("differs", line) for line in comparison.differences]
     rows += _first_rows("package", comparison.packages, _MOST_PACKAGES)
     return Summary(_verdict(comparison), rows, _explanation_tables(comparison), comparison.notes)
@@ -92,7 +92,7 @@ def _verdict(comparison: Comparison) -> str:
     return f"{comparison.verdict}: {', '.join([*other_failures, throughput])}"
 
 
-def _memory_rows(comparison: Comparison) -> list[tuple[str, str]]:
+def memory_rows(comparison: Comparison) -> list[tuple[str, str]]:
     rows = []
     for where, peak in comparison.memory.items():
         sizes = f"from {mebibytes(peak.base_bytes)} to {mebibytes(peak.candidate_bytes)} MiB"
@@ -146,7 +146,7 @@ def bisection_summary(bisection: Bisection) -> Summary:
         rows += _first_rows("candidate", names, _MOST_CANDIDATES)
     if last := bisection.confirmation:
         subject = "" if bisection.outcome == "found" else f", for {last.candidate.label}"
-        rows += [("against its parent", change(last) + subject), *_memory_rows(last), *_loss_rows(last.loss)]
+        rows += [("against its parent", change(last) + subject), *memory_rows(last), *_loss_rows(last.loss)]
         rows += _explained_rows(last)
     steps = [
         [step.base[:7], change(step.comparison) if step.comparison else "does not run", step.label]

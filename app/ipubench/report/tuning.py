@@ -7,6 +7,7 @@ from typing import Any, Callable
 from ipubench.analysis.records import TrialRow, Tuning
 from ipubench.config import as_text
 from ipubench.report.findings import Summary, Table, as_flags, change
+from ipubench.report.script_tuning import script_summary
 from ipubench.results.formatting import counted, in_ms, mebibytes, number
 
 # The columns of a table of different jobs: each figure's heading and format.
@@ -24,6 +25,8 @@ _ALWAYS_SHOWN = ("tokens_per_sec", "mfu")
 
 
 def tuning_summary(tuning: Tuning) -> Summary:
+    if tuning.command:
+        return script_summary(tuning)
     if tuning.outcome == "table":
         return _table_summary(tuning)
     measured = change(tuning.confirmation) if tuning.confirmation else ""

@@ -28,9 +28,9 @@ def is_stream(path: Path) -> bool:
     return is_summary or not path.is_file() or descriptor_of(path) is not None
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | bytes) -> None:
     """Replace a file atomically, so that an interruption leaves the earlier one. A stream is appended to."""
-    content = text.encode(errors="backslashreplace")
+    content = text.encode(errors="backslashreplace") if isinstance(text, str) else text
     try:
         if is_stream(path):
             # Reopening a descriptor by name would not advance its offset, so later writes would overwrite ours.

@@ -40,12 +40,12 @@ assert all(keeps_memory(**{"benchmark.mode": mode}) for mode in ("train", "loade
 
 HUGE_PAGES = """
 import re, resource, sys
-from ipubench.host.allocator import keeping_freed_memory
+from ipubench.probe.speedups import keep_freed_memory
 
 if sys.argv[1] == "limited":
     resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))
-with keeping_freed_memory():
-    heap_flags = re.findall(r"(?s)\\[heap\\].*?VmFlags:([^\\n]*)", open("/proc/self/smaps").read())
+keep_freed_memory.enable()
+heap_flags = re.findall(r"(?s)\\[heap\\].*?VmFlags:([^\\n]*)", open("/proc/self/smaps").read())
 print(" hg" in "".join(heap_flags))
 """
 

@@ -180,7 +180,7 @@ class Inquiry:
             return
         where = f"{counted(threads, 'thread')} and {counted(workers, 'worker')} on {counted(cores, 'core')}"
         fewer = cores if threads > cores else max(cores - workers, 1)
-        saving = self._saving(f"fewer_threads {fewer}") if fewer < threads else Saving()
+        saving = self._saving(f"threads {fewer}") if fewer < threads else Saving()
         if saving.is_clear:
             fix = f"Use {counted(fewer, 'thread')}: torch.set_num_threads({fewer}), or set benchmark.threads."
             yield _measured("core_contention", where, "They wait for each other's cores.", fix, saving, None)

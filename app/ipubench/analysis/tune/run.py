@@ -14,7 +14,7 @@ from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneOutc
 from ipubench.analysis.tune.baseline import Baseline, with_settings
 from ipubench.analysis.tune.latency import P99_BATCHES, meets
 from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Settings, SettingsSearch
-from ipubench.analysis.tune.state import SavedSearch
+from ipubench.analysis.tune.state import RESUME_NOTE, SavedSearch
 from ipubench.analysis.verdict import percent
 from ipubench.config import Config
 from ipubench.errors import RunError
@@ -43,6 +43,7 @@ class TuneRequest:
     log: Callable[[str], None]
     max_latency: float | None = None
     """The limit on an inference batch's p99 latency, in seconds."""
+    allows_lower_precision: bool = False
 
 
 def tune(request: TuneRequest) -> Tuning:
@@ -63,7 +64,9 @@ def tune(request: TuneRequest) -> Tuning:
 def _tune(request: TuneRequest, runner: TrialRunner, saved: SavedSearch) -> Tuning:
     job, tie = request.job, _tie(request.threshold)
     cores = cores_per_rank(job.instances)
-    search = SettingsSearch(request.config, job.instances, cores, tie, request.max_latency)
+    search = SettingsSearch(
+        request.config, job.instances, cores, tie, request.max_latency, request.allows_lower_precision
+    )
     finished = _search(request, runner, search, saved)
     if not any(row.samples_per_sec for row in search.rows):
         request.state.unlink(missing_ok=True)
@@ -72,7 +75,7 @@ def _tune(request: TuneRequest, runner: TrialRunner, saved: SavedSearch) -> Tuni
         raise RunError("time ran out before the first trial ended; raise --max-seconds")
     notes = list(saved.notes)
     if not finished:
-        notes.append("Time ran out before the search ended; run the same command again to resume it.")
+        notes.append(RESUME_NOTE)
     if runner.whole_runs and job.whole_run_steps:
         notes.append(
             f"Each trial was a run of {job.whole_run_steps} steps, so a cost that comes less often would go "

@@ -11,6 +11,7 @@ from ipubench.analysis.tune.latency import is_far_over, meets
 from ipubench.backends.registry import backend_named, loader_name
 from ipubench.config import Config
 from ipubench.jobs.config.advice import MOST_WORKERS, PERSISTENT, WORKERS
+from ipubench.workloads.registry import select
 
 Settings = Dict[str, Any]
 _Directions = Iterable[Iterable[Settings]]
@@ -26,6 +27,9 @@ ACCUMULATION = "ipu_options.gradient_accumulation"
 CHANNELS_LAST = "benchmark.channels_last"
 MATMUL = "benchmark.matmul"
 COMPILE = "benchmark.compile"
+BFLOAT16 = "benchmark.bfloat16"
+ALLOCATOR = "benchmark.keep_freed_memory"
+_FOR_GPUS = ("benchmark.cuda.fused_optimizer", "benchmark.cuda.overlap_copies")
 SEARCHED = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 
 _LARGEST_BATCH = 2**16
@@ -34,10 +38,16 @@ _SOME_WAIT = 0.02
 
 class SettingsSearch:
     def __init__(
-        self, config: Config, instances: int, cores: int, tie: float, max_latency: float | None = None
+        self,
+        config: Config,
+        instances: int,
+        cores: int,
+        tie: float,
+        max_latency: float | None = None,
+        allows_lower_precision: bool = False,
     ) -> None:
         """Rates within the share `tie` of each other count as equal. `max_latency` limits the p99, in seconds."""
-        self._max_latency = max_latency
+        self._max_latency, self._allows_lower_precision = max_latency, allows_lower_precision
         self.rows: list[TrialRow] = []
         self._config, self._cores, self._tie = config, cores, tie
         self._instances = instances
@@ -82,9 +92,17 @@ class SettingsSearch:
         loading = self._persistence, self._workers, self._persistence, self._mode, self._buffer
         if not self._config.benchmark.trains:
             self._sweep_batch(measure)
-        computing = self._matmul, self._threads, self._batch, partial(self._switch_on, CHANNELS_LAST)
+        computing = (
+            self._matmul,
+            self._allocator,
+            self._threads,
+            self._batch,
+            partial(self._switch_on, CHANNELS_LAST),
+        )
+        on_gpus = [partial(self._on_gpu, key) for key in _FOR_GPUS]
         # Compiling comes last, because every later trial would have to compile too.
-        for axis in (*loading, *computing, self._workers, self._compile):
+        axes: list[Callable[[TrialRow], _Directions]] = [*loading, *computing, *on_gpus, self._precision]
+        for axis in [*axes, self._workers, self._compile]:
             row = self.pick() or self.rows[0]
             for changes in axis(row):
                 if self._walk(row, changes, measure):
@@ -172,6 +190,18 @@ class SettingsSearch:
         is_on_cpu = row.backend and backend_named(row.backend).computes_on_host
         if is_on_cpu and not (benchmark.compile or benchmark.bfloat16):
             yield from self._switch_on(MATMUL, row, "default" if row.matmul_library == "oneDNN" else "onednn")
+
+    def _allocator(self, row: TrialRow) -> _Directions:
+        """A tuned path keeps freed memory already."""
+        is_tuned = self._config.benchmark.path == "tuned" and select(self._config).model.has_tuned_path
+        is_on_cpu = row.backend and backend_named(row.backend).computes_on_host
+        return self._switch_on(ALLOCATOR, row) if is_on_cpu and not is_tuned else ()
+
+    def _on_gpu(self, key: str, row: TrialRow) -> _Directions:
+        return self._switch_on(key, row) if row.backend and backend_named(row.backend).is_asynchronous else ()
+
+    def _precision(self, row: TrialRow) -> _Directions:
+        return self._switch_on(BFLOAT16, row) if self._allows_lower_precision else ()
 
     def _compile(self, row: TrialRow) -> _Directions:
         return () if self._config.benchmark.generates else self._switch_on(COMPILE, row)

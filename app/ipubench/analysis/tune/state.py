@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from pathlib import Path
+from typing import Any, Mapping
 
 from ipubench.analysis.records import TrialRow, TuneState
-from ipubench.analysis.tune.search import Settings
 from ipubench.errors import InputError
 from ipubench.host.git import GitError, git
 from ipubench.results.files import write_whole
 from ipubench.results.records import read_record
 
+RESUME_NOTE = "Time ran out before the search ended; run the same command again to resume it."
 _STALE_RATIO = 1.5
 """A change in the starting config's rate that is beyond the usual drift of a shared machine."""
 
@@ -35,9 +36,9 @@ class SavedSearch:
         if state.search == self._digest:
             self.rows = list(state.trials)
         else:
-            self._discard("the code, the config, the machine or the searched values have changed")
+            self._discard("the code, the job, the machine or the searched values have changed")
 
-    def find(self, settings: Settings) -> TrialRow | None:
+    def find(self, settings: Mapping[str, Any]) -> TrialRow | None:
         return next((row for row in self.rows if row.settings == settings), None)
 
     def add(self, row: TrialRow) -> None:

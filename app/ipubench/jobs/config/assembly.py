@@ -20,7 +20,6 @@ from ipubench.backends.registry import usual_backend
 from ipubench.config import Config, flatten
 from ipubench.config.run_keys import Benchmark
 from ipubench.errors import InputError, RunError
-from ipubench.host.allocator import keeping_freed_memory
 from ipubench.jobs import planted
 from ipubench.jobs.config.arguments import argument_adapter
 from ipubench.jobs.config.assembled import AssembledJob
@@ -31,6 +30,7 @@ from ipubench.launch.group import Group, joined
 from ipubench.launch.rank import RankInfo, find_rank
 from ipubench.planning.model_info import ModelInfo
 from ipubench.probe.counters import Counters
+from ipubench.probe.speedups import keep_freed_memory
 from ipubench.workloads.failures import Failure
 from ipubench.workloads.protocol import OpenDataset
 from ipubench.workloads.registry import Selection, select
@@ -95,7 +95,8 @@ def _build(
     check = backend.compile_check(setup.model, config, rank) if backend and setup else None
     executor = stack.enter_context(_executor(backend, setup, group)) if backend and setup else None
     if keeps_freed_memory(config, run.workload, backend):
-        stack.enter_context(keeping_freed_memory())
+        keep_freed_memory.enable()
+        stack.callback(keep_freed_memory.disable)
 
     start = time.perf_counter()
     loading = stack.enter_context(contextlib.ExitStack())

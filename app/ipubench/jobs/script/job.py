@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from ipubench.host.checkout import Checkout, check_out
 from ipubench.jobs.protocol import Job, Reading, WholeRun
-from ipubench.jobs.script import advice, revision, trial
+from ipubench.jobs.script import advice, patched, revision, trial
 from ipubench.jobs.script.command import command_in
+from ipubench.probe.facts import Seeding
 from ipubench.probe.files.rules import FileRules
 from ipubench.results.diagnosis import Diagnosis
 
@@ -27,6 +29,9 @@ class ScriptJob(Job):
     replays_batches: bool = False
     loads_in_process: bool = False
     before_start: Callable[[], None] | None = None
+    speedups: Mapping[str, Any] = field(default_factory=dict)
+    """The files of probe/speedups/ to install, each with its value."""
+    seeding: Seeding | None = None
 
     steps_setting = "--steps"
 
@@ -47,6 +52,22 @@ class ScriptJob(Job):
 
     def loading_in_process(self) -> Job:
         return replace(self, loads_in_process=True)
+
+    def seeded(
+        self,
+        seeding: Seeding,
+        speedups: Mapping[str, Any] | None = None,
+        words: Mapping[str, str] | None = None,
+    ) -> ScriptJob:
+        command = self.command
+        for name, value in (words or {}).items():
+            command = [word.replace(f"{{{name}}}", value) for word in command]
+        # Python's hashes decide the order of a set of strings, from which many scripts make their vocabulary.
+        variables = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"), **self.variables}
+        return replace(self, command=command, variables=variables, seeding=seeding, speedups=speedups or {})
+
+    def patched(self, files: Mapping[Path, bytes], scratch: Path) -> tuple[ScriptJob, Callable[[], None]]:
+        return patched.patched_copy(self, files, scratch)
 
     def variants(self) -> Mapping[str, Job]:
         return {"train": self, "device": replace(self, name=f"{self.name}, replaying", replays_batches=True)}

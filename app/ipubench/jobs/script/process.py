@@ -52,7 +52,9 @@ class ScriptProcess:
         """How long to wait for any message, where that ends before the deadline."""
         self._script = script
         self._group = SupervisedGroup(script, script.files)
-        self.settings = Settings(str(self._group.folder), is_paired, script.loads_in_process)
+        self.settings = Settings(
+            str(self._group.folder), is_paired, script.loads_in_process, script.speedups, script.seeding
+        )
         self._error_file = Path(self.settings.error_file)
         self._listener = socket.socket(socket.AF_UNIX)
         self._groups: set[int] = set()

@@ -41,6 +41,8 @@ class ScriptRun:
         """Rank 0's latest answer."""
         self.counters: list[Counts] = []
         """Each rank's, in its latest answer."""
+        self.fingerprints: list[int] = []
+        """Of rank 0's batches, if its loading is seeded."""
         self._deadline, self._has_traced_aside = math.inf, False
         self._readers: list[StepReader] = []
 
@@ -131,6 +133,7 @@ class ScriptRun:
     def _add(self, answers: Sequence[Answer | None], profile: str | None) -> None:
         count = min(len(answer.steps) if answer else 0 for answer in answers)
         self.steps_taken += count
+        self.fingerprints += answers[0].fingerprints if answers[0] else ()
         for reader, answer in zip(self._readers, answers):
             for record in answer.steps[:count] if answer else ():
                 reader.add(record, is_traced=profile == "sources")

@@ -63,8 +63,10 @@ class ScriptTrials:
                     trial.start()
                 for trial in together:  # so that none is still starting while another warms up
                     trial.await_first_step(deadline)
+                # The same number of steps keeps them on the same batches, whose costs may differ.
+                steps = max(trial.warmup_steps for trial in together)
                 for trial in together:
-                    trial.warm_up(deadline)
+                    trial.warm_up(deadline, steps)
             except TrialError:
                 if together[0] is trials[0]:
                     raise
@@ -86,7 +88,7 @@ class ScriptTrial(Trial):
         self._run = ScriptRun(job, is_paired=True)
         self._losses: list[float] = []
         self._replay: int | None = None
-        self._started = 0.0
+        self._started = self._warmup_seconds = 0.0
         self._is_alone = job.is_alone
         self._fills_queue = False
         self._random = random.Random(0)
@@ -101,15 +103,21 @@ class ScriptTrial(Trial):
         self._check_room()
         self._fills_queue = self._backend.is_asynchronous and not self._is_alone
 
-    def warm_up(self, deadline: float) -> None:
+    @property
+    def warmup_steps(self) -> int:
+        """Known after the first step."""
+        return max(self._run.warmup_steps(self._run.loader()), _FEWEST_WARMUP_STEPS)
+
+    def warm_up(self, deadline: float, count: int) -> None:
         run = self._run
-        run.warm_up(max(run.warmup_steps(run.loader()), _FEWEST_WARMUP_STEPS) - 1, deadline)
+        run.warm_up(count - 1, deadline)
         if run.has_ended:
             raise run.process.failure(run.steps_taken)
         self._check_room()
         ranks = self._read()
         run.check_samples([steps[1:] for steps in ranks])  # the first also holds the script's set-up
         steps = ranks[0]
+        self._warmup_seconds = math.fsum(taken.step.seconds for taken in steps)
         self.loader = run.loader(steps[-1].dataset)
         run.process.freeze()
         self.longest_answer = time.monotonic() - self._started
@@ -163,8 +171,18 @@ class ScriptTrial(Trial):
         if not self._run.script.replays_batches and self.steps:
             self._run.check_valid([self.steps])
         validates = any(taken.validation_seconds for taken in self.steps)
-        device = self._run.latest.device_memory_bytes
-        return Observed(self._run.peak_memory_bytes, device, tuple(self._losses), validates)
+        run = self._run
+        return Observed(
+            run.peak_memory_bytes,
+            run.latest.device_memory_bytes,
+            tuple(self._losses),
+            validates,
+            tuple(run.fingerprints),
+            self._warmup_seconds,
+            max((taken.step.samples for taken in self.steps), default=0),
+            run.latest.parameters,
+            len(run.process.ranks),
+        )
 
     def processor_seconds(self) -> float:
         return self._run.process.processor_seconds()
@@ -185,7 +203,9 @@ class ScriptTrial(Trial):
     def _read(self) -> Ranks:
         ranks = self._run.read()
         losses = (taken.step.loss for taken in ranks[0] if taken.step.loss is not None)
-        self._losses = [*self._losses, *losses][:KEPT_LOSSES]
+        self._losses += losses
+        if self._run.script.seeding is None:
+            del self._losses[KEPT_LOSSES:]
         return ranks
 
     def _stride(self, steps: Sequence[ScriptStep]) -> int:
@@ -227,7 +247,7 @@ def whole_run(job: ScriptJob, deadline: float) -> WholeRun:
     with contextlib.closing(ScriptTrial(replace(job, is_alone=True))) as trial:
         trial.start()
         trial.await_first_step(deadline)
-        trial.warm_up(deadline)
+        trial.warm_up(deadline, trial.warmup_steps)
         try:
             turn = trial.turn(job.steps or WHOLE_RUN_STEPS, deadline)
         except JobEnded as ended:

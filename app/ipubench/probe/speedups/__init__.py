@@ -1,5 +1,9 @@
-"""Changes that can speed up any job. Each is one file that imports only torch, so a user can copy it.
+"""Changes that can speed up a job, one in each file.
 
-`enable()` switches one on in a running process, and `disable()` undoes that. Where a diagnosis can tell from inside
-the process that it may help, `applies()` says what it found, and `FIX` says what to write in the script.
+A file can have these functions:
+
+- `enable()` and `disable()` switch the change on and off in a running process, as a diagnosis does. `applies()`
+  says what it found there, and `FIX` says what to write in the script.
+- `install(value)` switches it on as the script imports torch, as `tune` does. By default that is `enable()`.
+- `propose(job)` runs in ipubench's own process. It yields what `tune` should try, with the lines to write.
 """

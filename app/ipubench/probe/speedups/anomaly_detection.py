@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Iterator
 
 import torch
+
+from .hooks import at_first_pass
+from .proposal import Argument, Change, Edit, Proposal, Surveyed
 
 FIX = "Remove it, or pass False: torch.autograd.set_detect_anomaly(False)."
 _undo = contextlib.ExitStack()
@@ -26,3 +30,18 @@ def enable() -> None:
 
 def disable() -> None:
     _undo.close()
+
+
+def install(_: bool) -> None:
+    at_first_pass(lambda _: enable())
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    if where := job.suspicion("anomaly_detection"):
+        site = job.facts.anomaly_detection
+        edit: Edit | None = (
+            Argument(site._replace(name="set_detect_anomaly"), "mode", "False", 0) if site else None
+        )
+        if job.facts.framework == "lightning" and site == job.facts.stack[-1]:
+            edit = job.framework_argument("detect_anomaly", "False")
+        yield Proposal(0.5, [Change("anomaly_detection", False, f"{where}: {FIX}", [edit])])

@@ -6,8 +6,12 @@ import contextlib
 import cProfile
 import sys
 import tracemalloc
+from typing import Iterator
 
 import torch
+
+from .hooks import at_first_pass
+from .proposal import Change, Proposal, Surveyed
 
 FIX = "Switch it off, or have it on for a few steps only."
 _undo = contextlib.ExitStack()
@@ -41,3 +45,13 @@ def enable() -> None:
 
 def disable() -> None:
     _undo.close()
+
+
+def install(_: bool) -> None:
+    at_first_pass(lambda _: enable())
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    """The script probably reads the profile later, so its author must take it out."""
+    if where := job.suspicion("debug_modes"):
+        yield Proposal(0.5, [Change("debug_modes", False, f"{where}: {FIX}", risk="arithmetic")])

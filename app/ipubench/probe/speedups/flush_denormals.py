@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import platform
+from typing import Iterator
 
 import torch
+
+from .proposal import Change, Proposal, Surveyed
 
 FIX = "Call torch.set_flush_denormal(True) right after importing torch, before its threads start."
 # x86's MXCSR register is at this offset in a fenv_t. It has a flag that a denormal operand sets, and the mode bit.
@@ -40,3 +43,9 @@ def _environment() -> ctypes.Array[ctypes.c_char]:
     environment = ctypes.create_string_buffer(64)
     _libm.fegetenv(environment)
     return environment
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    if job.facts.device == "cpu" and job.suspicion("flush_denormals"):
+        edit = job.after_imports("torch.set_flush_denormal(True)")
+        yield Proposal(0.05 * job.model_share, [Change("flush_denormals", True, FIX, [edit], "arithmetic")])

@@ -162,3 +162,14 @@ def _by_rows(matrix: Tensor) -> Tensor:
     size = matrix.numel()
     channels_last = matrix.as_strided((1, size, 1, 1), (size, 1, size, size))
     return torch.channel_shuffle(channels_last, matrix.shape[1]).view(matrix.shape)
+
+
+# The rest is for `ipubench tune`, which leaves it out of the copy in a patch.
+
+
+def propose(job: Any) -> Any:
+    model = job.facts.model
+    has_large_products = model and model.largest_linear >= 2**15
+    is_helped = job.facts.device == "cpu" and job.is_float32 and "torch.compile" not in job.survey.in_use
+    is_tried = has_large_products and is_helped and is_faster()
+    return job.copy_of(__file__, 0.3 * job.model_share, "arithmetic") if is_tried else []

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any
+from typing import Any, Iterator
 
 from torch.utils.data import DataLoader
+
+from .proposal import Change, Proposal, Surveyed
 
 FIX = "Make the DataLoader once, with persistent_workers=True."
 _iterators: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -38,3 +40,16 @@ def enable() -> None:
 
 def disable() -> None:
     _undo.close()
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    """Only a trial that sees a second epoch can tell whether the workers miss a change to the dataset."""
+    loader = job.torch_loader
+    if loader and loader.workers and not loader.is_persistent and job.has_short_epochs:
+        # The surveyed steps may hold no epoch's start.
+        yield Proposal(max(job.share("epoch_start"), 0.04), [change(job)])
+
+
+def change(job: Surveyed) -> Change:
+    edit = job.loader_argument("persistent_workers", True, only_with="num_workers")
+    return Change("persistent_workers", True, FIX, [edit], "loading")

@@ -1,0 +1,79 @@
+"""What the probe learns about a script for `tune`: its settings, and the lines that make them.
+
+This does not import torch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Mapping, NamedTuple, Sequence
+
+
+class Site(NamedTuple):
+    """A line of the user's own code."""
+
+    file: str
+    line: int
+    """0 stands for the only line of the file that makes the call `name`."""
+    name: str = ""
+    """A regular expression for the function that is called there, or the variable that is assigned there."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    site: Site | None
+    """The statement that makes the model and assigns it to a variable."""
+    call: Site | None
+    """The statement that calls it in training."""
+    has_conv2d: bool
+    is_channels_last: bool
+    largest_linear: int
+    """The size of the largest weight of a linear layer."""
+    is_float32: bool
+    draws_random_numbers: bool
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    site: Site | None
+    """The call that makes the training loader, unless a library makes it."""
+    kind: str
+    workers: int
+    prefetch_factor: int
+    is_persistent: bool
+    pins_memory: bool
+    is_stream: bool
+
+
+@dataclass(frozen=True)
+class ScriptFacts:
+    device: str
+    torch_version: tuple[int, ...]
+    ranks: int
+    stack: Sequence[Site]
+    """The user's lines that lead to the training loop, outermost first."""
+    import_folder: str
+    """The first entry of `sys.path`."""
+    framework: str | None
+    """`transformers` or `lightning`, if its Trainer runs the loop."""
+    model: ModelFacts | None
+    loader: LoaderFacts | None
+    unfused_optimizer: Site | None
+    """The call that makes an optimizer that could be fused. Its file is empty if a library makes it."""
+    anomaly_detection: Site | None
+    """The call that switched it on."""
+    flags: Mapping[str, bool]
+    """torch's global settings `cudnn.benchmark` and `tf32`."""
+    modules: Sequence[str]
+    """The speed-ups that the script imports copies of, and `ipubench` if the script could import that."""
+
+
+class Seeding(NamedTuple):
+    """How a copy of a script is seeded, so that its losses can be compared with another copy's."""
+
+    loading_seed: int | None = None
+    """If given, loading has random numbers of its own, which do not depend on the process that loads."""
+    model_seed: int | None = None
+    """If given, the random numbers are seeded again at the first forward pass, after the weights are made."""
+    weight_noise: float = 0.0
+    """The relative size of noise that is added to the initial weights."""

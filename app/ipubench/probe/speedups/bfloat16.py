@@ -1,0 +1,47 @@
+"""Run the forward pass under bfloat16 autocast."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import torch
+from torch.utils._pytree import tree_map
+
+from .hooks import at_first_pass
+from .proposal import Change, Context, Edit, Proposal, Surveyed
+
+
+def install(_: bool) -> None:
+    at_first_pass(_autocast)
+
+
+def _autocast(model: torch.nn.Module) -> None:
+    forward, device = model.forward, next(model.parameters()).device.type
+
+    def as_float32(value: Any) -> Any:
+        return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+
+    def forward_in_bfloat16(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, dtype=torch.bfloat16):
+            output = forward(*args, **kwargs)
+        # Autocast would compute the loss in FLOAT32, if it reached that far.
+        return tree_map(as_float32, output)
+
+    model.forward = forward_in_bfloat16
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    facts = job.facts
+    if not (facts.model and job.is_float32):
+        return
+    code = f'torch.autocast("{facts.device}", dtype=torch.bfloat16)'
+    edits: list[Edit | None] = [Context(facts.model.call, code) if facts.model.call else None]
+    if facts.framework == "lightning":
+        edits = [job.framework_argument("precision", '"bf16-mixed"')]
+    elif facts.framework == "transformers":
+        names = ["bf16", "use_cpu"] if facts.device == "cpu" else ["bf16"]
+        edits = [job.framework_argument(name, "True") for name in names]
+    change = Change(
+        "bfloat16", True, f"Run the forward pass and the loss under `with {code}`.", edits, "precision"
+    )
+    yield Proposal(0.3 * job.model_share, [change])

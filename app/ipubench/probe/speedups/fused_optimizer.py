@@ -1,0 +1,35 @@
+"""Update all the weights in one kernel, instead of several for each weight."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, Iterator
+
+import torch
+
+from .proposal import Argument, Change, Proposal, Surveyed
+
+
+def install(_: bool) -> None:
+    for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
+        if "fused" in inspect.signature(kind).parameters:
+            kind.__init__ = _fusing(kind.__init__)  # type: ignore[method-assign]
+
+
+def _fusing(original: Any) -> Any:
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **{**kwargs, "fused": True})
+
+    return __init__
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    facts, site = job.facts, job.facts.unfused_optimizer
+    if site and (facts.device == "cuda" or (facts.device == "cpu" and facts.torch_version >= (2, 4))):
+        edit = Argument(site, "fused", "True") if site.file else None
+        if not edit and facts.framework == "transformers":
+            edit = job.framework_argument("optim", '"adamw_torch_fused"')  # type: ignore[assignment]
+        change = Change("fused_optimizer", True, "Give the optimizer fused=True.", [edit], "arithmetic")
+        yield Proposal(0.7 * job.share("optimizer"), [change])

@@ -1,0 +1,41 @@
+"""The moments in a script's life at which a speed-up can be switched on."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def at_first_pass(action: Callable[[nn.Module], object]) -> None:
+    """Call `action` with the first model that is about to be trained. The script's set-up is over by then."""
+
+    def hook(module: nn.Module, _args: Any) -> None:
+        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+        if is_trained and not isinstance(module, WRAPPERS):
+            handle.remove()
+            action(module)
+
+    handle = register_module_forward_pre_hook(hook)
+
+
+def after_init(kind: Any, action: Callable[[Any], object]) -> None:
+    """Call `action` with each new object of this class."""
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        action(self)
+
+    kind.__init__ = __init__
+
+
+def set_on_loaders(**options: Any) -> None:
+    """Give each new DataLoader these options. torch refuses a plain assignment to some of them."""
+    after_init(torch.utils.data.DataLoader, lambda loader: vars(loader).update(options))

@@ -1,0 +1,19 @@
+"""Have each worker load further ahead, which evens out samples that are sometimes slow."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from .hooks import set_on_loaders
+from .proposal import Change, Proposal, Surveyed
+
+
+def install(factor: int) -> None:
+    set_on_loaders(prefetch_factor=factor)
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    if (loader := job.torch_loader) and loader.workers and loader.prefetch_factor <= 2:
+        edit = job.loader_argument("prefetch_factor", 6, only_with="num_workers")
+        change = Change("prefetch", 6, "Give the training DataLoader prefetch_factor=6.", [edit], "loading")
+        yield Proposal(0.3 * job.share("loader_wait"), [change])

@@ -1,0 +1,55 @@
+"""Load in worker processes, while the main one trains."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator
+
+from torch.utils.data import DataLoader
+
+from . import persistent_workers, threads
+from .hooks import after_init
+from .proposal import Change, Proposal, Surveyed
+
+_HEADROOM = 1.5
+"""Workers are slower than the main process at the same work, because they share caches and copy their batches."""
+
+
+def install(count: int) -> None:
+    def set_workers(loader: DataLoader[object]) -> None:
+        prefetch = (loader.prefetch_factor or 2) if count else None
+        vars(loader).update(num_workers=count, prefetch_factor=prefetch)
+
+    after_init(DataLoader, set_workers)
+
+
+def propose(job: Surveyed) -> Iterator[Proposal]:
+    if not (loader := job.torch_loader):
+        return
+    waiting, is_on_cpu = job.loading_share, job.facts.device == "cpu"
+    # One worker repeats a dataset's own generator in every epoch. Two show such state in their second batch.
+    fewest = 1 if job.has_short_epochs or loader.is_stream else 2
+    if loader.workers:
+        if loader.workers < job.cores:
+            yield Proposal(0.5 * waiting, [_change(job, min(2 * loader.workers, job.cores))])
+        if is_on_cpu and loader.workers + job.survey.threads > job.cores:
+            yield Proposal(0.05, [_change(job, loader.workers // 2 if loader.workers >= 2 * fewest else 0)])
+        return
+    needed = math.ceil(_HEADROOM * waiting / max(1 - waiting, 0.01))
+    options = [[_change(job, max(min(count, job.cores), fewest))] for count in (needed, 2 * needed)]
+    # On a CPU, the model's threads stall whenever a worker takes one of their cores. So the cores are divided.
+    shared = max(min(needed, job.cores // 2), fewest)
+    if is_on_cpu and 0 < job.cores - shared < job.survey.threads:
+        options = [[_change(job, shared), threads.change(job, job.cores - shared)], options[1]]
+    for order, changes in enumerate(options):
+        proposal = Proposal(0.6 * waiting / (1 + order), changes)
+        if job.has_short_epochs and not loader.is_stream:
+            proposal = Proposal(
+                proposal.saving, [*changes, persistent_workers.change(job)], fallback=proposal
+            )
+        yield proposal
+
+
+def _change(job: Surveyed, count: int) -> Change:
+    edit = job.loader_argument("num_workers", count, position=5)
+    return Change("workers", count, f"Give the training DataLoader num_workers={count}.", [edit], "loading")
