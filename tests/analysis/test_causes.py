@@ -1,8 +1,10 @@
 """`diagnose` on real scripts with a known cause. Each cause is far larger than any machine's noise."""
 
+import re
 import shlex
 import sys
 import textwrap
+import timeit
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from ipubench.jobs.trial import TrialInfo, Turn
 from ipubench.probe.speedups import flush_denormals
 from ipubench.probe.survey import Place, Survey, Timed
 from tests.analysis.repositories import CONFIG, work, write
+from tests.probe.test_watch import SCRIPTS
 
 slow = pytest.mark.slow
 SCRIPT = """\
@@ -152,6 +155,46 @@ def test_restarted_workers_are_named_and_their_transforms_are_timed(run):
 
 
 @slow
+def test_more_threads_than_cores_are_named_and_the_fix_cures_them(run):
+    setup = "model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512))\ntorch.set_num_threads(64)\n"
+    cause = first_cause(run(setup), "core_contention")
+    assert cause["measured"] and "64 threads" in cause["where"]
+    fix = re.search(r"torch\.set_num_threads\(\d+\)", cause["fix"])[0]
+    assert "core_contention" not in [cause["kind"] for cause in run(setup + fix).json["causes"]]
+
+
+def test_padding_is_named_with_its_share_of_the_tokens(run):
+    setup = """
+    model = nn.Sequential(nn.Embedding(9, 64, padding_idx=0), nn.Linear(64, 256))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    rows = [torch.tensor([1] * 64 + [0] * 192)] * 64
+    """
+    (cause,) = [cause for cause in run(setup).json["causes"] if cause["kind"] == "padding"]
+    assert "75% of the tokens" in cause["what"] and 0 < cause["share_percent"] < 75
+
+
+@slow
+@pytest.mark.exhaustive
+def test_denormals_are_named_where_flushing_them_saves_time(run):
+    tiny = torch.full([2**16], 1e-40)
+    denormal, normal = (min(timeit.repeat(values.sqrt, number=20)) for values in (tiny, tiny + 1))
+    if denormal < 3 * normal:
+        pytest.skip("this processor is not slow on denormal numbers")
+    done = run("tiny = torch.full([2**20], 1e-40)", "tiny.sqrt()")
+    assert any(cause["kind"] == "denormals" and cause["measured"] for cause in done.json["causes"])
+
+
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["with_lightning", "with_trainer"])
+def test_a_framework_s_own_loop_is_no_costly_function(cli, monkeypatch, name):
+    monkeypatch.setenv("FORWARD_SECONDS", "0.05")
+    monkeypatch.delenv("PYTHONPATH")  # transformers would take this repository's datasets/ for the library
+    done = cli("diagnose", "--", sys.executable, SCRIPTS / f"{name}.py")
+    assert [cause for cause in done.json["causes"] if "Net.forward" not in cause["where"]] == [], done.out
+
+
+@slow
 @pytest.mark.exhaustive
 def test_a_healthy_job_is_told_so_with_its_costliest_parts(run):
     done = run("model = nn.Sequential(nn.Linear(8, 2048), *(nn.Linear(2048, 2048) for _ in range(3)))")
@@ -208,6 +251,13 @@ def test_a_machine_that_gets_busier_is_no_trend():
     )
     (cause,) = slowing_down([surveyed(0.01 * step, 0.1) for step in range(11)])
     assert cause.where == "log" and cause.share_percent == pytest.approx(50)
+
+
+def test_a_neighbour_that_slows_only_the_threaded_code_is_no_trend():
+    jump = [surveyed(0.1, (0.1 if step < 9 else 0.3) + 0.001 * step) for step in range(18)]
+    assert not list(slowing_down(jump))
+    ramp = [surveyed(0.1, 0.1 + 0.01 * step) for step in range(18)]
+    assert list(slowing_down(ramp)) and not list(slowing_down(ramp, [0.01 * step for step in range(18)]))
 
 
 def test_a_cache_that_fills_up_is_no_leak():

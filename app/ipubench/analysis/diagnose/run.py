@@ -51,7 +51,8 @@ class _Variant:
     turns: list[Turn] = field(default_factory=list)
     seconds: float = 0.0
     processor_seconds: float = 0.0
-    core_wait_seconds: float = 0.0
+    core_waits: list[float] = field(default_factory=list)
+    """The seconds for which its threads waited for a core, in each turn."""
     memory: list[tuple[int, int]] = field(default_factory=list)
     """After each turn."""
 
@@ -98,7 +99,7 @@ class _Variant:
         self.seconds += time.monotonic() - start
         self.processor_seconds += trial.processor_seconds() - used
         if pid:
-            self.core_wait_seconds += max(core_wait_seconds(pid) - waited, 0)
+            self.core_waits.append(max(core_wait_seconds(pid) - waited, 0))
             self.memory.append((memory_bytes(pid), workers_memory_bytes(pid)))
 
 
@@ -150,9 +151,9 @@ def _with_causes(diagnosis: Diagnosis, job: Job, train: _Variant, deadline: floa
     step, notes, whole = breakdown(train.turns), list(diagnosis.notes), train.whole
     if train.trial.info.workers and diagnosis.perfect_loader_gain_percent > 100 * SMALLEST_SHARE:
         step = with_workers(step, job, whole.samples / whole.steps, deadline)
-    trends = [*slowing_down(train.turns), *memory_growth(train.turns, train.memory)]
+    trends = [*slowing_down(train.turns, train.core_waits), *memory_growth(train.turns, train.memory)]
     causes, operators = [*(diagnosis.causes or ()), *trends], None
-    inquiry = Inquiry(train.trial, train.turns, step, train.core_wait_seconds, diagnosis, deadline)
+    inquiry = Inquiry(train.trial, train.turns, step, sum(train.core_waits), diagnosis, deadline)
     try:
         for cause in inquiry.causes():
             if not (cause.kind == "function" and cause.where in [trend.where for trend in trends]):

@@ -21,12 +21,20 @@ _FEWEST_TURNS = 9
 _CHANCE = 0.001
 """Of seeing such a rise in one series that has none. A job has some tens of series."""
 _SECOND_CHANCE, _NEARLY_ALL = 0.01, 0.75
+_BUSIER = 0.05
+"""A rise in the share of the time spent waiting for a core. On an idle machine that share is under 0.02."""
 _SMALLEST_GROWTH_BYTES = 16 * 2**20
 """An allocator's caches were seen to settle within this."""
 
 
-def slowing_down(turns: Sequence[Turn]) -> Iterator[Cause]:
-    """A function must also grow against the rest of the step, which a machine that gets busier does not cause."""
+def slowing_down(turns: Sequence[Turn], core_waits: Sequence[float] = ()) -> Iterator[Cause]:
+    """A function must also grow against the rest of the step, which a machine that gets busier seldom causes.
+
+    `core_waits` has the seconds for which the job's threads waited for a core in each turn.
+    """
+    waits = [wait / turn.seconds for wait, turn in zip(core_waits, turns)]
+    third = len(waits) // 3
+    got_busier = third and np.median(waits[-third:]) > np.median(waits[:third]) + _BUSIER
     middles = np.cumsum([turn.steps for turn in turns]) - [turn.steps / 2 for turn in turns]
     kept = [(middle, turn) for middle, turn in zip(middles, turns) if not has_validation(turn)]
     steps = np.array([middle for middle, _ in kept])
@@ -39,7 +47,10 @@ def slowing_down(turns: Sequence[Turn]) -> Iterator[Cause]:
         slope = _steady_slope(steps, seconds)
         # Where a function outside the model is nearly the whole step, too little is left to compare it with.
         is_nearly_all = place not in in_model and np.median(seconds / wholes) > _NEARLY_ALL
-        if slope and (is_nearly_all or _steady_slope(steps, seconds / wholes, _SECOND_CHANCE)):
+        # Another program that starts halfway makes one jump, and slows threaded code more than the rest.
+        if not slope or _least_slope(steps, seconds) < slope / 4 or (place in in_model and got_busier):
+            continue
+        if is_nearly_all or _steady_slope(steps, seconds / wholes, _SECOND_CHANCE):
             # The Theil-Sen line through the whole step's times gives the length of the last one.
             last = float(np.median(wholes + slope * (steps[-1] - steps)))
             growth = slope * (steps[-1] - steps[0])
@@ -59,12 +70,11 @@ def memory_growth(turns: Sequence[Turn], memory: Sequence[Sequence[int]]) -> Ite
     steps, seconds = np.cumsum([turn.steps for turn in turns]), sum(turn.seconds for turn in turns)
     for is_workers, series in enumerate(np.array(memory, dtype=float).T):
         slope = _steady_slope(steps, series)
-        if slope * (steps[-1] - steps[0]) < _SMALLEST_GROWTH_BYTES:
-            continue
         # A cache that is filling up grows ever more slowly. A leak does not.
-        thirds = zip(np.array_split(steps, 3), np.array_split(series, 3))
-        (early, low), (middle, between), (late, high) = ((np.median(x), np.median(y)) for x, y in thirds)
-        if min((between - low) / (middle - early), (high - between) / (late - middle)) > slope / 2:
+        if (
+            slope * (steps[-1] - steps[0]) >= _SMALLEST_GROWTH_BYTES
+            and _least_slope(steps, series) > slope / 2
+        ):
             left = free_bytes() / slope * seconds / steps[-1]
             yield Cause(
                 kind="memory_growth",
@@ -83,6 +93,13 @@ def _seconds_by_place(turn: Turn) -> Counter[Place]:
         if timed.phase in PHASES:
             seconds[timed.place] += timed.seconds / turn.steps  # type: ignore[assignment]
     return seconds
+
+
+def _least_slope(steps: np.ndarray, values: np.ndarray) -> float:
+    """The smaller of the rises from the first third to the second, and from that to the last."""
+    thirds = zip(np.array_split(steps, 3), np.array_split(values, 3))
+    (early, low), (middle, between), (late, high) = ((np.median(x), np.median(y)) for x, y in thirds)
+    return float(min((between - low) / (middle - early), (high - between) / (late - middle)))
 
 
 def _steady_slope(steps: np.ndarray, values: np.ndarray, chance: float = _CHANCE) -> float:
