@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from statistics import median
 
 from benchmarks import ROOT
 from benchmarks.commands import ipubench
-from benchmarks.turns import Targets, take_turns
+from benchmarks.turns import Targets
 
 SCRIPTS = ROOT / "tests/probe/scripts"
 PASS_SECONDS = 0.25
@@ -25,23 +26,29 @@ KINDS = {
     "with_ddp": (TORCHRUN, 5, 38, 5),
     "with_poptorch": ([], 8, 96, 8),
 }
-STEP_SECONDS, STEPS, ROUNDS = 0.02, 100, 7
+STEP_SECONDS, STEPS, PAIRS = 0.02, 150, 5
 # Arithmetic fills each step up to 20 ms, and clears the caches as real work does. Only the time outside it is
-# compared, so the machine's drift hardly matters.
+# compared. A copy alone and a watched one take turns at every step, by passing a byte through named pipes.
 COSTED = f"""\
-import statistics, time, torch
+import json, os, sys, time, torch
+torch.set_num_threads(1)
 layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(10)))
 optimizer = torch.optim.SGD(layers.parameters(), 0.01)
+own, other = (os.open(os.path.join(os.environ["PIPES"], name), os.O_RDWR) for name in sys.argv[1:])
 large, outside, end = torch.randn(512, 512), [], time.perf_counter()
 rows = torch.utils.data.TensorDataset(torch.randn(8 * {STEPS + 20}, 16))
 for (batch,) in torch.utils.data.DataLoader(rows, batch_size=8):
     loss = layers(batch).square().mean()
+    outside.append(time.perf_counter() - end)
+    if sys.argv[1] == "watched" or len(outside) > 1:
+        os.write(other, b".")
+    if len(outside) < {STEPS}:
+        os.read(own, 1)
+    if len(outside) == {STEPS}:
+        json.dump(outside[20:], open(sys.argv[1] + ".json", "w"))
     start = time.perf_counter()
-    outside.append(start - end)
     while (end := time.perf_counter()) < start + {STEP_SECONDS - 0.002}:
         large @ large
-    if len(outside) == {STEPS + 10}:
-        print(statistics.median(outside[10:]), file=open("outside", "w"), flush=True)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -63,27 +70,30 @@ def accuracy(folder: Path, targets: Targets) -> None:
         )
 
 
-def cost(folder: Path, targets: Targets) -> None:
-    (folder / "costed.py").write_text(COSTED)
+def added_seconds() -> float:
+    """What the probe adds to a step, in one pair of processes."""
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as pipes:
+        folder, os.environ["PIPES"] = Path(name), pipes
+        (folder / "costed.py").write_text(COSTED)
+        for side in ("alone", "watched"):
+            os.mkfifo(Path(pipes, side))
+        command = [sys.executable, "costed.py"]
+        with subprocess.Popen([*command, "alone", "watched"], cwd=folder):
+            ipubench("watch", f"--steps={STEPS}", "--", *command, "watched", "alone", folder=folder)
+        alone, watched = (json.loads((folder / f"{side}.json").read_text()) for side in ("alone", "watched"))
+    print(f"  microseconds a step: {1e6 * median(alone):,.0f} alone, {1e6 * median(watched):,.0f} watched")
+    return median(slow - fast for fast, slow in zip(alone, watched))
 
-    def microseconds(watched: bool) -> float:
-        (folder / "outside").unlink(missing_ok=True)  # `watch` would discard a change to an existing file
-        if watched:
-            ipubench("watch", f"--steps={STEPS + 10}", "--", sys.executable, "costed.py", folder=folder)
-        else:
-            subprocess.run([sys.executable, "costed.py"], cwd=folder, check=True)
-        return 1e6 * float((folder / "outside").read_text())
 
-    print("microseconds of a step outside its arithmetic:")
-    times = take_turns({"alone": lambda: microseconds(False), "watched": lambda: microseconds(True)}, ROUNDS)
-    added = median(watched - alone for alone, watched in zip(times["alone"], times["watched"])) / 1e6
+def cost(targets: Targets) -> None:
+    added = median(added_seconds() for _ in range(PAIRS))
     targets.at_most("the probe's cost, in per cent of a 20 ms step", 100 * added / STEP_SECONDS, 1)
 
 
 def main() -> int:
     targets = Targets()
+    cost(targets)
     with tempfile.TemporaryDirectory() as folder:
-        cost(Path(folder), targets)
         accuracy(Path(folder), targets)
     return targets.exit_code
 

@@ -90,6 +90,16 @@ def an_adversarial_evaluation():
 
 
 @counts(8)
+def a_pass_that_is_never_trained_on_in_later_steps():
+    """By then the probe has stopped hooking plain passes."""
+    model, update = trainer()
+    for step in itertools.count():
+        if step > 10:
+            model(torch.randn(64, 4))
+        update(model(torch.randn(8, 4)))
+
+
+@counts(8)
 def every_second_batch_skipped():
     model, update = trainer()
     for x in itertools.islice(forever(loader()), 0, None, 2):

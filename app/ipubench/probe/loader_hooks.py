@@ -15,7 +15,7 @@ from collections import deque
 from typing import Any, Callable, Iterator
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from .inputs import InputReader, main_tensor, sizes_of, tensors_in
 from .messages import LoaderInfo
@@ -79,6 +79,7 @@ class LoaderHooks:
 
     def watch_torch(self) -> None:
         hooks, base = self, torch.utils.data.dataloader._BaseDataLoaderIter
+        map_style = torch.utils.data.dataloader._DatasetKind.Map
         start, draw, next_index = DataLoader.__iter__, base.__next__, base._next_index
 
         @functools.wraps(start)
@@ -105,12 +106,12 @@ class LoaderHooks:
                 return draw(iterator)
             if not hasattr(iterator, _EPOCH):
                 setattr(iterator, _EPOCH, hooks._epoch(_LoaderOf(iterator)))
-            return hooks._draw(getattr(iterator, _EPOCH), functools.partial(draw, iterator))
+            return hooks._draw(getattr(iterator, _EPOCH), draw, iterator)
 
         @functools.wraps(next_index)
         def _next_index(iterator: Any) -> Any:
             index = next_index(iterator)  # type: ignore[no-untyped-call]
-            if not isinstance(iterator._dataset, IterableDataset):
+            if iterator._dataset_kind == map_style:
                 counts = hooks._first_counts
                 if counts is None and hasattr(iterator, _EPOCH):
                     counts = getattr(iterator, _EPOCH).index_counts
@@ -132,7 +133,11 @@ class LoaderHooks:
                 return start(loader)
             with self._starting(loader) as epoch:
                 iterator = start(loader)
-            return _Watched(iterator, functools.partial(self._draw, epoch, iterator.__next__))
+
+            def draw() -> Any:
+                return self._draw(epoch, next, iterator) if self._timeline.is_recording() else next(iterator)
+
+            return _Watched(iterator, draw)
 
         kind.__iter__ = __iter__
 
@@ -175,9 +180,7 @@ class LoaderHooks:
         finally:
             self._timeline.close(span)
 
-    def _draw(self, epoch: _Epoch, draw: Callable[[], Any]) -> Any:
-        if not self._timeline.is_recording():
-            return draw()
+    def _draw(self, epoch: _Epoch, draw: Callable[[Any], Any], iterator: Any) -> Any:
         span = self._timeline.open("exhausted")
         span.dataset, span.epoch = epoch.dataset, epoch.number
         self.loaders[epoch.dataset] = epoch.loader
@@ -186,7 +189,7 @@ class LoaderHooks:
             if replay and replay.is_full():
                 batch, span.samples, span.sizes = replay.next(epoch)
             else:
-                batch = draw()
+                batch = draw(iterator)
                 span.samples, span.sizes = epoch.measure(batch)
                 if replay:
                     replay.keep(batch, span.samples, span.sizes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import warnings
 from collections import Counter
 from typing import Any, Callable, NamedTuple, Sequence
@@ -20,6 +21,7 @@ from .weights import graph_nodes
 
 _MOST_OUTPUTS = 4
 """A loss nearly always depends on one of a model's first outputs; the rest are caches and hidden states."""
+_PLAIN_PASSES = 8
 _PRODUCTS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
@@ -55,6 +57,13 @@ class ModelHooks:
         self._in_compiled_function = False
         self._backward_passes = 0
         self._has_new_model = True
+        self._unhooked: tuple[Span, list[Any]] | None = None
+        """The latest forward pass and its outputs' nodes, until the next span begins."""
+        self._has_hooked_pass = False
+        """Since the last backward pass."""
+        self._on_trial: Span | None = None
+        self._plain_passes: dict[int, float] = {}
+        """For each model, how often a hook has confirmed a plain pass; minus infinity once one has not."""
 
     def install(self) -> None:
         self._timeline.before_span.append(self._before_span)
@@ -75,8 +84,28 @@ class ModelHooks:
                 call.span.input = self.inputs.read(call.model, call.args, {}, call.layer_batches)
                 call.span.backward = self._backward_passes
             self._end_forward()
+        if self._unhooked:
+            self._follow_latest_pass(kind)
         if self.updates.watcher:
             self.updates.look_for_change()
+
+    def _follow_latest_pass(self, next_kind: str) -> None:
+        """Arrange to learn whether a backward pass reaches the latest forward pass.
+
+        A hook in the graph is a quarter of the probe's cost. So it is left out for a plain pass: the only one
+        between two backward passes, of a model whose plain passes were always reached while they had hooks.
+        """
+        assert self._unhooked
+        (span, nodes), self._unhooked = self._unhooked, None
+        is_plain = next_kind == "backward" and not (self._has_hooked_pass or span.in_eval_mode)
+        if is_plain and self._plain_passes.get(span.model, 0) >= _PLAIN_PASSES:
+            span.backward = self._backward_passes
+            return
+        self._has_hooked_pass = True
+        if is_plain:
+            self._on_trial = span
+        for node in nodes:
+            node.register_prehook(functools.partial(self._reached, span))
 
     def _before_forward(self, module: torch.nn.Module, args: Any) -> None:
         if is_compiling() or not self._timeline.is_recording():
@@ -103,9 +132,7 @@ class ModelHooks:
             outputs = tensors_in(output) or tensors_in(getattr(output, "__dict__", None))
             if nodes := list(filter(None, map(_node_of, outputs)))[:_MOST_OUTPUTS]:
                 call.span.input = self.inputs.read(model, args, kwargs, call.layer_batches)
-                reached = functools.partial(self._reached, call.span)
-                for node in nodes:
-                    node.register_prehook(reached)
+                self._unhooked = call.span, nodes
         self._end_forward()
 
     def _end_forward(self) -> None:
@@ -123,7 +150,7 @@ class ModelHooks:
     def _watched_backward(self, original: Any) -> Any:
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._backward(tensors, True, functools.partial(original, tensors, *args, **kwargs))
+            return self._backward(tensors, True, original, args, kwargs)
 
         return backward
 
@@ -132,13 +159,13 @@ class ModelHooks:
         def grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self._call:  # a model that differentiates is still in its forward pass
                 return original(outputs, *args, **kwargs)
-            return self._backward(outputs, False, functools.partial(original, outputs, *args, **kwargs))
+            return self._backward(outputs, False, original, args, kwargs)
 
         return grad
 
-    def _backward(self, outputs: Any, is_loss: bool, run: Callable[[], Any]) -> Any:
+    def _backward(self, outputs: Any, is_loss: bool, run: Any, args: Any, kwargs: Any) -> Any:
         if not self._timeline.is_recording():
-            return run()
+            return run(outputs, *args, **kwargs)
         self._backward_passes += 1
         span, updates = self._timeline.open("backward"), self.updates
         loss, updates.unscaled_loss = (
@@ -151,9 +178,15 @@ class ModelHooks:
         if updates.watcher and (self._has_new_model or not updates.watcher.weights):
             self._read_graph(list(graph_nodes(tensors_in(outputs))))
         try:
-            result = run()
+            result = run(outputs, *args, **kwargs)
         finally:
             self._timeline.close(span)
+        self._has_hooked_pass = False
+        if tried := self._on_trial:
+            self._on_trial = None
+            self._plain_passes[tried.model] = self._plain_passes.get(tried.model, 0) + (
+                1 if tried.backward else -math.inf
+            )
         updates.after_backward()
         return result
 
@@ -178,11 +211,14 @@ class ModelHooks:
                 disable = getattr(torch, "compiler", torch._dynamo).disable
                 self._backward = disable(self._backward)  # type: ignore[method-assign]
                 self.updates.hide_from_compiler(disable)
-            return self._as_forward(compiled) if inspect.isfunction(compiled) else compiled
+            # Module.compile passes a method of the module.
+            is_module = getattr(model, "__name__", None) == "_call_impl"
+            owner = model.__self__ if is_module else compiled
+            return self._as_forward(compiled, owner) if inspect.isfunction(compiled) else compiled
 
         return compile
 
-    def _as_forward(self, compiled: Any) -> Any:
+    def _as_forward(self, compiled: Any, model: Any) -> Any:
         """The compiler would trace a module hook into the function's graph, so there is none while it runs."""
 
         @functools.wraps(compiled)
@@ -195,7 +231,10 @@ class ModelHooks:
                 or not timeline.is_recording()
             ):
                 return compiled(*args, **kwargs)
-            self._call = _Call(timeline.open("forward"), compiled, (*args, kwargs), [])
+            span = timeline.open("forward")
+            if model is not compiled:
+                span.model, span.in_eval_mode = id(model), not model.training
+            self._call = _Call(span, compiled, (*args, kwargs), [])
             self._in_compiled_function = True
             del self._hooks_on_all[self._key]
             output = None
@@ -203,7 +242,7 @@ class ModelHooks:
                 output = compiled(*args, **kwargs)
             finally:
                 self._in_compiled_function = False
-                self._after_forward(compiled, args, kwargs, output)
+                self._after_forward(model, args, kwargs, output)
             return output
 
         return call

@@ -75,7 +75,8 @@ class UpdateHooks:
     def _begin(self, optimizer: Any) -> None:
         """Optimizers that wrap others, and GradScaler, make one update of several nested calls."""
         if not self._span and (self._timeline.is_recording() or self._timeline.innermost == "backward"):
-            self._stop_watching()
+            if self.watcher:
+                self._stop_watching()
             self._span, self._depth = self._timeline.open("optimizer"), 0
         if self._span:
             self._depth += 1

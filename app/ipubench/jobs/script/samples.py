@@ -233,8 +233,11 @@ class SampleCounter:
             if (not batches and given.sources[0] != NOISE) or (size > 1 and [*map(samples_in, main)] == [1]):
                 return None
             for batch in main:
+                # A layer may show that the axis as long as the loader's batch size is time.
                 if is_ambiguous(batch) and size != batch.samples:
-                    return None
+                    if not (given.is_shown_by_layer and batch.samples in given.sizes[:2]):
+                        return None
+                    left[batch.source] = min(left[batch.source], batch.sizes[0])
                 left.setdefault(batch.source, size if size in batch.sizes[:2] else max(batch.sizes[0], size))
                 taken = min(size, left[batch.source])
                 size, left[batch.source] = size - taken, left[batch.source] - taken
