@@ -7,6 +7,8 @@ import shlex
 from typing import Any, Mapping
 
 from ipubench.analysis.records import Comparison, Gain, TrialRow, Tuning
+from ipubench.analysis.tune.script.match import SMALLEST_GAIN
+from ipubench.analysis.verdict import percent
 from ipubench.report.findings import Summary, Table, change, memory_rows
 from ipubench.results.formatting import counted, duration, mebibytes, number
 
@@ -127,4 +129,9 @@ def _remark(row: TrialRow) -> str:
 
 
 def _needs_permission(gain: Gain | None) -> bool:
-    return bool(gain and gain.effect == "lower precision" and gain.percent > 0 and not gain.is_kept)
+    return bool(
+        gain
+        and gain.effect == "lower precision"
+        and gain.percent > percent(SMALLEST_GAIN)
+        and not gain.is_kept
+    )

@@ -52,4 +52,4 @@ def propose(job: Surveyed) -> Iterator[Proposal]:
 
 def change(job: Surveyed) -> Change:
     edit = job.loader_argument("persistent_workers", True, only_with="num_workers")
-    return Change("persistent_workers", True, FIX, [edit], "loading")
+    return Change("persistent_workers", True, FIX, [edit], "loading", reorders_later=True)

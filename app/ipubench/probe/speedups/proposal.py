@@ -71,6 +71,8 @@ class Change:
     edits: Sequence[Edit | None] = (None,)
     """None is an edit that has no plain place in the user's code."""
     risk: Risk = "nothing"
+    reorders_later: bool = False
+    """Whether it changes the random order after the first epoch, which the first losses would not show."""
 
 
 @dataclass(frozen=True)

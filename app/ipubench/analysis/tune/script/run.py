@@ -60,7 +60,7 @@ class _Tuner:
         self._search.require_seeded()
         self._kept: list[_Kept] = []
         self._turn, self._info = self._surveyed(self._search.first)
-        job = as_surveyed(self._turn, self._info)
+        job = as_surveyed(self._turn, self._info, self._runner.whole_runs)
         self._main_file = job.facts.stack[0].file if job.facts.stack else ""
         self._search.check.draws_random_numbers = bool(
             job.facts.model and job.facts.model.draws_random_numbers
@@ -132,7 +132,7 @@ class _Tuner:
     def _next(self, tried: Sequence[dict[str, Any]]) -> Proposal | None:
         """What helps depends on what has been kept, so the list is made anew each time."""
         kept = _settings(self._kept)
-        for proposal in proposals(as_surveyed(self._turn, self._info)):
+        for proposal in proposals(as_surveyed(self._turn, self._info, self._runner.whole_runs)):
             settings = {change.name: change.value for change in proposal.changes}
             if settings not in tried and not settings.items() <= kept.items():
                 return proposal
@@ -179,8 +179,11 @@ class _Tuner:
             request, self._runner, (base, other), "the patched copy"
         )
         if proof.outcome == "faster":
-            losses = observed[0].losses, observed[1].losses
-            is_reordered = effect != "lower precision" and not self._search.check.is_rounding(*losses)
+            # The check gave loading its own random numbers. These pairs show what the script itself draws.
+            is_reordered = effect != "lower precision" and (
+                any(change.reorders_later for change in changes)
+                or not self._search.check.is_rounding(observed[0].losses, observed[1].losses)
+            )
             proof.patch, proof.effect = self._patcher.patch(files), "random order" if is_reordered else effect
 
 

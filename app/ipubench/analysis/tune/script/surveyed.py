@@ -18,7 +18,7 @@ from ipubench.probe.speedups.proposal import SMALLEST_SAVING, Proposal, Surveyed
 _SMALLEST_LEAD, _MOST_FUNCTIONS = 0.05, 4
 
 
-def as_surveyed(turn: Turn, info: TrialInfo) -> Surveyed:
+def as_surveyed(turn: Turn, info: TrialInfo, whole_runs: bool) -> Surveyed:
     survey, step = turn.survey, breakdown([turn])
     assert survey and survey.script
     shares = {name: seconds / turn.seconds for name, seconds in turn.phases.items()}
@@ -30,7 +30,7 @@ def as_surveyed(turn: Turn, info: TrialInfo) -> Surveyed:
         kernel=survey.kernel_seconds / survey.seconds / survey.threads,
         library_loading=math.fsum(in_libraries) / step.seconds,
     )
-    has_short_epochs = (info.steps_per_epoch or math.inf) * step.seconds < EPOCH_SECONDS
+    has_short_epochs = not whole_runs and (info.steps_per_epoch or math.inf) * step.seconds < EPOCH_SECONDS
     cores = cores_per_rank(survey.script.ranks)
     return Surveyed(survey.script, survey, shares, step.seconds, cores, has_short_epochs)
 
