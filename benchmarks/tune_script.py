@@ -109,7 +109,7 @@ def rates(scripts: dict[str, Path]) -> dict[str, float]:
 
 def tune(folder: Path) -> dict:
     start = time.monotonic()
-    tuning = ipubench("tune", "--", sys.executable, "train.py", folder=folder)
+    tuning = ipubench("tune", "--write-patch=.", "--", sys.executable, "train.py", folder=folder)
     for row in tuning["trials"][1:]:
         gain = f"{row['gain']['percent']:+.1f}% {row['gain']['effect']}" if row["gain"] else ""
         print(f"  {row['seconds']:4.0f} s  {row['tried']} {gain} {row['error'] or ''}")
