@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+loader_options: dict[str, Any] = {}
 
 
 def at_first_pass(action: Callable[[nn.Module], object]) -> None:
@@ -37,5 +38,13 @@ def after_init(kind: Any, action: Callable[[Any], object]) -> None:
 
 
 def set_on_loaders(**options: Any) -> None:
-    """Give each new DataLoader these options. torch refuses a plain assignment to some of them."""
-    after_init(torch.utils.data.DataLoader, lambda loader: vars(loader).update(options))
+    """Give each new DataLoader these options, in place of the script's own."""
+    if not loader_options:
+        after_init(torch.utils.data.DataLoader, _set_options)
+    loader_options.update(options)
+
+
+def _set_options(loader: Any) -> None:
+    # torch refuses a plain assignment to some of them.
+    vars(loader).update(loader_options)
+    vars(loader)["prefetch_factor"] = (loader.prefetch_factor or 2) if loader.num_workers else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any, Iterator
@@ -9,17 +10,31 @@ from typing import Any, Iterator
 from torch.utils.data import DataLoader
 
 from ..places import is_users
+from .hooks import loader_options
 from .proposal import Callee, Change, Proposal, Surveyed
 
 
 def install(_: bool) -> None:
     def __new__(kind: type, *_args: Any, **_kwargs: Any) -> Any:
         """ipubench's loader is a subclass, so Python goes on to call its constructor."""
-        if kind is DataLoader and is_users(sys._getframe(1).f_code.co_filename):
-            kind = importlib.import_module("ipubench.loader").DataLoader
-        return object.__new__(kind)
+        is_swapped = kind is DataLoader and is_users(sys._getframe(1).f_code.co_filename)
+        return object.__new__(_native_class() if is_swapped else kind)
 
     DataLoader.__new__ = staticmethod(__new__)  # type: ignore[method-assign,assignment]
+
+
+@functools.lru_cache(maxsize=None)
+def _native_class() -> type:
+    """It reads its options from its arguments alone, so the other speed-ups' are passed there."""
+    kind: Any = importlib.import_module("ipubench.loader").DataLoader
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **{**kwargs, **loader_options})
+
+    kind.__init__ = __init__
+    return kind  # type: ignore[no-any-return]
 
 
 def propose(job: Surveyed) -> Iterator[Proposal]:
@@ -27,7 +42,8 @@ def propose(job: Surveyed) -> Iterator[Proposal]:
     if loader and loader.site and not loader.is_stream and "ipubench" in job.facts.modules:
         instruction = "Make the training loader with ipubench.DataLoader."
         edit = Callee(loader.site, "ipubench.DataLoader")
-        # It cannot speed up the user's own code.
+        # It cannot speed up the user's own code. A wait for workers may be that, or the passing of batches.
         yield Proposal(
-            0.7 * job.share("library_loading"), [Change("native_loader", True, instruction, [edit], "order")]
+            (0.3 if loader.workers else 0.7) * job.share("library_loading"),
+            [Change("native_loader", True, instruction, [edit], "order")],
         )

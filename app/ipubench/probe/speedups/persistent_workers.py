@@ -8,6 +8,7 @@ from typing import Any, Iterator
 
 from torch.utils.data import DataLoader
 
+from .hooks import set_on_loaders
 from .proposal import Change, Proposal, Surveyed
 
 FIX = "Make the DataLoader once, with persistent_workers=True."
@@ -40,6 +41,10 @@ def enable() -> None:
 
 def disable() -> None:
     _undo.close()
+
+
+def install(_: bool) -> None:
+    set_on_loaders(persistent_workers=True)
 
 
 def propose(job: Surveyed) -> Iterator[Proposal]:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import Iterator
 
-from torch.utils.data import DataLoader
-
 from . import persistent_workers, threads
-from .hooks import after_init
+from .hooks import set_on_loaders
 from .proposal import Change, Proposal, Surveyed
 
 _HEADROOM = 1.5
@@ -16,11 +14,7 @@ _HEADROOM = 1.5
 
 
 def install(count: int) -> None:
-    def set_workers(loader: DataLoader[object]) -> None:
-        prefetch = (loader.prefetch_factor or 2) if count else None
-        vars(loader).update(num_workers=count, prefetch_factor=prefetch)
-
-    after_init(DataLoader, set_workers)
+    set_on_loaders(num_workers=count)
 
 
 def propose(job: Surveyed) -> Iterator[Proposal]:
