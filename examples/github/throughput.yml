@@ -26,10 +26,16 @@ jobs:
         run: pip install -r requirements.txt -e .
       - name: Gate
         # The verdict and its explanation are in the job's summary before a regression (1) fails the step.
-        # An inconclusive verdict (3) is reported, but does not block the pull request.
-        run: >
-          ipubench gate --base HEAD^ --config "$CONFIG"
-          --output gate.json --junit gate.xml --markdown "$GITHUB_STEP_SUMMARY" || [ $? -eq 3 ]
+        # An inconclusive verdict (3) raises a warning, but does not block the pull request.
+        run: |
+          code=0
+          ipubench gate --base HEAD^ --config "$CONFIG" \
+            --output gate.json --junit gate.xml --markdown "$GITHUB_STEP_SUMMARY" || code=$?
+          if [ "$code" -eq 3 ]; then
+            echo "::warning title=Throughput was not checked::The gate was inconclusive; the job's summary says why."
+          else
+            exit "$code"
+          fi
       - name: Report
         if: ${{ !cancelled() && hashFiles('gate.json') != '' }}
         run: ipubench report gate.json --output gate.html
@@ -46,7 +52,6 @@ jobs:
     timeout-minutes: 20
     permissions:
       contents: write
-    concurrency: throughput-history # one job at a time pushes to the branch
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -75,7 +80,16 @@ jobs:
           cd "$RUNNER_TEMP/history"
           git add .
           git -c user.name=ipubench -c user.email=ipubench@users.noreply.github.com commit -m "Measure $GITHUB_SHA"
-          git push origin throughput-history
+          # Jobs may overlap, because a concurrency group would cancel those that wait. Each adds its own files.
+          for _ in 1 2 3 4 5; do
+            git push origin throughput-history && exit
+            git fetch --depth 1 origin throughput-history
+            git reset --mixed FETCH_HEAD
+            git add --ignore-removal .
+            git -c user.name=ipubench -c user.email=ipubench@users.noreply.github.com commit -m "Measure $GITHUB_SHA"
+            git checkout -- .
+          done
+          exit 1
       - name: Report
         run: ipubench report "$RUNNER_TEMP/history" --output history.html --markdown "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4

@@ -1,5 +1,6 @@
 """Gating an unchanged script, on real repositories and processes."""
 
+import shlex
 import shutil
 import sys
 
@@ -175,3 +176,39 @@ while True:
         done.err
     )
     assert "unknown loader wait" in done.out and "get_batch (train.py:2)" in done.out
+
+
+def test_two_commands_are_compared_outside_a_repository(cli, tmp_path, few_pairs, monkeypatch):
+    few_pairs(3)
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.3, 0.3))
+    files = script(load="float(sys.argv[1])", setup="import sys")
+    write(tmp_path, {**files, "data/size": "16", "checkpoints/last.pt": "mine"})
+    base = shlex.join([sys.executable, "train.py", "0.02"])
+    done = cli("gate", "--steps=8", "--base-command", base, "--", sys.executable, "train.py", "0")
+    assert done.code in (0, 3) and done.json["base"]["label"] == base, done.err
+    rates = [done.json[side]["samples_per_sec"] for side in ("base", "candidate")]
+    assert (
+        rates[1] / rates[0] == pytest.approx(1 + done.json["change_percent"] / 100)
+        and rates[1] > 2 * rates[0]
+    )
+    assert (tmp_path / "checkpoints/last.pt").read_text() == "mine"
+    for words in (
+        ["--base-command=python"],
+        ["--base-command='", "--", "true"],
+        ["--base-command=", "--", "true"],
+    ):
+        assert cli("gate", *words).code == 2
+
+
+@pytest.mark.slow
+def test_a_leak_shows_at_its_size_in_the_longest_pair(cli, project, few_pairs):
+    few_pairs(3)
+    leak = "kept, step = [], torch.optim.SGD.step\n"
+    leak += "torch.optim.SGD.step = lambda self: (kept.append(torch.ones(75_000)), step(self))"
+    write(project, script(setup=leak))
+    done = cli(
+        *GATE, "--steps=600", "--memory-threshold=30", "--no-explain", "--", sys.executable, "train.py"
+    )
+    assert done.code == 1 and "memory" in done.json["failed"] and done.json["memory_threshold_percent"] == 30
+    base, candidate = done.json["memory"]["host"]["growth_bytes"]
+    assert candidate == pytest.approx(300_000, rel=0.2) and base < 30_000 and "kB a step" in done.out

@@ -2,15 +2,18 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from ipubench.analysis.comparison import comparison_from_evidence
 from ipubench.analysis.evidence import until_clear
 from ipubench.analysis.verdict import RISK, Estimate, sequential_estimate
 from ipubench.jobs.trial import Turn
+from ipubench.report.findings import comparison_summary
 from ipubench.trials.turns import Pair
 
 THRESHOLD = 3
@@ -188,3 +191,28 @@ def test_the_sensitivity_is_what_the_rule_would_call_a_regression():
     smallest = math.log1p(-Estimate(0, 0.1, 0.12).detectable(5) / 100)
     assert Estimate(smallest - 1e-6, 0.1, 0.12).verdict(5, last=True) == "regression"
     assert Estimate(smallest + 1e-6, 0.1, 0.12).verdict(5, last=True) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (
+            [-0.03, -0.06, -0.08, -0.04, -0.07],
+            "inconclusive: -5.6% .* slower, perhaps by less than the threshold$",
+        ),
+        ([-0.02, -0.021, -0.019, -0.02, -0.02], "pass: .* slower, but by less than the threshold$"),
+        ([0.31, 0.35, 0.33], "faster, at 1.33 times the base's rate$"),
+        ([0.2, -0.2, 0.0], "inconclusive: .*%\\)$"),
+    ],
+)
+def test_the_headline_says_what_is_known(changes, words):
+    evidence = until_clear(GivenPairs(map(pair_of, changes)), 5)
+    headline = comparison_summary(comparison_from_evidence(("a", "b"), evidence, False, [])).headline
+    assert re.search(words, headline), headline
+
+
+@pytest.mark.parametrize("changes", [[0.04, -0.04, 0.0], [-0.05, -0.16, -0.1]])
+def test_the_pairs_that_a_verdict_is_said_to_need_give_one(changes):
+    evidence = until_clear(GivenPairs(map(pair_of, changes)), 5)
+    more = until_clear(GivenPairs(map(pair_of, (changes * 30)[: evidence.pairs_needed() + 1])), 5)
+    assert evidence.verdict == "inconclusive" != more.verdict

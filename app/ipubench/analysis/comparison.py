@@ -68,6 +68,10 @@ def comparison_from_evidence(
         side(labels[0], [pair.base for pair in whole]),
         side(labels[1], [pair.other for pair in whole]),
     )
+    # The change is estimated from all pairs, so the candidate's own rate in these could contradict it.
+    if base.samples_per_sec and evidence.estimate:
+        rate = base.samples_per_sec * (1 + percent(evidence.estimate.mean) / 100)
+        candidate = candidate.model_copy(update={"samples_per_sec": rate})
     return comparison(
         base.model_copy(update={"runs": len(pairs)}),
         candidate.model_copy(update={"runs": len(pairs)}),

@@ -25,6 +25,9 @@ _GROSS_Z, _GROSS_T = 3.3, 4.0
 _UNTRIMMED_NOISE = 3
 """How many times noisier than the trimmed mean a plain one can be, where slow rounds have a heavy tail."""
 _DISAGREEMENT_Z = 3.0
+_FEWEST_FOR_A_PASS = 5
+_MOST_MORE_PAIRS = 30
+"""Times as many as were measured. Beyond that, the estimate is too rough to extrapolate from."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,25 @@ class Evidence:
     @property
     def verdict(self) -> Verdict:
         return self.estimate.verdict(self.threshold, self.last) if self.estimate else "inconclusive"
+
+    @property
+    def is_slower(self) -> bool:
+        """Whether the interval excludes no change, whatever the verdict."""
+        return self.estimate is not None and self.estimate.mean + self.estimate.margin < 0
+
+    def pairs_needed(self) -> int | None:
+        """About how many pairs would decide, if the estimate stayed. None if it is too near the threshold."""
+        count = len(self.pairs)
+        if not self.estimate or not math.isfinite(self.estimate.margin) or count < 2:
+            return _FEWEST_FOR_A_PASS
+        error = self.estimate.margin / sequential_estimate(0, 1, count - 1, last=True).margin
+        for needed in range(count + 1, _MOST_MORE_PAIRS * count):
+            estimate = sequential_estimate(
+                self.estimate.mean, error * math.sqrt(count / needed), needed - 1, True
+            )
+            if estimate.verdict(self.threshold, last=True) != "inconclusive":
+                return needed
+        return None
 
 
 def until_clear(

@@ -12,6 +12,7 @@ from ipubench.jobs.trial import Observed
 
 _ROUNDING_PERCENT = 1e-3
 """About how far a loss moves within twenty steps when FLOAT32 values are summed in another order."""
+_ABOUT_AS_LONG = 0.9
 _UNCHECKED = "could not be checked, because"
 _BEYOND_SAME_CODE = 2
 """Losses differ if the sides are this many times further apart than any two runs of one side."""
@@ -50,19 +51,42 @@ def with_memory_and_loss(
     verdict = "regression" if failed else "inconclusive" if unchecked else comparison.verdict
     notes = [*comparison.notes, *([_loss_note(loss)] if loss and loss.differs else []), *unchecked]
     return comparison.model_copy(
-        update={"verdict": verdict, "memory": memory, "loss": loss, "failed": failed, "notes": notes}
+        update={
+            "verdict": verdict,
+            "memory": memory,
+            "loss": loss,
+            "failed": failed,
+            "notes": notes,
+            "memory_threshold_percent": limits.memory,
+            "loss_tolerance_percent": limits.loss,
+        }
     )
 
 
 def memory_changes(base: Sequence[Observed], candidate: Sequence[Observed]) -> dict[str, MemoryChange]:
+    """Only the longest runs are compared, because shorter ones would hide most of a leak."""
     changes = {}
     for where, field in (("host", "peak_memory_bytes"), ("device", "peak_device_memory_bytes")):
-        peaks = [[peak for run in runs if (peak := getattr(run, field))] for runs in (base, candidate)]
+        peaks = [
+            [(run.steps, peak) for run in runs if (peak := getattr(run, field))] for runs in (base, candidate)
+        ]
         if all(peaks):
-            before, after = (int(median(side)) for side in peaks)
-            growth = 100 * (after / before - 1)
-            changes[where] = MemoryChange(base_bytes=before, candidate_bytes=after, change_percent=growth)
+            (before, base_growth), (after, growth) = map(_peak_and_growth, peaks)
+            changes[where] = MemoryChange(
+                base_bytes=before,
+                candidate_bytes=after,
+                change_percent=100 * (after / before - 1),
+                growth_bytes=None if base_growth is None or growth is None else (base_growth, growth),
+            )
     return changes
+
+
+def _peak_and_growth(runs: Sequence[tuple[int, int]]) -> tuple[int, float | None]:
+    """`runs` are the steps and the peak of each."""
+    most = max(steps for steps, _ in runs)
+    peak = int(median(peak for steps, peak in runs if steps >= _ABOUT_AS_LONG * most))
+    slopes = [(peak - lower) / (most - steps) for steps, lower in runs if 2 * steps < most]
+    return peak, median(slopes) if slopes else None
 
 
 def _loss(base: Sequence[Observed], candidate: Sequence[Observed]) -> LossChange | None:

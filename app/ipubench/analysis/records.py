@@ -45,6 +45,8 @@ class MemoryChange(Part):
     base_bytes: int
     candidate_bytes: int
     change_percent: float
+    growth_bytes: Optional[Tuple[float, float]] = None
+    """By how much the base's and the candidate's peaks rise with each step; None without runs of two lengths."""
 
 
 class LossChange(Part):
@@ -86,6 +88,10 @@ class Comparison(Record):
     loss: Optional[LossChange] = None
     failed: List[Literal["throughput", "memory", "loss"]] = Field(default_factory=list)
     """What made the verdict a regression."""
+    memory_threshold_percent: Optional[float] = None
+    loss_tolerance_percent: Optional[float] = None
+    seconds_needed: Optional[float] = None
+    """For an inconclusive gate, about what `--max-seconds` would give a verdict."""
 
 
 class BisectStep(Part):

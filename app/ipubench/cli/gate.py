@@ -1,14 +1,15 @@
-"""Say whether a revision trains more slowly than another, even on a noisy machine."""
+"""Say whether a revision or a command trains more slowly than another, even on a noisy machine."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import shutil
 
-from ipubench.analysis.gate.run import GateOptions, gate_revisions, self_test
+from ipubench.analysis.gate.run import GateOptions, gate, gate_revisions, self_test
 from ipubench.analysis.records import Comparison, SelfTest
-from ipubench.cli import sides, trials, verdicts
+from ipubench.cli import scripts, sides, trials, verdicts
 from ipubench.errors import InputError
 
 
@@ -19,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REV",
         help="the revision to compare with, or `main...` for the merge base with main; "
         "--base.section.key VALUE overrides a key on this side alone",
+    )
+    parser.add_argument(
+        "--base-command",
+        type=_command,
+        metavar="'COMMAND'",
+        help="compare the script's command with this one; without --base, on the same files, in any folder",
     )
     what.add_argument(
         "--candidate",
@@ -38,15 +45,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     sides.add_arguments(parser, 180)
     parser.add_argument(
-        "--no-explain", action="store_true", help="do not profile the two sides after a regression"
+        "--no-explain", action="store_true", help="do not profile the two sides after a slowdown"
     )
     verdicts.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     other_python = arguments.base_python or arguments.candidate_python
-    if not (arguments.base or arguments.self_test or other_python):
-        raise InputError("gate needs --base REV, such as --base HEAD; or --base-python, or --self-test")
+    if not (arguments.base or arguments.self_test or other_python or arguments.base_command):
+        raise InputError(
+            "gate needs --base REV, such as --base HEAD; or --base-command, --base-python or --self-test"
+        )
+    if arguments.base_command and not arguments.script:
+        raise InputError("--base-command needs a command to compare it with, after --")
     if arguments.self_test and other_python:
         raise InputError(
             "--self-test runs both sides in this environment; start it with the other Python instead"
@@ -64,8 +75,24 @@ def execute(arguments: argparse.Namespace) -> int:
         else:
             explain, limits = not arguments.no_explain, verdicts.limits(arguments)
             options = GateOptions(arguments.threshold, deadline, log, explain, limits)
-            record = gate_revisions((base, candidate), arguments.base, arguments.candidate, options)
+            commands = shlex.join(arguments.base_command or arguments.script), shlex.join(arguments.script)
+            if scripts.compares_revisions(arguments):
+                record = gate_revisions((base, candidate), arguments.base, arguments.candidate, options)
+                differences = [f"command: {commands[0]} -> {commands[1]}"] * (commands[0] != commands[1])
+                record = record.model_copy(update={"differences": [*differences, *record.differences]})
+            else:
+                record = gate((base, candidate), commands, options)
     return verdicts.deliver(arguments, record)
+
+
+def _command(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a command: {str(error).lower()}") from None
+    if not words:
+        raise argparse.ArgumentTypeError("it is empty; give a command, such as 'python train.py'")
+    return words
 
 
 def _python(name: str) -> str:

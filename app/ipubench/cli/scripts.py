@@ -19,7 +19,6 @@ from ipubench.launch.rank import find_rank
 _MOST_STEPS = 1_000_000
 _FLAGS = ("steps", "warmup_steps", "samples_per_step", "share", "in_place")
 _MAY_RUN_IN_PLACE = ("watch", "diagnose")
-_COMPARE_REVISIONS = ("gate", "bisect")
 
 
 def add_arguments(parser: argparse.ArgumentParser, steps_help: str) -> None:
@@ -71,12 +70,14 @@ def job_from(arguments: argparse.Namespace) -> ScriptJob:
         raise InputError(
             f"--{next(iter(arguments.overrides))} is a config key; put the script's own flags after --"
         )
-    _check_program(arguments.script)
+    other = getattr(arguments, "base_command", None) or []
+    for command in filter(None, (arguments.script, other)):
+        _check_program(command)
     rules = None
     if not getattr(arguments, "in_place", None):
-        folder = repository() if arguments.command in _COMPARE_REVISIONS else Path.cwd()
+        folder = repository() if compares_revisions(arguments) else Path.cwd()
         rules, limits = files.protect(
-            folder, arguments.script, arguments.share or (), arguments.command == "watch"
+            folder, [*arguments.script, *other], arguments.share or (), arguments.command == "watch"
         )
         print(limits, file=sys.stderr, flush=True)
     return ScriptJob(
@@ -88,6 +89,12 @@ def job_from(arguments: argparse.Namespace) -> ScriptJob:
         share=arguments.share or (),
         files=rules,
     )
+
+
+def compares_revisions(arguments: argparse.Namespace) -> bool:
+    if arguments.command == "gate" and arguments.base_command:
+        return bool(arguments.base or arguments.candidate)
+    return arguments.command in ("gate", "bisect")
 
 
 def _check_program(command: list[str]) -> None:

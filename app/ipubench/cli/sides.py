@@ -32,7 +32,11 @@ def jobs_from(arguments: argparse.Namespace) -> tuple[Job, Job]:
     # the step. Spinning less costs both sides a few per cent.
     variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
     job = replace(trials.job_from(arguments), cores=_cores(arguments.cores), variables=variables)
-    base, candidate = (_side(job, name, getattr(arguments, f"{name}_python", None)) for name in SIDES)
+    other = getattr(arguments, "base_command", None)
+    jobs = replace(job, command=other) if other and isinstance(job, ScriptJob) else job, job
+    base, candidate = (
+        _side(own, name, getattr(arguments, f"{name}_python", None)) for own, name in zip(jobs, SIDES)
+    )
     return base, candidate
 
 

@@ -44,6 +44,8 @@ class Observed:
     losses: Sequence[float] = ()
     """Of its first steps; of all, for a script that was seeded from outside."""
     validates: bool = False
+    steps: int = 0
+    """That were measured before this was observed. A pair fills it in."""
     fingerprints: Sequence[int] = ()
     """Of each batch so far. This and the fields below are given only by a script."""
     warmup_seconds: float = 0.0

@@ -17,6 +17,7 @@ Table = Sequence[Sequence[str]]
 
 _MOST_PACKAGES = 8
 _MOST_CANDIDATES = 12
+_NOTABLE_GROWTH_BYTES = 50_000
 PARTS = {"loader": "the loader", "device": "the model", "balanced": "both the loader and the model"}
 
 
@@ -61,10 +62,8 @@ def comparison_summary(comparison: Comparison) -> Summary:
             ("matmul library", f"{base} on both sides" if base == candidate else f"{base} -> {candidate}")
         )
     is_slower = comparison.verdict == "regression" and "throughput" in (comparison.failed or ["throughput"])
-    if comparison.detectable_percent is not None and not is_slower:
-        rows.append(
-            ("sensitivity", f"slowdowns under {comparison.detectable_percent:.1f}% would go unnoticed")
-        )
+    if comparison.interval and comparison.interval[0] < 0 and not is_slower:
+        rows.append(("ruled out", f"a slowdown of over {-comparison.interval[0]:.1f}%"))
     if comparison.cause:
         slower = (comparison.change_percent or 0) < 0
         rows.append(("time went to" if slower else "time was saved in", PARTS[comparison.cause]))
@@ -89,14 +88,31 @@ def _verdict(comparison: Comparison) -> str:
     if "loss" in comparison.failed and comparison.loss:
         other_failures.append(f"the losses differ by {comparison.loss.difference_percent:.3g}%")
     throughput = f"throughput {change(comparison)}" if other_failures else change(comparison)
-    return f"{comparison.verdict}: {', '.join([*other_failures, throughput])}"
+    return f"{comparison.verdict}: {', '.join([*other_failures, throughput])}{_direction(comparison)}"
+
+
+def _direction(comparison: Comparison) -> str:
+    """What the interval shows, where the verdict does not say it."""
+    low, high = comparison.interval or (0.0, 0.0)
+    if low > 0:
+        ratio = 1 + (comparison.change_percent or 0) / 100
+        return f"; the candidate is faster, at {ratio:.2f} times the base's rate"
+    if high >= 0 or "throughput" in comparison.failed or comparison.verdict == "regression":
+        return ""
+    is_small = low > -comparison.threshold_percent
+    return f"; the candidate is slower, {'but' if is_small else 'perhaps'} by less than the threshold"
 
 
 def memory_rows(comparison: Comparison) -> list[tuple[str, str]]:
     rows = []
     for where, peak in comparison.memory.items():
         sizes = f"from {mebibytes(peak.base_bytes)} to {mebibytes(peak.candidate_bytes)} MiB"
+        limit = comparison.memory_threshold_percent
+        sizes += "" if limit is None else f"; the limit is {limit:+g}%"
         rows.append((f"peak {where} memory", f"{peak.change_percent:+.1f}%, {sizes}"))
+        if peak.growth_bytes and max(peak.growth_bytes) > _NOTABLE_GROWTH_BYTES:
+            base, candidate = (f"{max(growth, 0) / 1000:,.0f} kB" for growth in peak.growth_bytes)
+            rows.append(("it grows by", f"{candidate} a step; the base's by {base}"))
     return rows
 
 

@@ -47,7 +47,7 @@ class FreshPairs:
         """`check` is called when a pair's processes are warm, and again when they have been measured."""
         self.jobs = jobs
         self._runner, self._deadline, self._check = runner, deadline, check
-        self._budget = deadline - time.monotonic()
+        self._end, self._budget = deadline, deadline - time.monotonic()
         self._short_seconds = _SHORT_SECONDS[0]
         self._turn_steps: int | None = None
         self._step_seconds = 0.0
@@ -61,6 +61,10 @@ class FreshPairs:
 
     def seconds_spent(self, long: bool) -> float:
         return self._spent[long]
+
+    def reserve(self, share: float) -> None:
+        """Leave this share of the budget unused, in place of what was reserved before."""
+        self._deadline = self._end - share * self._budget
 
     def measure(self, long: bool) -> Pair | None:
         start = time.monotonic()
@@ -89,8 +93,12 @@ class FreshPairs:
                     self._short_seconds = min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
                 taken, long = self._take_rounds(base, other, base_first, long)
             self._check()
-            observed = base.observed(), other.observed()
-        return replace(Pair.of(taken), is_long=long, infos=self._infos(base, other), observed=observed)
+            pair = Pair.of(taken)
+            observed = (
+                replace(base.observed(), steps=pair.base.steps),
+                replace(other.observed(), steps=pair.other.steps),
+            )
+        return replace(pair, is_long=long, infos=self._infos(base, other), observed=observed)
 
     def _take_rounds(
         self, base: Trial, other: Trial, base_first: bool, long: bool

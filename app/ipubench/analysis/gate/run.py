@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass, field, replace
 from typing import Callable
 
 from ipubench.analysis.comparison import comparison_from_evidence, pair_line
-from ipubench.analysis.evidence import until_clear
+from ipubench.analysis.evidence import Evidence, until_clear, weigh
 from ipubench.analysis.gate import revisions
 from ipubench.analysis.gate.environment import inspect_environment, package_differences
 from ipubench.analysis.gate.explain import Explanation, explain
@@ -27,6 +28,8 @@ from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 
 _FEW_PAIRS = 4
+_EXPLAINING_SHARE = 0.2
+"""Of the budget. It is kept for the profiles while the candidate looks slower."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,14 @@ def gate(
 ) -> Comparison:
     """`check` may raise to refuse a pair. `shorten` removes the temporary checkouts' folders from text."""
     with contextlib.closing(TrialRunner(jobs)) as runner:
-        source = FreshPairs(runner, jobs, options.deadline, check)
+        start, source = time.monotonic(), FreshPairs(runner, jobs, options.deadline, check)
+
+        def after_pair(so_far: Evidence) -> None:
+            options.log(pair_line(so_far))
+            if options.explain and not runner.whole_runs:
+                if_it_ended = weigh(so_far.pairs, options.threshold, True, source.seconds_spent)
+                source.reserve(_EXPLAINING_SHARE * if_it_ended.is_slower)
+
         first = source.measure(long=False)
         earlier = [first] if first else []
         sizes: list[int | None] = []
@@ -95,23 +105,19 @@ def gate(
                 source.jobs, sizes = pin_pass_size(jobs, first.infos, options.deadline)
                 if sizes != [info.micro_batches_per_pass for info in first.infos]:
                     earlier = []
-        evidence = until_clear(
-            source, options.threshold, lambda so_far: options.log(pair_line(so_far)), earlier=earlier
-        )
-        explanation = Explanation()
-        if options.explain and evidence.verdict == "regression":
-            options.log("this is a regression; profiling both sides to find its cause")
+        evidence = until_clear(source, options.threshold, after_pair, earlier=earlier)
+        seconds, explanation = time.monotonic() - start, Explanation()
+        is_slower = evidence.verdict == "regression" or (evidence.verdict != "pass" and evidence.is_slower)
+        if options.explain and is_slower:
+            options.log("the candidate is slower; profiling both sides to find the cause")
             explanation = explain(runner, source.jobs, evidence, options.deadline)
     notes = [*explanation.notes]
     if any(side.validates for pair in evidence.pairs for side in pair.observed):
         notes.append("The script's validation passes are left out of both rates.")
-    if evidence.verdict == "inconclusive" and len(evidence.pairs) < _FEW_PAIRS:
+    needed = _seconds_needed(evidence, seconds) if evidence.verdict == "inconclusive" else None
+    if evidence.verdict == "inconclusive":
         shorter = f"lower {jobs[0].steps_setting}" if runner.whole_runs else "make the job's steps shorter"
-        notes.append(f"There was time for too few pairs; raise --max-seconds, or {shorter}.")
-    elif evidence.verdict == "inconclusive":
-        notes.append(
-            "The pairs scatter too much for a verdict; raise --max-seconds, or use a quieter machine."
-        )
+        notes.insert(0, _why_inconclusive(evidence, needed, shorter))
     shared_size = sizes[0] if len(set(sizes)) == 1 else None
     rows = [row.model_copy(update={"name": shorten(row.name)}) for row in explanation.rows]
     compared = comparison_from_evidence(labels, evidence, runner.whole_runs, notes, shorten).model_copy(
@@ -120,10 +126,30 @@ def gate(
             "matmul_libraries": tuple(info.matmul_library for info in first.infos) if first else (None, None),
             "explanation": rows,
             "explained_percent": explanation.percent_by_kind,
+            "seconds_needed": needed,
         }
     )
     base, candidate = ([pair.observed[side] for pair in evidence.pairs] for side in (0, 1))
     return with_memory_and_loss(compared, base, candidate, options.limits)
+
+
+def _seconds_needed(evidence: Evidence, seconds: float) -> float | None:
+    """Rounded up to two digits, with the share that profiling may take."""
+    pairs = evidence.pairs_needed()
+    if not (pairs and evidence.pairs):
+        return None
+    needed = seconds * pairs / len(evidence.pairs) / (1 - _EXPLAINING_SHARE)
+    unit = 10 ** max(math.floor(math.log10(needed)) - 1, 0)
+    return float(unit * math.ceil(needed / unit))
+
+
+def _why_inconclusive(evidence: Evidence, needed: float | None, shorter: str) -> str:
+    more_time = f"a verdict needs about --max-seconds {needed:.0f}" if needed else "raise --max-seconds"
+    if len(evidence.pairs) < _FEW_PAIRS:
+        return f"There was time for too few pairs; {more_time}, or {shorter}."
+    if not needed:
+        return "The change is too near the threshold for a verdict in any reasonable time."
+    return f"The pairs scatter too much; {more_time}, or a quieter machine."
 
 
 def self_test(job: Job, options: GateOptions) -> SelfTest:

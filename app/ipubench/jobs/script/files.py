@@ -64,7 +64,7 @@ def _shared_path(name: str, folder: Path) -> str:
 def _why_no_overlay(rules: FileRules, command: Sequence[str], foreign: str | None) -> str | None:
     if sys.platform != "linux":
         return "this system has no overlay mounts"
-    if os.path.basename(command[0]) == "srun":
+    if "srun" in map(os.path.basename, command):
         return "srun starts its tasks outside ipubench's mounts"
     for mount in psutil.disk_partitions(all=True):
         is_shared = any(is_within(mount.mountpoint, path) for path in rules.shared)

@@ -177,11 +177,11 @@ class ScriptTrial(Trial):
             run.latest.device_memory_bytes,
             tuple(self._losses),
             validates,
-            tuple(run.fingerprints),
-            self._warmup_seconds,
-            max((taken.step.samples for taken in self.steps), default=0),
-            run.latest.parameters,
-            len(run.process.ranks),
+            fingerprints=tuple(run.fingerprints),
+            warmup_seconds=self._warmup_seconds,
+            largest_step=max((taken.step.samples for taken in self.steps), default=0),
+            parameters=run.latest.parameters,
+            ranks=len(run.process.ranks),
         )
 
     def processor_seconds(self) -> float:
