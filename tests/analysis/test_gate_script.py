@@ -201,6 +201,7 @@ def test_two_commands_are_compared_outside_a_repository(cli, tmp_path, few_pairs
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_leak_shows_at_its_size_in_the_longest_pair(cli, project, few_pairs):
     few_pairs(3)
     leak = "kept, step = [], torch.optim.SGD.step\n"

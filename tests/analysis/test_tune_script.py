@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from ipubench.analysis.tune.script import run as tuning
-from ipubench.analysis.tune.script.losses import Rejected, TrainingCheck
+from ipubench.analysis.tune.script.losses import CHECKED, Rejected, TrainingCheck
 from ipubench.jobs.trial import Observed
 from ipubench.probe import startup
 from ipubench.probe.speedups.proposal import Change, Proposal
@@ -125,7 +125,7 @@ def planted(monkeypatch, tmp_path):
         "double_the_rate": "step = torch.optim.SGD.__init__; "
         "torch.optim.SGD.__init__ = lambda self, weights, lr: step(self, weights, 2 * lr)",
         "crash": "raise ValueError('no such kernel')",
-        "skip_sleep": "pass",
+        "redraw_dropout": "torch.nn.Dropout.forward = lambda m, x: torch.dropout(x.flip(0), m.p, True).flip(0)",
     }
     real = startup.write_startup
 
@@ -143,7 +143,7 @@ def planted(monkeypatch, tmp_path):
 
 @slow
 def test_a_faster_change_of_the_loss_is_rejected_and_a_crash_is_a_row(cli, project, only, planted, tmp_path):
-    only(planted=planted("double_the_rate", "crash", "skip_sleep"))
+    only(planted=planted("double_the_rate", "crash", "redraw_dropout"))
     write(project, script(load=0))
     done = tune(cli)
     _, altered, crashed, harmless = done.json["trials"]
@@ -151,9 +151,11 @@ def test_a_faster_change_of_the_loss_is_rejected_and_a_crash_is_a_row(cli, proje
         altered["status"] == "rejected" and altered["gain"]["percent"] > 100 and "step 2" in altered["error"]
     )
     assert crashed["status"] == "failed" and "no such kernel" in crashed["error"]
-    assert harmless["gain"]["effect"] == "identical"
+    assert harmless["gain"]["effect"] == "random order"
     # It has no line to write, so it is an instruction, and no gain is claimed.
-    assert [row["text"] for row in done.json["instructions"]] == ["Do skip_sleep."] and "by hand" in done.out
+    assert [row["text"] for row in done.json["instructions"]] == [
+        "Do redraw_dropout."
+    ] and "by hand" in done.out
     assert done.json["changes"] == {} and not list(tmp_path.glob("*.patch"))
 
 
@@ -233,16 +235,23 @@ def test_ipubench_s_loader_replaces_torch_s_where_batching_is_the_cost(cli, proj
 @exhaustive
 @machines()
 def test_the_patched_copy_runs_with_and_without_overlay_mounts(machine):  # noqa: F811
-    files = script(load=0, pause="0.05 * torch.is_anomaly_enabled()", setup="import helper")
-    # Nothing is a module, so that nothing else is tried.
-    files["train.py"] = files["train.py"].replace("model(batch)", "(batch @ model[0].weight.T)")
+    files = script(load=0, pause="0.03 + 0.05 * torch.is_anomaly_enabled()", setup="import helper")
     machine.write({**files, "helper.py": "import torch\ntorch.autograd.set_detect_anomaly(True)\n"})
-    done = machine.run("tune", "--steps=24", "--write-patch=../fast.patch", "--", sys.executable, "train.py")
+    done = machine.run(
+        "tune",
+        "--max-seconds=130",
+        "--steps=24",
+        "--write-patch=../fast.patch",
+        "--",
+        sys.executable,
+        "train.py",
+    )
     assert done.code == 0 and "+torch.autograd.set_detect_anomaly(False)" in done.json["patch"], done.out
     assert (machine.project / "last.txt").read_text() == "mine"
 
 
 @slow
+@exhaustive
 def test_an_interrupted_sweep_resumes_and_its_command_can_be_pasted(cli, project, tmp_path):
     write(project, script())
     flags, words = ["--vary=workers=0,many,2", "--output=../out.json"], ["--workers", "{workers}"]
@@ -258,6 +267,7 @@ def test_an_interrupted_sweep_resumes_and_its_command_can_be_pasted(cli, project
 
 
 @slow
+@exhaustive
 def test_a_sweep_over_different_models_picks_none(cli, project):
     write(project, script(load=0, pause="args.width / 400"))
     done = tune(cli, "--vary=width=16,4", words=["--width={width}"])
@@ -265,6 +275,7 @@ def test_a_sweep_over_different_models_picks_none(cli, project):
 
 
 @slow
+@exhaustive
 def test_a_script_that_cannot_be_seeded_is_refused(cli, project):
     write(project, script(load=0, pause=0, setup="torch.manual_seed(time.time_ns())"))
     done = cli("tune", "--", sys.executable, "train.py")
@@ -285,12 +296,11 @@ def test_bad_requests_are_refused_before_the_script_starts(cli, project, tiny):
     assert "is for a script" in cli("tune", "--config", tiny, "--write-patch=a.patch").err
 
 
-def losses(seed=0, noise=0.0, rate=0.05):
+def losses(seeding=CHECKED, seed=0, noise=0.0, rate=0.05):
     """Of a real run that amplifies its errors."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(
-        torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(32, 1)
-    )
+    dropout, noise = torch.nn.Dropout(0.5 * (not seeding.without_dropout)), noise or seeding.weight_noise
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), dropout, torch.nn.Linear(32, 1))
     rows, optimizer = torch.randn(20, 16, 8), torch.optim.Adam(model.parameters(), rate)
     for weight in model.parameters():
         weight.data *= 1 + noise * torch.randn_like(weight)
@@ -316,17 +326,18 @@ def losses(seed=0, noise=0.0, rate=0.05):
         ({"seed": 2}, "arithmetic", True, "random order"),
         ({"seed": 2}, "arithmetic", False, None),
         ({"rate": 0.051}, "arithmetic", False, None),
-        ({"rate": 0.002}, "arithmetic", True, None),
+        ({"rate": 0.051, "seed": 2}, "arithmetic", True, None),
         ({"rate": math.inf}, "precision", True, None),
     ],
 )
 def test_a_change_is_judged_against_what_a_harmless_one_does(change, risk, draws, effect):
-    check = TrainingCheck(
-        losses(), True, draws, lambda seeding: losses(seeding.model_seed or 0, seeding.weight_noise)
-    )
-    sides = Observed(losses=losses()), Observed(losses=losses(**change))
+    def sides(seeding):
+        return Observed(losses=losses(seeding)), Observed(losses=losses(seeding, **change))
+
+    check = TrainingCheck((Observed(losses=losses()),) * 2, losses)
+    check.has_dropout = draws
     if effect:
-        assert check.effect(*sides, [risk]) == effect
+        assert check.effect(sides(CHECKED), [risk], sides) == effect
     else:
         with pytest.raises(Rejected, match="the losses differ"):
-            check.effect(*sides, [risk])
+            check.effect(sides(CHECKED), [risk], sides)

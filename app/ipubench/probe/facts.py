@@ -71,9 +71,8 @@ class ScriptFacts:
 class Seeding(NamedTuple):
     """How a copy of a script is seeded, so that its losses can be compared with another copy's."""
 
-    loading_seed: int | None = None
-    """If given, loading has random numbers of its own, which do not depend on the process that loads."""
-    model_seed: int | None = None
-    """If given, the random numbers are seeded again at the first forward pass, after the weights are made."""
+    isolates_loading: bool = False
+    """Whether loading has random numbers of its own, which do not depend on the process that loads."""
+    without_dropout: bool = False
     weight_noise: float = 0.0
     """The relative size of noise that is added to the initial weights."""

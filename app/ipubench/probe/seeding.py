@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import random
 import sys
 import zlib
@@ -12,7 +11,7 @@ from collections import Counter
 from typing import Any, Callable, Iterator
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from .facts import Seeding
 from .inputs import tensors_in
@@ -20,6 +19,8 @@ from .speedups.hooks import at_first_pass
 
 _FINGERPRINT_VALUES = 64
 """Of each tensor. Reading a whole batch would slow the steps that are being timed."""
+_starts: Counter[int] = Counter()
+"""The epochs that each dataset has begun."""
 
 
 def seed_script(seeding: Seeding, fingerprints: list[int]) -> None:
@@ -31,16 +32,32 @@ def seed_script(seeding: Seeding, fingerprints: list[int]) -> None:
         vars(numpy.random.bit_generator)["randbits"] = random.getrandbits
     _seed_host(0)
     torch.manual_seed(0)
-    if seeding.loading_seed is not None:
-        _isolate_loading(seeding.loading_seed, fingerprints)
-    if seeding.model_seed is not None or seeding.weight_noise:
+    if seeding.isolates_loading:
+        _isolate_torch_loader(fingerprints)
+    if seeding.without_dropout or seeding.weight_noise:
         at_first_pass(functools.partial(_vary, seeding))
 
 
+def isolate_native_loader(package: Any) -> None:
+    """With this, ipubench's loader gives the batches that torch's does."""
+
+    def load(original: Any, fetcher: Any, task: Any, *rest: Any) -> Any:
+        with _isolated(
+            task.indices.tolist() if hasattr(task.indices, "tolist") else task.indices or task.number
+        ):
+            return original(fetcher, task, *rest)
+
+    _around(package.DataLoader, "_start_epoch", _start_epoch)
+    _around(package.fetch.Fetcher, "fetch", load)
+
+
 def _vary(seeding: Seeding, model: torch.nn.Module) -> None:
-    if seeding.model_seed is not None:
-        _seed_host(seeding.model_seed)
-        torch.manual_seed(seeding.model_seed)
+    for layer in model.modules() if seeding.without_dropout else ():
+        # Attention, recurrent layers and stochastic depth keep their rates under names of their own.
+        for name, value in vars(layer).items():
+            is_rate = "drop" in name.lower() or (name == "p" and "Drop" in type(layer).__name__)
+            if is_rate and type(value) is float:
+                setattr(layer, name, 0.0)
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters() if seeding.weight_noise else ():
         if weight.is_floating_point():
@@ -70,29 +87,33 @@ def _isolated(*key: Any) -> Iterator[None]:
             numpy_random.set_state(states[2])
 
 
-def _isolate_loading(seed: int, fingerprints: list[int]) -> None:
+def _start_epoch(original: Any, loader: Any, *rest: Any) -> Any:
+    dataset, sampler = id(loader.dataset), loader.sampler
+    _starts[dataset] += 1
+    if type(sampler) is RandomSampler and (sampler.generator is None or hasattr(sampler, "_is_seeded")):
+        vars(sampler).update(_is_seeded=True, generator=torch.Generator().manual_seed(_starts[dataset]))
+    with _isolated("start", _starts[dataset]):
+        return original(loader, *rest)
+
+
+def _isolate_torch_loader(fingerprints: list[int]) -> None:
     """With this, torch's loader gives the same batches with any workers, unless the dataset has state."""
     iterator_class, fetch = torch.utils.data.dataloader._BaseDataLoaderIter, torch.utils.data._utils.fetch
-    starts = itertools.count()
     epochs: Counter[int] = Counter()
 
-    def start(original: Any, loader: Any) -> Any:
-        with _isolated(seed, "start", next(starts)):
-            return original(loader)
-
     def next_index(original: Any, iterator: Any) -> Any:
-        # A sampler draws its seed at its first index, which workers ask for earlier than the main process does.
+        # Other samplers draw their seed at their first index, which is asked for earlier if there are workers.
         state = vars(iterator)
         if state.get("_seeded_sampler") is iterator._sampler_iter:
             return original(iterator)
         state["_seeded_sampler"] = iterator._sampler_iter
         epochs[id(iterator._dataset)] += 1
-        with _isolated(seed, "order", epochs[id(iterator._dataset)]):
+        with _isolated("order", epochs[id(iterator._dataset)]):
             return original(iterator)
 
     def load(original: Any, fetcher: Any, index: Any) -> Any:
         count = vars(fetcher)["_fetched"] = vars(fetcher).get("_fetched", 0) + 1
-        with _isolated(seed, count if isinstance(fetcher.dataset, IterableDataset) else index):
+        with _isolated(count if isinstance(fetcher.dataset, IterableDataset) else index):
             return original(fetcher, index)
 
     def draw(original: Any, iterator: Any) -> Any:
@@ -101,7 +122,7 @@ def _isolate_loading(seed: int, fingerprints: list[int]) -> None:
             fingerprints.append(_fingerprint(batch))
         return batch
 
-    _around(DataLoader, "__iter__", start)
+    _around(DataLoader, "__iter__", _start_epoch)
     _around(iterator_class, "_next_index", next_index)
     _around(iterator_class, "__next__", draw)
     _around(fetch._MapDatasetFetcher, "fetch", load)

@@ -30,7 +30,7 @@ from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepR
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
-from .seeding import seed_script
+from .seeding import isolate_native_loader, seed_script
 from .settings import Settings
 from .spans import LOADER_KINDS, Span
 from .step_finder import StepFinder
@@ -61,6 +61,7 @@ class Session:
         self._flop_counter: FlopCounter | None = None
         self._counters: Counters | None = None
         self._keeps_trace = False
+        self.is_inspected = settings.inspects
         self._inspector = Inspector(self.timeline) if settings.inspects else None
         self._fingerprints: list[int] = []
         self._backend = "cpu"
@@ -274,5 +275,7 @@ def attach(module: ModuleType, settings: str | None) -> None:
         _session.install()
     elif _session:
         _session.loaders.watch_subclass(module.DataLoader)
+        if module.__name__ == "ipubench.loader" and _session.is_inspected:
+            isolate_native_loader(module)
         if module.__name__ == "poptorch":
             watch_poptorch(module, _session.timeline, _session.model.inputs, _session.finder.updated)

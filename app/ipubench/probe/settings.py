@@ -24,7 +24,7 @@ class Settings:
     @property
     def inspects(self) -> bool:
         """Whether a survey also gives the `ScriptFacts`. It does in `tune`'s trials, whose loading is seeded."""
-        return self.seeding is not None and Seeding(*self.seeding).loading_seed is not None
+        return self.seeding is not None and Seeding(*self.seeding).isolates_loading
 
     @property
     def socket(self) -> str:

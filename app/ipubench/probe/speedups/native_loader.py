@@ -45,5 +45,5 @@ def propose(job: Surveyed) -> Iterator[Proposal]:
         # It cannot speed up the user's own code. A wait for workers may be that, or the passing of batches.
         yield Proposal(
             (0.3 if loader.workers else 0.7) * job.share("library_loading"),
-            [Change("native_loader", True, instruction, [edit], "order")],
+            [Change("native_loader", True, instruction, [edit], "loading")],
         )

@@ -58,8 +58,8 @@ class NewFile(NamedTuple):
 
 
 Edit = Union[Argument, Statement, Context, Callee, NewFile]
-Risk = Literal["nothing", "loading", "order", "arithmetic", "precision"]
-"""What a change may alter: where samples are loaded, their order, the model's rounding and draws, or its types."""
+Risk = Literal["nothing", "loading", "arithmetic", "precision"]
+"""What a change may alter: where samples are loaded, the model's rounding and draws, or its types."""
 
 
 @dataclass(frozen=True)

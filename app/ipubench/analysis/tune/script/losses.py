@@ -6,24 +6,27 @@ is fixed. The script is run again with a known, harmless disturbance, and the ch
 
 from __future__ import annotations
 
-import contextlib
 import math
-from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, Sequence, Tuple
 
 from ipubench.analysis.records import Effect
 from ipubench.jobs.trial import KEPT_LOSSES, Observed, TrialError
 from ipubench.probe.facts import Seeding
 from ipubench.probe.speedups.proposal import Risk
 
-CHECKED = Seeding(loading_seed=0)
+CHECKED = Seeding(isolates_loading=True)
+WITHOUT_DROPOUT = CHECKED._replace(without_dropout=True)
 _FLOAT32_NOISE = 2.0**-18
 """About the relative error of a FLOAT32 sum of a thousand terms."""
 _BFLOAT16_NOISE = 2.0**-7
 _FLOOR = 1e-6
 _EARLY_STEPS = 4
 """These are also compared by themselves, before the errors have grown."""
+_DATASET_STATE = (
+    ". The dataset has state that workers do not share: a stream that each of them would repeat, its own random "
+    "generator, or an attribute that the loop sets"
+)
 
 
 class Rejected(Exception):
@@ -38,68 +41,58 @@ def difference(losses: Sequence[float], others: Sequence[float], steps: int = KE
     return math.inf if math.isnan(apart) else apart
 
 
-@dataclass
-class TrainingCheck:
-    losses: Sequence[float]
-    """Of the unchanged script."""
-    is_repeatable: bool
-    """Whether a second copy of it gave the very same losses. On a GPU it seldom does."""
-    draws_random_numbers: bool
-    """Whether its forward pass does."""
-    losses_with: Callable[[Seeding], Sequence[float]]
-    """Runs the unchanged script once more."""
-    _disturbed: dict[Seeding, Sequence[float]] = field(default_factory=dict)
+Sides = Tuple[Observed, Observed]
 
-    def effect(self, base: Observed, other: Observed, risks: Collection[Risk]) -> Effect:
-        """Raises Rejected unless the difference is one that those risks explain."""
-        if "order" not in risks:
-            for number, (batch, changed) in enumerate(zip(base.fingerprints, other.fingerprints), 1):
-                if batch != changed:
-                    raise Rejected(
-                        f"batch {number} holds other data. The dataset has state that workers do not share: a "
-                        "stream that each of them would repeat, its own random generator, or an attribute that "
-                        "the loop sets"
-                        if "loading" in risks
-                        else f"batch {number} holds other data"
-                    )
+
+class TrainingCheck:
+    def __init__(self, unchanged: Sides, losses_with: Callable[[Seeding], Sequence[float]]) -> None:
+        """`unchanged` are two copies of the script as it is, and `losses_with` runs it once more."""
+        self.has_dropout = False
+        """Whether its forward pass draws random numbers."""
+        # On a GPU, two copies seldom give the very same losses.
+        self._is_repeatable = unchanged[0].losses == unchanged[1].losses
+        self._losses_with, self._losses = losses_with, {CHECKED: unchanged[0].losses}
+
+    def effect(
+        self, sides: Sides, risks: Collection[Risk], replay: Callable[[Seeding], Sides] | None = None
+    ) -> Effect:
+        """Raises Rejected unless those risks explain the difference. `replay` runs the two copies again."""
+        base, other = sides
+        for number, (batch, changed) in enumerate(zip(base.fingerprints, other.fingerprints), 1):
+            if batch != changed:
+                raise Rejected(f"batch {number} holds other data{_DATASET_STATE * ('loading' in risks)}")
         if len(other.losses) < min(len(base.losses), _EARLY_STEPS) or not base.losses:
             raise Rejected("its losses could not be seen")
+        is_coarser, may_round = "precision" in risks, not {"arithmetic", "precision"}.isdisjoint(risks)
         if all(loss == changed for loss, changed in zip(base.losses, other.losses)):
-            return "lower precision" if "precision" in risks else "identical"
-        may_round = not self.is_repeatable or not {"arithmetic", "precision", "order"}.isdisjoint(risks)
-        if may_round and "precision" not in risks and self.is_rounding(base.losses, other.losses):
-            return "rounding"
-        noise = _BFLOAT16_NOISE * ("precision" in risks)
-        may_redraw = self.draws_random_numbers and not {"arithmetic", "precision"}.isdisjoint(risks)
-        if noise or may_redraw or "order" in risks:
-            seeding = Seeding(int("order" in risks), 1 if may_redraw or "order" in risks else None, noise)
-            if self._is_within(base.losses, other.losses, seeding, 3, [KEPT_LOSSES]):
-                return "lower precision" if noise else "random order"
-        step = next(at for at, both in enumerate(zip(base.losses, other.losses), 1) if both[0] != both[1])
-        apart = difference(base.losses[step - 1 :], other.losses[step - 1 :])
-        raise Rejected(f"the losses differ from step {step}, by {100 * apart:.2g}%")
+            return "lower precision" if is_coarser else "identical"
+        if (may_round or not self._is_repeatable) and self.are_close(sides, CHECKED, is_coarser):
+            return "lower precision" if is_coarser else "rounding"
+        # Another kernel or layout may draw other dropout masks. Those could hide any change, so they are taken out.
+        if may_round and self.has_dropout and replay:
+            base, other = sides = replay(WITHOUT_DROPOUT)
+            if self.are_close(sides, WITHOUT_DROPOUT, is_coarser):
+                return "lower precision" if is_coarser else "random order"
+        step = next(at for at, both in enumerate(zip(base.losses, other.losses)) if both[0] != both[1])
+        apart = difference(base.losses[step:], other.losses[step:])
+        raise Rejected(f"the losses differ from step {step + 1}, by {100 * apart:.2g}%")
 
-    def is_rounding(self, losses: Sequence[float], others: Sequence[float]) -> bool:
-        seeding = CHECKED._replace(weight_noise=_FLOAT32_NOISE)
-        return self._is_within(losses, others, seeding, 10, [_EARLY_STEPS, KEPT_LOSSES])
-
-    def _is_within(
-        self,
-        losses: Sequence[float],
-        others: Sequence[float],
-        seeding: Seeding,
-        factor: int,
-        spans: Sequence[int],
-    ) -> bool:
-        """Whether two copies are at most `factor` times as far apart as that disturbance moves the script."""
+    def are_close(self, sides: Sides, seeding: Seeding = CHECKED, is_coarser: bool = False) -> bool:
+        """Whether the copies differ by little more than rounding the initial weights moves the script."""
+        losses, others = (side.losses for side in sides)
         if difference(losses, others) <= _FLOOR:
             return True
-        if seeding not in self._disturbed:
-            self._disturbed[seeding] = self.losses
-            with contextlib.suppress(TrialError):
-                self._disturbed[seeding] = self.losses_with(seeding)
-        disturbed = self._disturbed[seeding]
+        noise, factor = (_BFLOAT16_NOISE, 3) if is_coarser else (_FLOAT32_NOISE, 10)
+        try:
+            plain, disturbed = (self._run(seeding._replace(weight_noise=size)) for size in (0.0, noise))
+        except TrialError:
+            return False
         return all(
-            difference(losses, others, steps) <= factor * difference(self.losses, disturbed, steps) + _FLOOR
-            for steps in spans
+            difference(losses, others, steps) <= factor * difference(plain, disturbed, steps) + _FLOOR
+            for steps in ([KEPT_LOSSES] if is_coarser else [_EARLY_STEPS, KEPT_LOSSES])
         )
+
+    def _run(self, seeding: Seeding) -> Sequence[float]:
+        if seeding not in self._losses:
+            self._losses[seeding] = self._losses_with(seeding)
+        return self._losses[seeding]

@@ -6,6 +6,7 @@ import contextlib
 import os
 import shlex
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -62,9 +63,7 @@ class _Tuner:
         self._turn, self._info = self._surveyed(self._search.first)
         job = as_surveyed(self._turn, self._info, self._runner.whole_runs)
         self._main_file = job.facts.stack[0].file if job.facts.stack else ""
-        self._search.check.draws_random_numbers = bool(
-            job.facts.model and job.facts.model.draws_random_numbers
-        )
+        self._search.check.has_dropout = bool(job.facts.model and job.facts.model.draws_random_numbers)
         # Read the files now, while the lines that the probe reported still hold.
         for proposal in proposals(job):
             self._patcher.can_place(proposal.changes)
@@ -103,8 +102,11 @@ class _Tuner:
         )
         return tuning, proof.patch
 
-    def _job(self, settings: dict[str, Any]) -> Job:
-        return self._request.script.seeded(CHECKED, {**_settings(self._kept), **settings})
+    def _job(self, settings: dict[str, Any], seeding: Seeding = CHECKED) -> Job:
+        return self._request.script.seeded(seeding, {**_settings(self._kept), **settings})
+
+    def _best_and(self, settings: dict[str, Any], seeding: Seeding) -> list[Job]:
+        return [self._job({}, seeding), self._job(settings, seeding)]
 
     def _surveyed(self, match: Match | None) -> tuple[Turn, TrialInfo]:
         """Of the best so far."""
@@ -122,7 +124,7 @@ class _Tuner:
         while proposal := fallback or self._next(tried):
             settings = {change.name: change.value for change in proposal.changes}
             tried.append(settings)
-            jobs, risks = [self._job({}), self._job(settings)], {change.risk for change in proposal.changes}
+            jobs, risks = partial(self._best_and, settings), {change.risk for change in proposal.changes}
             row, match = self._search.attempt({**_settings(self._kept), **settings}, jobs, risks, settings)
             fallback = proposal.fallback if row.error else None
             if row is self._search.best:
@@ -168,21 +170,23 @@ class _Tuner:
         # Python looks for a script's modules beside the file that a link leads to, so the main file is copied too.
         unchanged = {main: self._patcher.originals[main]} if main in self._patcher.originals else {}
         patched, check_origin = request.script.patched({**unchanged, **files}, scratch)
+
+        def jobs(seeding: Seeding) -> list[Job]:
+            return [script.seeded(seeding) for script in (request.script, patched)]
+
         request.log("checking the patched copy")
-        jobs = [script.seeded(CHECKED) for script in (request.script, patched)]
-        checked = play(self._runner, jobs, request.deadline, is_timed=False)
+        checked = play(self._runner, jobs(CHECKED), request.deadline, is_timed=False)
         check_origin()
-        effect = self._search.check.effect(*checked.pair.observed, {change.risk for change in changes})
+        effect = self._search.checked(checked.pair.observed, {change.risk for change in changes}, jobs)
         request.log("measuring the patched copy against the script")
-        base, other = (script.seeded(Seeding()) for script in (request.script, patched))
+        base, other = jobs(Seeding())
         proof.outcome, proof.confirmation, observed = confirm(
             request, self._runner, (base, other), "the patched copy"
         )
         if proof.outcome == "faster":
             # The check gave loading its own random numbers. These pairs show what the script itself draws.
             is_reordered = effect != "lower precision" and (
-                any(change.reorders_later for change in changes)
-                or not self._search.check.is_rounding(observed[0].losses, observed[1].losses)
+                any(change.reorders_later for change in changes) or not self._search.check.are_close(observed)
             )
             proof.patch, proof.effect = self._patcher.patch(files), "random order" if is_reordered else effect
 

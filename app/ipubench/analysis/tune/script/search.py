@@ -6,10 +6,10 @@ import contextlib
 import math
 import time
 from dataclasses import replace
-from typing import Any, Collection, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 from ipubench.analysis.records import Effect, Gain, TrialRow, Work
-from ipubench.analysis.tune.script.losses import CHECKED, Rejected, TrainingCheck, difference
+from ipubench.analysis.tune.script.losses import CHECKED, Rejected, Sides, TrainingCheck, difference
 from ipubench.analysis.tune.script.match import SMALLEST_GAIN, Match, play
 from ipubench.analysis.tune.script.request import ScriptRequest
 from ipubench.analysis.tune.state import SavedSearch
@@ -29,6 +29,9 @@ _UNSEEDED = 1e-3
 """A GPU's unordered sums move a first loss by far less than this share, and other weights or data by more."""
 _CONFIRM_SHARE, CONFIRM_SECONDS = 0.3, 120.0
 
+Jobs = Callable[[Seeding], Sequence[Job]]
+"""Gives two copies to compare, seeded that way."""
+
 
 class ScriptSearch:
     """Making one measures the script against itself. It raises OutOfTime when the search's time is spent."""
@@ -42,7 +45,7 @@ class ScriptSearch:
         self.first = play(runner, [job, job], self.deadline, is_timed=False, always_surveys=True)
         whole, (one, other) = self.first.pair.other, self.first.pair.observed
         self.is_seeded = bool(one.losses) and difference(one.losses, other.losses, 1) < _UNSEEDED
-        self.check = TrainingCheck(one.losses, one.losses == other.losses, False, self._losses_with)
+        self.check = TrainingCheck((one, other), self._losses_with)
         self.best = TrialRow(
             settings=dict(words),
             status="ok",
@@ -67,7 +70,7 @@ class ScriptSearch:
         self._add(self.best)
 
     def require_seeded(self) -> None:
-        if not self.check.losses:
+        if not self.first.pair.observed[0].losses:
             raise InputError(
                 "tune checks each change by the losses, and saw none: the script must call backward() on a "
                 "tensor that holds one number"
@@ -81,18 +84,20 @@ class ScriptSearch:
     def attempt(
         self,
         settings: dict[str, Any],
-        jobs: Sequence[Job],
+        jobs: Jobs,
         risks: Collection[Risk] | None,
         tried: dict[str, Any],
     ) -> tuple[TrialRow, Match | None]:
-        """`jobs` are the best so far and the candidate. Without `risks`, no change of the losses is rejected."""
+        """`jobs` gives the best so far and the candidate. Without `risks`, no change of the losses is rejected."""
         row, match, start = self.saved.find(settings), None, time.monotonic()
         if row is None:
             deadline = min(self.deadline, start + self._request.trial_seconds)
             outcome: dict[str, Any]
             try:
-                match = self._measure(jobs, deadline, covers_epoch=risks is None or "loading" in risks)
-                outcome = self._outcome(match, risks)
+                match = self._measure(
+                    jobs(CHECKED), deadline, covers_epoch=risks is None or "loading" in risks
+                )
+                outcome = self._outcome(match, risks, jobs)
             except OutOfTime:
                 if time.monotonic() > self.deadline:
                     raise
@@ -123,13 +128,13 @@ class ScriptSearch:
             )
         return match
 
-    def _outcome(self, match: Match, risks: Collection[Risk] | None) -> dict[str, Any]:
+    def _outcome(self, match: Match, risks: Collection[Risk] | None, jobs: Jobs) -> dict[str, Any]:
         whole, is_kept, error = match.pair.other, match.gain > SMALLEST_GAIN, None
         effect: Effect | None = None
         # A change that gains nothing is not worth the further runs that a check may need.
         if is_kept or risks is None or "loading" in risks:
             try:
-                effect = self._effect(match, risks)
+                effect = self._effect(match, risks, jobs)
             except Rejected as rejected:
                 error = None if risks is None else str(rejected)
         if risks is not None and effect == "lower precision":
@@ -150,17 +155,27 @@ class ScriptSearch:
             ),
         }
 
-    def _effect(self, match: Match, risks: Collection[Risk] | None) -> Effect:
-        base, other = match.pair.observed
-        if risks is not None:
-            effect = self.check.effect(base, other, risks)
-            # In the trials, loading had random numbers of its own. In the script, workers draw other ones.
-            return "random order" if "loading" in risks and effect != "lower precision" else effect
+    def _effect(self, match: Match, risks: Collection[Risk] | None, jobs: Jobs) -> Effect:
+        if risks is None:
+            effect = self._effect_of_flags(match.pair.observed)
+        else:
+            effect = self.checked(match.pair.observed, risks, jobs)
+        # In the trials, loading had random numbers of its own. In the script, workers draw other ones.
+        moves_loading = "loading" in (risks or ()) or len({info.workers for info in match.pair.infos}) > 1
+        return "random order" if moves_loading and effect != "lower precision" else effect
+
+    def _effect_of_flags(self, sides: Sides) -> Effect:
         if not self.is_seeded:
             raise Rejected
         with contextlib.suppress(Rejected):
-            return self.check.effect(base, other, ["arithmetic"])
-        return self.check.effect(base, other, ["precision"])
+            return self.check.effect(sides, ["arithmetic"])
+        return self.check.effect(sides, ["precision"])
+
+    def checked(self, sides: Sides, risks: Collection[Risk], jobs: Jobs) -> Effect:
+        def replay(seeding: Seeding) -> Sides:
+            return play(self._runner, jobs(seeding), self._request.deadline, is_timed=False).pair.observed
+
+        return self.check.effect(sides, risks, replay)
 
     def _losses_with(self, seeding: Seeding) -> Sequence[float]:
         job = self._request.script.seeded(seeding, words=self._words)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import shlex
-from pathlib import Path
+from functools import partial
 
 from ipubench.analysis.records import TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.script.confirm import confirm
@@ -14,6 +14,7 @@ from ipubench.analysis.tune.script.request import ScriptRequest
 from ipubench.analysis.tune.script.search import ScriptSearch
 from ipubench.analysis.tune.state import RESUME_NOTE
 from ipubench.errors import RunError
+from ipubench.jobs.protocol import Job
 from ipubench.jobs.trial import OutOfTime, TrialError
 from ipubench.probe.facts import Seeding
 from ipubench.trials.runner import TrialRunner
@@ -48,12 +49,15 @@ def _sweep(
     failed: list[TrialRow],
 ) -> Tuning:
     script, is_finished = request.script, False
+
+    def jobs(base: dict[str, str], other: dict[str, str], seeding: Seeding) -> list[Job]:
+        return [script.seeded(seeding, words=words) for words in (base, other)]
+
     sources = (script.folder / word for word in script.command if word.endswith(".py"))
-    search.resume([Path(path).read_bytes() for path in sources if path.is_file()])
+    search.resume([path.read_bytes() for path in sources if path.is_file()])
     with contextlib.suppress(OutOfTime):
         for words in others:
-            jobs = [script.seeded(CHECKED, words=each) for each in (search.best.settings, words)]
-            search.attempt(words, jobs, None, words)
+            search.attempt(words, partial(jobs, search.best.settings, words), None, words)
         is_finished = True
     first, best = search.rows[0], search.best
     notes = [*search.saved.notes, *([] if is_finished else [RESUME_NOTE])]
@@ -63,7 +67,7 @@ def _sweep(
         outcome = "table"
     elif best is not first:
         request.log("confirming the pick against the first combination")
-        base, pick = (script.seeded(Seeding(), words=row.settings) for row in (first, best))
+        base, pick = jobs(first.settings, best.settings, Seeding())
         outcome, confirmation, _ = confirm(request, runner, (base, pick), "the pick")
         notes += confirmation.notes
         if not (best.gain and best.gain.effect):
