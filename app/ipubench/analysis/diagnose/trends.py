@@ -48,7 +48,7 @@ def slowing_down(turns: Sequence[Turn], core_waits: Sequence[float] = ()) -> Ite
         # Where a function outside the model is nearly the whole step, too little is left to compare it with.
         is_nearly_all = place not in in_model and np.median(seconds / wholes) > _NEARLY_ALL
         # Another program that starts halfway makes one jump, and slows threaded code more than the rest.
-        if not slope or _least_slope(steps, seconds) < slope / 4 or (place in in_model and got_busier):
+        if not slope or _least_half_slope(steps, seconds) < slope / 4 or (place in in_model and got_busier):
             continue
         if is_nearly_all or _steady_slope(steps, seconds / wholes, _SECOND_CHANCE):
             # The Theil-Sen line through the whole step's times gives the length of the last one.
@@ -100,6 +100,14 @@ def _least_slope(steps: np.ndarray, values: np.ndarray) -> float:
     thirds = zip(np.array_split(steps, 3), np.array_split(values, 3))
     (early, low), (middle, between), (late, high) = ((np.median(x), np.median(y)) for x, y in thirds)
     return float(min((between - low) / (middle - early), (high - between) / (late - middle)))
+
+
+def _least_half_slope(steps: np.ndarray, values: np.ndarray) -> float:
+    """The smaller of the slopes within each half. Wherever a single jump falls, one half has none."""
+    from scipy import stats  # slow to import
+
+    halves = zip(np.array_split(values, 2), np.array_split(steps, 2))
+    return min(float(stats.theilslopes(*half)[0]) for half in halves)
 
 
 def _steady_slope(steps: np.ndarray, values: np.ndarray, chance: float = _CHANCE) -> float:

@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 from ipubench.analysis.records import Comparison, Effect, Instruction, TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.script.confirm import confirm
-from ipubench.analysis.tune.script.losses import CHECKED, Rejected
+from ipubench.analysis.tune.script.losses import CHECKED, Rejected, difference
 from ipubench.analysis.tune.script.match import Match, play, survey
 from ipubench.analysis.tune.script.patch import Patcher
 from ipubench.analysis.tune.script.request import ScriptRequest
@@ -185,10 +185,13 @@ class _Tuner:
         )
         if proof.outcome == "faster":
             # The check gave loading its own random numbers. These pairs show what the script itself draws.
-            is_reordered = effect != "lower precision" and (
-                any(change.reorders_later for change in changes) or not self._search.check.are_close(observed)
+            is_reordered = any(change.reorders_later for change in changes) or (
+                not self._search.check.are_close(observed)
+                if effect == "rounding"
+                else difference(observed[0].losses, observed[1].losses) > 0
             )
-            proof.patch, proof.effect = self._patcher.patch(files), "random order" if is_reordered else effect
+            proof.patch = self._patcher.patch(files)
+            proof.effect = "random order" if is_reordered and effect != "lower precision" else effect
 
 
 def tune_script(request: ScriptRequest) -> tuple[Tuning, bytes | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import time
 from dataclasses import replace
 from typing import Any, Callable, Collection, Mapping, Sequence
@@ -198,5 +199,5 @@ def _work(match: Match) -> Work:
 def _last_words(reason: str) -> str:
     """The first line says when the script failed, and the last line of its output usually says why."""
     first, *output = reason.splitlines()
-    errors = [line.strip(" |") for line in output if "Error" in line or "Exception" in line]
+    errors = [line.strip(" |") for line in output if re.search("[Ee]rror|Exception", line)]
     return f"{first}: {errors[-1]}" if errors else first
