@@ -73,6 +73,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     # For the other commands, `--` only marks the end of the flags.
     takes_script = bool(words) and words[0] in _SCRIPT_COMMANDS
     end = words.index("--") if takes_script and "--" in words else len(words)
+    if words[:1] == ["tune"] and (words[end + 1 :] or ["-"])[0].startswith("-"):
+        end = len(words)  # no program follows, so `--` means what it did before tune took scripts
     rest, overrides = split_overrides(words[:end])
     known = argparse.Namespace(
         overrides=overrides, words=words, script=words[end + 1 :], started=time.monotonic()
@@ -82,7 +84,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         is_command = takes_script and not unknown[0].startswith("-")
         hint = "; put -- before a script's command" if is_command else _key_hint(unknown[0])
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
-    if words[end:] == ["--"] and arguments.command != "tune":  # earlier releases allowed `tune --`
+    if words[end:] == ["--"]:
         parser.error("a script's command should follow --")
     if overrides and "config" not in arguments:
         parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
