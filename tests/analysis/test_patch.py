@@ -238,6 +238,7 @@ def test_git_applies_the_patch(tmp_path, saved, is_in_repository):
     assert {path: path.read_bytes() for path in (script, folder / "helper.py")} == files
     assert "num_workers" in ast.dump(ast.parse(files[script]))
     assert set(original.splitlines(True)[:-1]) <= set(files[script].splitlines(True))
-    assert not Patcher(folder, []).can_place([Change("again", True, "", edits[2:])]), (
-        "helper.py is the user's now"
+    assert Patcher(folder, []).obstacle([Change("again", True, "", edits[2:])]), "helper.py is the user's now"
+    assert "outside the working folder" in Patcher(tmp_path / "other", []).obstacle(
+        [Change("all", True, "", edits)]
     )

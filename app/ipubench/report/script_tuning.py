@@ -74,10 +74,10 @@ def _headline(tuning: Tuning) -> str:
         return _times_as_fast(measured) + (f"; {_EFFECTS[tuning.effect]}" if tuning.effect else "")
     if tuning.outcome == "table":
         return f"{counted(len(tuning.trials), 'job')} side by side; they do different work, so none is picked"
-    if tuning.outcome == "unconfirmed":
-        return "no gain could be confirmed in the time, so nothing was written; raise --max-seconds"
     if tuning.instructions:
         return "no patch was written; what helped has to be changed by hand"
+    if tuning.outcome == "unconfirmed":
+        return "no gain could be confirmed in the time, so nothing was written; raise --max-seconds"
     if measured:
         return f"no gain of {measured.threshold_percent:g}% or more, so nothing was written"
     return "no gain: nothing that was tried made it faster, so nothing was written"

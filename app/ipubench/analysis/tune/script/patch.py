@@ -23,8 +23,10 @@ class Patcher:
 
     def read(self, file: str) -> bytes:
         path = Path(file)
-        if self._folder not in path.parents or not path.is_file():
+        if not path.is_file():
             raise NoPlace
+        if self._folder not in path.parents:
+            raise NoPlace(f"{file} is outside the working folder; run tune from a folder that holds it")
         if path not in self.originals:
             self.originals[path] = path.read_bytes()
         return self.originals[path]
@@ -34,12 +36,13 @@ class Patcher:
             path for path, text in self.originals.items() if not path.is_file() or path.read_bytes() != text
         ]
 
-    def can_place(self, changes: Iterable[Change]) -> bool:
+    def obstacle(self, changes: Iterable[Change]) -> str | None:
+        """Why these changes cannot be written, if they cannot."""
         try:
             self.files(changes)
-        except NoPlace:
-            return False
-        return True
+        except NoPlace as error:
+            return str(error) or "it has no plain place in the script"
+        return None
 
     def files(self, changes: Iterable[Change]) -> dict[Path, bytes]:
         """The new content of each file that changes. Of two changes with one name, the later counts."""

@@ -66,7 +66,7 @@ class _Tuner:
         self._search.check.has_dropout = bool(job.facts.model and job.facts.model.draws_random_numbers)
         # Read the files now, while the lines that the probe reported still hold.
         for proposal in proposals(job):
-            self._patcher.can_place(proposal.changes)
+            self._patcher.obstacle(proposal.changes)
         with contextlib.suppress(NoPlace):
             self._patcher.read(self._main_file)
         self._search.resume([self._patcher.originals.get(Path(self._main_file), b"")])
@@ -143,10 +143,10 @@ class _Tuner:
     def _prove(self) -> _Proof:
         proof = _Proof()
         for kept in self._kept:
-            if self._patcher.can_place(_changes([*proof.in_patch, kept])):
-                proof.in_patch.append(kept)
+            if obstacle := self._patcher.obstacle(_changes([*proof.in_patch, kept])):
+                proof.instructions.append(kept.instruction(obstacle))
             else:
-                proof.instructions.append(kept.instruction("it has no plain place in the script"))
+                proof.in_patch.append(kept)
         while proof.in_patch:
             try:
                 with scratch_folder("patch") as scratch:
