@@ -155,6 +155,7 @@ def test_restarted_workers_are_named_and_their_transforms_are_timed(run):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_more_threads_than_cores_are_named_and_the_fix_cures_them(run):
     setup = "model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512))\ntorch.set_num_threads(64)\n"
     cause = first_cause(run(setup), "core_contention")

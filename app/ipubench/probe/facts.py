@@ -1,12 +1,12 @@
 """What the probe learns about a script for `tune`: its settings, and the lines that make them.
 
-This does not import torch.
+This does not import torch. pydantic evaluates these annotations as part of a `Survey`, on Python 3.8 too.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Optional, Sequence, Tuple
 
 
 class Site(NamedTuple):
@@ -21,9 +21,9 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelFacts:
-    site: Site | None
+    site: Optional[Site]
     """The statement that makes the model and assigns it to a variable."""
-    call: Site | None
+    call: Optional[Site]
     """The statement that calls it in training."""
     has_conv2d: bool
     is_channels_last: bool
@@ -35,7 +35,7 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class LoaderFacts:
-    site: Site | None
+    site: Optional[Site]
     """The call that makes the training loader, unless a library makes it."""
     kind: str
     workers: int
@@ -48,19 +48,19 @@ class LoaderFacts:
 @dataclass(frozen=True)
 class ScriptFacts:
     device: str
-    torch_version: tuple[int, ...]
+    torch_version: Tuple[int, ...]
     ranks: int
     stack: Sequence[Site]
     """The user's lines that lead to the training loop, outermost first."""
     import_folder: str
     """The first entry of `sys.path`."""
-    framework: str | None
+    framework: Optional[str]
     """`transformers` or `lightning`, if its Trainer runs the loop."""
-    model: ModelFacts | None
-    loader: LoaderFacts | None
-    unfused_optimizer: Site | None
+    model: Optional[ModelFacts]
+    loader: Optional[LoaderFacts]
+    unfused_optimizer: Optional[Site]
     """The call that makes an optimizer that could be fused. Its file is empty if a library makes it."""
-    anomaly_detection: Site | None
+    anomaly_detection: Optional[Site]
     """The call that switched it on."""
     flags: Mapping[str, bool]
     """torch's global settings `cudnn.benchmark` and `tf32`."""
