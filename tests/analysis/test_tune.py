@@ -10,7 +10,7 @@ from ipubench import load_config
 from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import TrialRow
 from ipubench.analysis.tune.baseline import Baseline
-from ipubench.analysis.tune.run import judge
+from ipubench.analysis.tune.confirm import judge
 from ipubench.analysis.tune.search import ACCUMULATION, BATCH, THREADS, WORKERS, SettingsSearch
 from ipubench.analysis.tune.state import SavedSearch
 from ipubench.analysis.verdict import Estimate

@@ -72,6 +72,8 @@ def comparison_from_evidence(
     if base.samples_per_sec and evidence.estimate:
         rate = base.samples_per_sec * (1 + percent(evidence.estimate.mean) / 100)
         candidate = candidate.model_copy(update={"samples_per_sec": rate})
+    if any(observed.validates for pair in pairs for observed in pair.observed):
+        notes = [*notes, "The script's validation passes are left out of both rates."]
     return comparison(
         base.model_copy(update={"runs": len(pairs)}),
         candidate.model_copy(update={"runs": len(pairs)}),

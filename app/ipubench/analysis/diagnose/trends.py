@@ -22,7 +22,7 @@ _CHANCE = 0.001
 """Of seeing such a rise in one series that has none. A job has some tens of series."""
 _SECOND_CHANCE, _NEARLY_ALL = 0.01, 0.75
 _BUSIER = 0.05
-"""A rise in the share of the time spent waiting for a core. On an idle machine that share is under 0.02."""
+"""A rise in the share of the time spent waiting for a core. From this size, other programs may explain a trend."""
 _SMALLEST_GROWTH_BYTES = 16 * 2**20
 """An allocator's caches were seen to settle within this."""
 

@@ -112,8 +112,6 @@ def gate(
             options.log("the candidate is slower; profiling both sides to find the cause")
             explanation = explain(runner, source.jobs, evidence, options.deadline)
     notes = [*explanation.notes]
-    if any(side.validates for pair in evidence.pairs for side in pair.observed):
-        notes.append("The script's validation passes are left out of both rates.")
     needed = _seconds_needed(evidence, seconds) if evidence.verdict == "inconclusive" else None
     if evidence.verdict == "inconclusive":
         shorter = f"lower {jobs[0].steps_setting}" if runner.whole_runs else "make the job's steps shorter"

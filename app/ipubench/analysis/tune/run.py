@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
 
-from ipubench.analysis.comparison import comparison_from_evidence, pair_line
-from ipubench.analysis.evidence import Evidence, until_clear
+from ipubench.analysis.comparison import comparison_from_evidence
+from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import Comparison, ScalingRow, TrialRow, TuneOutcome, Tuning
 from ipubench.analysis.tune.baseline import Baseline, with_settings
+from ipubench.analysis.tune.confirm import confirm, tie_share
 from ipubench.analysis.tune.latency import P99_BATCHES, meets
+from ipubench.analysis.tune.request import Request
 from ipubench.analysis.tune.search import INSTANCES, MODE, SEARCHED, Settings, SettingsSearch
 from ipubench.analysis.tune.state import RESUME_NOTE, SavedSearch
-from ipubench.analysis.verdict import percent
 from ipubench.config import Config
 from ipubench.errors import RunError
 from ipubench.host.cores import cores_per_rank
 from ipubench.host.machine import cpu_name
 from ipubench.jobs.config.job import ConfigJob
 from ipubench.jobs.trial import OutOfTime
-from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 
 _WHOLE_RUN_STEPS = 20
@@ -30,20 +28,11 @@ _CONFIRM_SHARE, _CONFIRM_SECONDS = 0.4, 90.0
 
 
 @dataclass(frozen=True)
-class TuneRequest:
+class TuneRequest(Request):
     job: ConfigJob
     config: Config
-    vary: Mapping[str, Sequence[Any]]
-    threshold: float
-    trial_seconds: float
-    deadline: float
-    state: Path
-    """Holds the trials so far, for an interrupted search to resume from."""
-    on_row: Callable[[TrialRow], None]
-    log: Callable[[str], None]
     max_latency: float | None = None
     """The limit on an inference batch's p99 latency, in seconds."""
-    allows_lower_precision: bool = False
 
 
 def tune(request: TuneRequest) -> Tuning:
@@ -53,7 +42,7 @@ def tune(request: TuneRequest) -> Tuning:
     if not benchmark.trains:
         steps = max(benchmark.steps or 0, P99_BATCHES)
     job = replace(request.job, whole_run_steps=steps)
-    limits = _tie(request.threshold), request.trial_seconds, request.max_latency
+    limits = tie_share(request.threshold), request.trial_seconds, request.max_latency
     described = request.config.to_dict(), request.vary, job.instances, job.launcher, cpu_name(), limits
     saved = SavedSearch(request.state, repr(described))
     counts = request.vary.get(INSTANCES, [job.instances])
@@ -62,7 +51,7 @@ def tune(request: TuneRequest) -> Tuning:
 
 
 def _tune(request: TuneRequest, runner: TrialRunner, saved: SavedSearch) -> Tuning:
-    job, tie = request.job, _tie(request.threshold)
+    job, tie = request.job, tie_share(request.threshold)
     cores = cores_per_rank(job.instances)
     search = SettingsSearch(
         request.config, job.instances, cores, tie, request.max_latency, request.allows_lower_precision
@@ -130,15 +119,10 @@ def _pick_with_checked_latency(
     return search.pick()
 
 
-def _tie(threshold: float) -> float:
-    """Half the threshold, as a share, so that a tie plus the noise of one trial stays within it."""
-    return threshold / 200
-
-
 def _search(request: TuneRequest, runner: TrialRunner, search: SettingsSearch, saved: SavedSearch) -> bool:
     """Returns whether the search ended in time."""
     reserve = min((request.deadline - time.monotonic()) * _CONFIRM_SHARE, _CONFIRM_SECONDS)
-    deadline, tie = request.deadline - reserve, _tie(request.threshold)
+    deadline, tie = request.deadline - reserve, tie_share(request.threshold)
     baseline = Baseline(request.job, runner, tie, request.trial_seconds, deadline, request.max_latency)
 
     def measure(settings: Settings) -> TrialRow:
@@ -174,46 +158,14 @@ def _search(request: TuneRequest, runner: TrialRunner, search: SettingsSearch, s
 def _confirm(
     request: TuneRequest, runner: TrialRunner, changes: Settings, is_cheaper: bool
 ) -> tuple[TuneOutcome, Comparison]:
-    """Measure the pick again in fresh processes, since the best of many noisy rates is biased upwards."""
     request.log("confirming the pick against the starting config")
-    deadline = request.deadline
-    if not runner.whole_runs:
-        deadline = min(deadline, time.monotonic() + _CONFIRM_SECONDS)
-    source = FreshPairs(runner, (request.job, with_settings(request.job, changes)), deadline)
-    notes = []
+    jobs, labels = (request.job, with_settings(request.job, changes)), ("the starting config", "the pick")
     try:
-        evidence = until_clear(
-            source,
-            request.threshold,
-            log=lambda so_far: request.log(pair_line(so_far)),
-            is_clear=lambda so_far: judge(so_far, is_cheaper) != "unconfirmed",
-        )
+        return confirm(request, runner, jobs, labels, _CONFIRM_SECONDS, is_cheaper=is_cheaper)[:2]
     except RunError as error:
-        evidence, notes = (
-            Evidence([], None, request.threshold, last=True),
-            [f"The confirmation failed: {error}"],
-        )
-    labels = "the starting config", "the pick"
-    return judge(evidence, is_cheaper), comparison_from_evidence(labels, evidence, runner.whole_runs, notes)
-
-
-def judge(evidence: Evidence, is_cheaper: bool) -> TuneOutcome:
-    """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
-    forwards, last = evidence.verdict, evidence.last
-    back = (-evidence.estimate).verdict(evidence.threshold, last) if evidence.estimate else "inconclusive"
-    if back == "regression":
-        return "faster"
-    if last and evidence.estimate:
-        # The gate's stricter level protects a build from false alarms. Here it would deny the printed interval.
-        gain = evidence.estimate
-        if gain.mean - gain.margin > 0 and percent(gain.mean) > evidence.threshold:
-            return "faster"
-    if is_cheaper and evidence.estimate and forwards == "pass" and (back == "pass" or last):
-        ties = percent(evidence.estimate.mean) > -100 * _tie(evidence.threshold)
-        return "cheaper" if ties else "unchanged"
-    if forwards == "regression" or (back == "pass" and (last or not is_cheaper)):
-        return "unchanged"
-    return "unconfirmed"
+        nothing = Evidence([], None, request.threshold, last=True)
+        notes = [f"The confirmation failed: {error}"]
+        return "unconfirmed", comparison_from_evidence(labels, nothing, runner.whole_runs, notes)
 
 
 def _scaling(search: SettingsSearch) -> list[ScalingRow]:

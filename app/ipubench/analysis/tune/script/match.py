@@ -17,10 +17,14 @@ from ipubench.trials.turns import Pair, Round, rounds, steps_for
 SMALLEST_GAIN = math.log(1.025)
 """A smaller gain is within what two processes of one script differ by, and is not worth a line of the patch."""
 EPOCH_SECONDS = 15.0
-"""A match runs through an epoch only if that takes each side less than this."""
+"""Changes that gain only at an epoch's start are tried on a shorter epoch. A match covers one of twice this."""
 _FEWEST_ROUNDS = 8
-_SECONDS = 1.0, 8.0
-_CLEAR_ERRORS = 3
+_FEWEST_SECONDS, _MOST_SECONDS = 1.0, 8.0
+_CLEAR_ERRORS, _PRECISE_ERROR = 3, 0.02
+_HOPELESS_BEFORE_EPOCH_END = -0.1
+"""A change to the loader may gain only at an epoch's start, so it is given up early only if it loses this much."""
+_LOSS_STEPS = KEPT_LOSSES - 5
+"""The warm-up gives the other losses."""
 
 
 @dataclass(frozen=True)
@@ -81,28 +85,30 @@ def _take_rounds(
         for turns in rounds(base, other, True, deadline):
             taken.append(turns)
             steps += turns[1].steps
-            seconds = time.monotonic() - start
-            has_losses = steps >= KEPT_LOSSES - 5  # the warm-up gives the others
-            if not is_timed or math.isinf(base.step_seconds):
-                if has_losses and (not is_timed or len(taken) == 2):
-                    break
-                continue
-            pair, has_rounds = Pair.of(taken), len(taken) >= (_FEWEST_ROUNDS if seconds < _SECONDS[1] else 2)
-            margin = _CLEAR_ERRORS * pair.typical_error
-            if (
-                has_rounds
-                and pair.typical + margin < (-0.1 if epoch else SMALLEST_GAIN)
-                and seconds > _SECONDS[0]
-            ):
-                break
-            is_clear = (
-                pair.typical - margin > SMALLEST_GAIN and pair.typical_error < 0.02 and seconds > _SECONDS[0]
-            )
-            # Whole epochs hold their starts in the right proportion.
-            is_whole = not epoch or (steps >= epoch and (steps % epoch < turns[1].steps or steps > 4 * epoch))
-            if has_rounds and has_losses and is_whole and (is_clear or seconds > _SECONDS[1]):
+            if not is_timed:
+                is_enough = steps >= _LOSS_STEPS
+            elif math.isinf(base.step_seconds):
+                is_enough = steps >= _LOSS_STEPS and len(taken) >= 2
+            else:
+                is_enough = _is_enough(taken, steps, time.monotonic() - start, epoch)
+            if is_enough:
                 break
     except JobEnded as ended:
         if len(taken) < 2:
             raise ended.error from None
     return taken, epoch
+
+
+def _is_enough(taken: Sequence[Round], steps: int, seconds: float, epoch: int | None) -> bool:
+    """Whether the change clearly loses, or has been measured well enough to be judged."""
+    is_late = seconds > _MOST_SECONDS
+    if seconds < _FEWEST_SECONDS or len(taken) < (2 if is_late else _FEWEST_ROUNDS):
+        return False
+    pair = Pair.of(taken)
+    margin = _CLEAR_ERRORS * pair.typical_error
+    if pair.typical + margin < (_HOPELESS_BEFORE_EPOCH_END if epoch else SMALLEST_GAIN):
+        return True
+    is_clear = pair.typical - margin > SMALLEST_GAIN and pair.typical_error < _PRECISE_ERROR
+    # Whole epochs hold their starts in the right proportion, and after several the remainder hardly matters.
+    is_whole = not epoch or (steps >= epoch and (steps % epoch < taken[-1][1].steps or steps > 4 * epoch))
+    return steps >= _LOSS_STEPS and is_whole and (is_clear or is_late)

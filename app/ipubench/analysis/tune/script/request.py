@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Mapping, Protocol, Sequence
 
-from ipubench.analysis.records import TrialRow
+from ipubench.analysis.tune.request import Request
 from ipubench.jobs.protocol import Job
 from ipubench.probe.facts import Seeding
 
@@ -31,14 +31,5 @@ class Script(Protocol):
 
 
 @dataclass(frozen=True)
-class ScriptRequest:
+class ScriptRequest(Request):
     script: Script
-    vary: Mapping[str, Sequence[str]]
-    allows_lower_precision: bool
-    threshold: float
-    trial_seconds: float
-    deadline: float
-    state: Path
-    """Holds the trials so far, for an interrupted search to resume from."""
-    on_row: Callable[[TrialRow], None]
-    log: Callable[[str], None]

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from ipubench.analysis.records import Comparison, Effect, Instruction, TrialRow, TuneOutcome, Tuning
-from ipubench.analysis.tune.script.confirm import confirm
+from ipubench.analysis.tune.confirm import QUOTED_MARGIN, confirm
 from ipubench.analysis.tune.script.losses import CHECKED, Rejected, difference
 from ipubench.analysis.tune.script.match import Match, play, survey
 from ipubench.analysis.tune.script.patch import Patcher
 from ipubench.analysis.tune.script.request import ScriptRequest
-from ipubench.analysis.tune.script.search import ScriptSearch
+from ipubench.analysis.tune.script.search import CONFIRM_SECONDS, ScriptSearch
 from ipubench.analysis.tune.script.source import NoPlace
 from ipubench.analysis.tune.script.surveyed import as_surveyed, leads, proposals
 from ipubench.analysis.tune.state import RESUME_NOTE
@@ -181,7 +181,12 @@ class _Tuner:
         request.log("measuring the patched copy against the script")
         base, other = jobs(Seeding())
         proof.outcome, proof.confirmation, observed = confirm(
-            request, self._runner, (base, other), "the patched copy"
+            request,
+            self._runner,
+            (base, other),
+            ("the script", "the patched copy"),
+            CONFIRM_SECONDS,
+            QUOTED_MARGIN,
         )
         if proof.outcome == "faster":
             # The check gave loading its own random numbers. These pairs show what the script itself draws.

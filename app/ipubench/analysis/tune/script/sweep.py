@@ -8,10 +8,10 @@ import shlex
 from functools import partial
 
 from ipubench.analysis.records import TrialRow, TuneOutcome, Tuning
-from ipubench.analysis.tune.script.confirm import confirm
+from ipubench.analysis.tune.confirm import QUOTED_MARGIN, confirm
 from ipubench.analysis.tune.script.losses import CHECKED
 from ipubench.analysis.tune.script.request import ScriptRequest
-from ipubench.analysis.tune.script.search import ScriptSearch
+from ipubench.analysis.tune.script.search import CONFIRM_SECONDS, ScriptSearch
 from ipubench.analysis.tune.state import RESUME_NOTE
 from ipubench.errors import RunError
 from ipubench.jobs.protocol import Job
@@ -68,7 +68,9 @@ def _sweep(
     elif best is not first:
         request.log("confirming the pick against the first combination")
         base, pick = jobs(first.settings, best.settings, Seeding())
-        outcome, confirmation, _ = confirm(request, runner, (base, pick), "the pick")
+        outcome, confirmation, _ = confirm(
+            request, runner, (base, pick), ("the script", "the pick"), CONFIRM_SECONDS, QUOTED_MARGIN
+        )
         notes += confirmation.notes
         if not (best.gain and best.gain.effect):
             notes.append(

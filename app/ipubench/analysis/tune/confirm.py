@@ -1,0 +1,72 @@
+"""Measure the pick against the start on fresh pairs, since the best of many noisy rates is biased upwards."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ipubench.analysis.comparison import comparison_from_evidence, pair_line
+from ipubench.analysis.evidence import Evidence, until_clear
+from ipubench.analysis.memory_and_loss import memory_changes
+from ipubench.analysis.records import Comparison, TuneOutcome
+from ipubench.analysis.tune.request import Request
+from ipubench.analysis.verdict import percent
+from ipubench.jobs.protocol import Job
+from ipubench.jobs.trial import Observed
+from ipubench.trials.pairs import FreshPairs
+from ipubench.trials.runner import TrialRunner
+
+QUOTED_MARGIN = 0.08
+"""A script's gain is a figure that people quote, so it is measured on after it is certain, until it is this precise."""
+
+
+def confirm(
+    request: Request,
+    runner: TrialRunner,
+    jobs: tuple[Job, Job],
+    labels: tuple[str, str],
+    seconds: float,
+    widest_margin: float = math.inf,
+    is_cheaper: bool = False,
+) -> tuple[TuneOutcome, Comparison, tuple[Observed, Observed]]:
+    """Also returns what the first pair showed besides its speed. Whole runs may take longer than `seconds`."""
+
+    def is_clear(so_far: Evidence) -> bool:
+        outcome = judge(so_far, is_cheaper)
+        is_precise = so_far.estimate is not None and so_far.estimate.margin < widest_margin
+        return outcome != "unconfirmed" and (outcome != "faster" or is_precise)
+
+    deadline = request.deadline if runner.whole_runs else min(request.deadline, time.monotonic() + seconds)
+    source = FreshPairs(runner, jobs, deadline)
+    evidence = until_clear(source, request.threshold, lambda so_far: request.log(pair_line(so_far)), is_clear)
+    sides = [[pair.observed[side] for pair in evidence.pairs] for side in (0, 1)]
+    compared = comparison_from_evidence(labels, evidence, runner.whole_runs, [])
+    return (
+        judge(evidence, is_cheaper),
+        compared.model_copy(update={"memory": memory_changes(*sides)}),
+        evidence.pairs[0].observed if evidence.pairs else (Observed(), Observed()),
+    )
+
+
+def judge(evidence: Evidence, is_cheaper: bool) -> TuneOutcome:
+    """The gate's rule, both ways: the pick is faster if going back to the start would be a regression."""
+    forwards, last = evidence.verdict, evidence.last
+    back = (-evidence.estimate).verdict(evidence.threshold, last) if evidence.estimate else "inconclusive"
+    if back == "regression":
+        return "faster"
+    if last and evidence.estimate:
+        # The gate's stricter level protects a build from false alarms. Here it would deny the printed interval.
+        gain = evidence.estimate
+        if gain.mean - gain.margin > 0 and percent(gain.mean) > evidence.threshold:
+            return "faster"
+    if is_cheaper and evidence.estimate and forwards == "pass" and (back == "pass" or last):
+        ties = percent(evidence.estimate.mean) > -100 * tie_share(evidence.threshold)
+        return "cheaper" if ties else "unchanged"
+    if forwards == "regression" or (back == "pass" and (last or not is_cheaper)):
+        return "unchanged"
+    return "unconfirmed"
+
+
+def tie_share(threshold: float) -> float:
+    """Half the threshold, as a share, so that a tie plus the noise of one trial stays within it."""
+    return threshold / 200
