@@ -93,8 +93,6 @@ def sdk(monkeypatch):
 
 @pytest.fixture
 def graphcore():
-    """Graphcore's own config, where a copy lies beside the checkout."""
+    """Graphcore's own config where a copy lies beside the checkout, and otherwise one in its layout."""
     path = ROOT.parent / "shared/samples/graphcore/train.yaml"
-    if not path.exists():
-        pytest.skip("Graphcore's train.yaml is not at hand")
-    return path
+    return path if path.exists() else ROOT / "tests/fixtures/graphcore_layout.yaml"

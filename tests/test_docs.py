@@ -13,8 +13,16 @@ def test_the_config_reference_is_current():
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    def exists(page, link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+        return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text())]
+    assert links and [(page.name, link) for page, link in links if not exists(page, link)] == []
 
 
 def test_keys_that_the_docs_name_exist():

@@ -70,6 +70,7 @@ def test_anomaly_detection_is_named_with_its_line_and_its_measured_cost(run, tmp
     assert "anomaly" not in run(f"import helper\n{cause['fix'].partition(': ')[2][:-1]}").out
 
 
+@pytest.mark.slow
 def test_a_logging_function_is_named_and_the_model_is_not_blamed(run, cli, tmp_path):
     done = run("def log_everything():\n    time.sleep(0.05)", "log_everything()")
     cause = first_cause(done, "function")
@@ -164,6 +165,7 @@ def test_more_threads_than_cores_are_named_and_the_fix_cures_them(run):
     assert "core_contention" not in [cause["kind"] for cause in run(setup + fix).json["causes"]]
 
 
+@pytest.mark.slow
 def test_padding_is_named_with_its_share_of_the_tokens(run):
     setup = """
     model = nn.Sequential(nn.Embedding(9, 64, padding_idx=0), nn.Linear(64, 256))

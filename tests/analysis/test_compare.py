@@ -22,14 +22,17 @@ def test_verdicts(cli, tmp_path, baseline, current, code, verdict):
             store(tmp_path / side / f"{side}{number}.json", rate)
     done = cli("compare", "old", "new/*.json", "--junit", "out.xml", "--markdown", "out.md")
     assert (done.code, done.json["verdict"]) == (code, verdict)
-    assert done.json["interval"][0] < done.json["change_percent"] < done.json["interval"][1]
+    if len(baseline) == 1:
+        assert done.json["interval"] is None and "95%" not in done.out and "assumes 1.5%" in done.out
+    else:
+        assert done.json["interval"][0] < done.json["change_percent"] < done.json["interval"][1]
     assert verdict in (tmp_path / "out.md").read_text()
     assert ElementTree.parse(tmp_path / "out.xml").find("testsuite").get("failures") == str(int(code == 1))
 
 
 def test_steps_and_copies_are_not_runs(cli, tmp_path):
     def interval(baseline):
-        return cli("compare", baseline, store(tmp_path / "new.json", 97)).json["interval"]
+        return cli("compare", baseline, store(tmp_path / "new.json", 97), "--noise=1.5").json["interval"]
 
     one = store(tmp_path / "old/one.json")
     few = interval(one)

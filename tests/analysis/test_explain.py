@@ -66,6 +66,7 @@ def names(rows, kind):
     return [row["name"] for row in rows if row["kind"] == kind]
 
 
+@pytest.mark.slow
 def test_a_slower_backward_pass_is_traced_to_its_module(cli, project, tmp_path):
     write(project, job(backward=0.04))
     done = cli(*GATE, "--train_iterator.num_workers=0", "--markdown", tmp_path / "gate.md")
@@ -95,7 +96,7 @@ def test_more_memory_and_another_loss_fail_a_gate_only_with_their_flags(cli, pro
     assert (done.code, done.json["failed"]) == (1, ["memory", "loss"])
     assert done.json["loss"]["difference_percent"] == pytest.approx(100)
     assert done.json["loss"]["same_code_percent"] == 0
-    assert "regression: peak host memory +" in done.out
+    assert "regression: peak host memory rose " in done.out
 
 
 def test_the_profile_of_one_run_names_modules_and_the_loader_s_functions(cli, project, tmp_path):

@@ -36,6 +36,7 @@ def test_prefetching_does_not_hide_a_slower_loader(cli, repo, tmp_path):
     assert "&lt;b&gt;second&lt;/b&gt; \\| @&#8203;someone" in (tmp_path / "gate.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_self_test_really_slows_one_side(cli, repo, few_pairs):
     few_pairs(1)
     done = cli(*SELF_TEST, "--threshold", "90")

@@ -3,11 +3,13 @@
 import shlex
 import shutil
 import sys
+import time
 
 import pytest
 
 from ipubench.host.checkout import check_out
 from ipubench.jobs.script.command import command_in
+from ipubench.jobs.script.trial import ScriptTrial
 from ipubench.trials.pairs import FreshPairs
 from tests.analysis.repositories import commit, new_repository, snapshot, write
 from tests.support import IPUBENCH, ROOT, Processes
@@ -178,6 +180,7 @@ while True:
     assert "unknown loader wait" in done.out and "get_batch (train.py:2)" in done.out
 
 
+@pytest.mark.slow
 def test_two_commands_are_compared_outside_a_repository(cli, tmp_path, few_pairs, monkeypatch):
     few_pairs(3)
     monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.3, 0.3))
@@ -213,3 +216,76 @@ def test_a_leak_shows_at_its_size_in_the_longest_pair(cli, project, few_pairs):
     assert done.code == 1 and "memory" in done.json["failed"] and done.json["memory_threshold_percent"] == 30
     base, candidate = done.json["memory"]["host"]["growth_bytes"]
     assert candidate == pytest.approx(300_000, rel=0.2) and base < 30_000 and "kB a step" in done.out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [[], ["--steps=1000"]], ids=str)
+def test_a_rare_stall_that_halves_the_rate_is_repeated_and_called(cli, project, flags, monkeypatch):
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (1.0, 8.0))
+    stall = "calls, step = [], torch.optim.SGD.step\ntorch.optim.SGD.step = lambda self: "
+    stall += "(calls.append(0), time.sleep(0.01 + {} * (len(calls) % 500 == 0)), step(self))"
+    write(project, script(setup=stall.format(0)))
+    (project / "large.log").unlink()
+    commit(project, "20 ms a step")
+    write(project, script(setup=stall.format(14)))
+    done = cli("gate", "--base=HEAD", "--no-explain", *flags, "--", sys.executable, "train.py")
+    assert done.code == 1 and len(done.json["long_pairs"]) >= 2 and done.json["base"]["runs"] < 6, done.out
+
+
+LONG_STEPS = """\
+import time, torch
+{setup}
+torch.set_num_threads(2)
+model = torch.nn.Linear(1024, 1024)
+optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+while True:
+    end = time.perf_counter() + 0.06
+    while time.perf_counter() < end:
+        pass
+    time.sleep({sleep})
+    with torch.no_grad():
+        for _ in range(4):
+            model.weight @ model.weight
+    model(torch.randn(8, 1024)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_turns_within_a_step_hide_no_wait_and_leave_the_pauses_out(cli, tmp_path, few_pairs, monkeypatch):
+    few_pairs(1)
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (2, 2))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    turns, take = [], ScriptTrial.turn
+    slices, run_slice = [], ScriptTrial.run_slice
+    monkeypatch.setattr(ScriptTrial, "turn", lambda *words: turns.append(take(*words)) or turns[-1])
+
+    def timed_slice(*words):
+        start = time.perf_counter()
+        is_done = run_slice(*words)
+        slices.append(time.perf_counter() - start)
+        return is_done
+
+    monkeypatch.setattr(ScriptTrial, "run_slice", timed_slice)
+    write(tmp_path, {"train.py": LONG_STEPS.format(setup="", sleep=0.06)})
+    command = [sys.executable, "train.py"]
+    done = cli("gate", "--no-explain", "--base-command", shlex.join(command), "--", *command)
+    assert len(slices) > len(turns) and sum(turn.seconds for turn in turns) < sum(slices), done.out
+    assert min(turn.phases["other"] for turn in turns) > 0.12 and "glibc kept freed memory" in done.out
+
+
+@pytest.mark.slow
+def test_a_script_that_sets_its_allocator_is_gated_without_ipubench_s_settings(cli, tmp_path, few_pairs):
+    few_pairs(2)
+    note = f"import os; print('MALLOC_TRIM_THRESHOLD_' in os.environ, file=open('{tmp_path}/seen', 'a'))\n"
+    own = "import ctypes; ctypes.CDLL(None).mallopt(-1, -1)"
+    files = {
+        name: LONG_STEPS.format(setup=note + setup, sleep=0) for name, setup in (("a.py", ""), ("b.py", own))
+    }
+    write(tmp_path, {**files, "seen": ""})
+    base = shlex.join([sys.executable, "a.py"])
+    flags = "--no-explain", "--share=seen", "--steps=4", "--base-command", base
+    done = cli("gate", *flags, "--", sys.executable, "b.py")
+    assert (tmp_path / "seen").read_text().split() == ["True", "True", "False", "False"]
+    assert done.json["base"]["runs"] == 1 and "glibc" not in done.out

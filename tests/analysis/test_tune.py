@@ -70,6 +70,7 @@ def test_a_gain_is_claimed_only_when_confirmed(mean, margin, is_cheaper, outcome
     assert judge(Evidence([], Estimate(mean, margin), 5, last=True), is_cheaper) == outcome
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_writes_a_config(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.5, 0.5))
     monkeypatch.setenv("SAMPLE_SECONDS", "0.02")
@@ -158,6 +159,7 @@ def test_trials_that_hang_crash_or_run_out_of_memory_are_rows(cli, tiny, monkeyp
     assert (done.code, done.json["best"]) == (0, {BATCH: 2}) and "no gain" in done.out
 
 
+@pytest.mark.slow
 def test_instance_counts_give_a_scaling_table(cli, tiny, few_pairs):
     few_pairs(0)
     done = cli("tune", "--config", tiny, "--benchmark.mode=loader", "--vary=instances=1,2")

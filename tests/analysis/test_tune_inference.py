@@ -68,6 +68,7 @@ def test_settings_that_keep_the_arithmetic_are_tried_unless_given():
     assert search(seconds, {"benchmark.mode": "loader"}).pick().settings == {}
 
 
+@pytest.mark.slow
 def test_a_start_over_the_limit_gives_way_to_a_pick_under_it(cli, tiny, tmp_path):
     flags = (
         f"--{BATCH}=64",

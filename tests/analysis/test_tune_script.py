@@ -1,5 +1,6 @@
 """`tune` on real scripts. What they gain is a planted sleep, which is far larger than any machine's noise."""
 
+import contextlib
 import json
 import math
 import os
@@ -16,9 +17,12 @@ import torch
 
 from ipubench.analysis.tune.script import run as tuning
 from ipubench.analysis.tune.script.losses import CHECKED, Rejected, TrainingCheck
+from ipubench.analysis.tune.script.match import play
+from ipubench.jobs.script.job import ScriptJob
 from ipubench.jobs.trial import Observed
 from ipubench.probe import startup
 from ipubench.probe.speedups.proposal import Change, Proposal
+from ipubench.trials.runner import TrialRunner
 from tests.analysis.repositories import snapshot, write
 from tests.jobs.script.conftest import machine, machines  # noqa: F401
 from tests.support import IPUBENCH, ROOT, Processes, read_until
@@ -69,7 +73,8 @@ def project(cli, tmp_path, monkeypatch, few_pairs):
     folder.mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (0.5, 0.5))
-    monkeypatch.setattr("ipubench.analysis.tune.script.match._SECONDS", (0.3, 2.0))
+    monkeypatch.setattr("ipubench.analysis.tune.script.match._FEWEST_SECONDS", 0.3)
+    monkeypatch.setattr("ipubench.analysis.tune.script.match._MOST_SECONDS", 2.0)
     few_pairs(4)
     return folder
 
@@ -341,3 +346,27 @@ def test_a_change_is_judged_against_what_a_harmless_one_does(change, risk, draws
     else:
         with pytest.raises(Rejected, match="the losses differ"):
             check.effect(sides(CHECKED), [risk], sides)
+
+
+@pytest.mark.slow
+def test_ipubench_s_loader_is_checked_on_the_same_batches_beside_a_validation_loader(tmp_path, monkeypatch):
+    source = """\
+import sys, torch, ipubench
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+rows, others = torch.randn(400, 2), torch.randn(4, 2)
+kind = ipubench.DataLoader if sys.argv[1] == "native" else torch.utils.data.DataLoader
+for step, batch in enumerate(kind(rows, 2, shuffle=True)):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    with torch.no_grad():
+        [model(batch) for batch in torch.utils.data.DataLoader(others, 4) if not step]
+"""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "app"))
+    jobs = [
+        ScriptJob(kind, tmp_path, command=[sys.executable, "-c", source, kind]).seeded(CHECKED)
+        for kind in ("torch", "native")
+    ]
+    with contextlib.closing(TrialRunner(jobs)) as runner:
+        plain, native = play(runner, jobs, math.inf, is_timed=False).pair.observed
+    assert len(plain.fingerprints) > 15 and plain.fingerprints == native.fingerprints

@@ -198,7 +198,7 @@ def test_the_sensitivity_is_what_the_rule_would_call_a_regression():
     [
         (
             [-0.03, -0.06, -0.08, -0.04, -0.07],
-            "inconclusive: -5.6% .* slower, perhaps by less than the threshold$",
+            "inconclusive: throughput fell 5.6% .* slower, perhaps by less than the threshold$",
         ),
         ([-0.02, -0.021, -0.019, -0.02, -0.02], "pass: .* slower, but by less than the threshold$"),
         ([0.31, 0.35, 0.33], "faster, at 1.33 times the base's rate$"),

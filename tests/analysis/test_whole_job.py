@@ -37,6 +37,7 @@ def test_tune_finds_that_they_should_persist(cli, slow_workers):
     assert (done.json["outcome"], done.json["changes"]) == ("faster", {PERSISTENT: True})
 
 
+@pytest.mark.slow
 def test_a_stall_every_200th_step_is_a_regression(cli, repo):
     write_work(repo, compute=0.003)
     commit(repo)

@@ -12,6 +12,7 @@ from ipubench.config.fields import Mark
 from ipubench.errors import InputError
 from ipubench.jobs.config.effects import without_effect
 from ipubench.workloads.registry import config_schema, select
+from tests.support import ROOT
 
 KEYS = config_schema().all_keys()
 ANCHORED = """\
@@ -86,6 +87,15 @@ def test_booleans_on_the_command_line(cli):
         )
     done = cli("plan", "--train_iterator.async_mode", "maybe")
     assert done.code == 2 and "true or false" in done.err
+
+
+def test_the_stand_in_for_graphcores_file_plans_as_the_real_one_does(cli, graphcore):
+    ours, theirs = (
+        cli("plan", "--config", path, "--train_dataset.use_generated_data=true").json
+        for path in (ROOT / "tests/fixtures/graphcore_layout.yaml", graphcore)
+    )
+    assert ours["parameters"] == theirs["parameters"] == 44_605_970 and ours["dataset_length"] == 9216
+    assert {"val_dataset.*", "compute_cer.*", "encoder.zero_triu"} <= set(ours["no_effect"])
 
 
 def test_graphcores_forms_of_override(cli, tiny):

@@ -80,6 +80,16 @@ def test_the_launchers_replicas_win_and_the_data_is_split_once(tiny, tmp_path, s
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+def test_diagnose_names_a_config_s_slow_instance(cli, tiny, monkeypatch):
+    monkeypatch.setenv("SLOW_INSTANCE", "1")
+    monkeypatch.setenv("FORWARD_SECONDS", "0.05")
+    flags = "--config", tiny, *workload("Numbers", "Linear"), "--instances=2", "--max-seconds=280"
+    (cause,) = [cause for cause in cli("diagnose", *flags).json["causes"] if cause["kind"] == "straggler"]
+    assert cause["where"].startswith("rank 1 on ") and cause["where"].endswith("in the forward pass")
+
+
+@pytest.mark.slow
 def test_a_stream_is_sharded(tiny, tmp_path):
     code, output, _ = launch(tmp_path, own_launcher(*train(tiny, *workload("Stream", "Linear"))), SEEN="seen")
     assert code == 0 and "Warning" not in output, output

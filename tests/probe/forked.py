@@ -13,6 +13,7 @@ import torch
 import torch._dynamo  # optimizers import it on first use, which would take a second in every child
 
 from ipubench.jobs.script import run as script_run
+from ipubench.jobs.script.hosts import Hosts
 from ipubench.jobs.script.process import Rank
 from ipubench.probe.messages import Progress, receive, send
 from ipubench.probe.session import Session
@@ -25,7 +26,7 @@ class ForkedProcess:
     name = "the loop"
 
     def __init__(self, loop, folder):
-        self.ranks, self.progressed = [], lambda steps: None
+        self.ranks, self.progressed, self.hosts = [], lambda steps: None, Hosts()
         settings = Settings(folder, is_paired=False, in_process=False)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(settings.socket)

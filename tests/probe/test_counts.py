@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from ipubench.jobs.script.steps import ScriptStep, in_lockstep
+from ipubench.jobs.script.steps import ScriptStep, in_lockstep, validations_in
 from ipubench.probe.loader_hooks import _Replay, _Watched
 from ipubench.results.rank import Step
 from tests.probe import loops
@@ -358,4 +358,5 @@ def test_replayed_batches_stay_pinned(monkeypatch):
 def test_ranks_that_wait_for_another_s_validation_leave_it_out_too():
     validating = ScriptStep(Step(4, 1.0, 0.0, None, 1, 0, None), {"other": 1.0}, 5.0, 1, None, 0, 0)
     waiting = replace(validating, step=replace(validating.step, seconds=6.0), validation_seconds=0.0)
-    assert [steps[0].step.seconds for steps in in_lockstep([[validating], [waiting]])] == [1, 1]
+    ranks = [[validating], [waiting]]
+    assert [steps[0].step.seconds for steps in in_lockstep(ranks, validations_in(ranks))] == [1, 1]

@@ -70,9 +70,10 @@ def test_a_step_is_named_with_its_commit_and_what_changed_there(cli, tmp_path):
     done = cli("report", "runs", "--markdown", "history.md")
     assert done.out.startswith("throughput fell 20.0% at c000007\n")
     assert "Commit 7" in done.out and "train_iterator.num_workers: 2 -> 0" in done.out
-    assert "ipubench bisect --good c000006 --bad c000007" in done.out and "36 over 12 commits" in done.out
+    assert "gate --base c000006 --candidate c000007 --base.train_iterator.num_workers 2 " in done.out
+    assert "36 over 12 commits" in done.out
     assert (tmp_path / "history.md").read_text().startswith("### ipubench: throughput fell 20.0% at c000007")
-    assert "<h1>throughput fell 20.0% at c000007</h1>" in (tmp_path / "report.html").read_text()
+    assert ">Throughput fell 20.0% at c000007</h2>" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,7 @@ def test_a_few_runs_and_their_copies_are_not_headed_with_their_noise(cli, tmp_pa
     for at, rate in enumerate([100, 93, 84.3]):
         shutil.copy(store_run(tmp_path, at, 1, rate), tmp_path / f"runs/copy-{at}.json")
     assert cli("report", "runs").out.startswith("3 runs, too few to tell a lasting change from noise\n")
-    assert "15.7" not in (tmp_path / "report.html").read_text().split("</dl>")[0]
+    assert "15.7" not in (tmp_path / "report.html").read_text().split("</dl>")[0].split("<main>")[1]
 
 
 def test_an_unusual_latest_run_is_mentioned_but_not_called_a_step(cli, tmp_path):

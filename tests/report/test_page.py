@@ -9,30 +9,38 @@ import pytest
 from ipubench.cli import main
 from tests.report.records import FIXTURES, HOSTILE, LONG_NAME, store_every_kind, store_run
 
-# The page forbids scripts, so the one that inspects it runs in a page around it.
-PROBE = """<iframe src="report.html" width="1280"></iframe><iframe src="report.html" width="360"></iframe><script>
-onload = () => { document.body.textContent = JSON.stringify([0, 1].map(at => {
+# The page allows only its own scripts, so the one that inspects it runs in a page around it.
+PROBE = """<iframe src="report.html" width="1280"></iframe>
+<iframe src="report.html" width="360"></iframe><script>
+onload = () => setTimeout(() => { document.body.textContent = JSON.stringify([0, 1].map(at => {
   const page = frames[at].document, all = selector => [...page.querySelectorAll(selector)];
   all("details").forEach(one => one.open = true);
+  all(".chart").forEach(frames[at].draw);  // this browser paints no frames, so no chart comes near the screen
+  const history = page.querySelector(".wide .chart"), runs = history.data[0];
+  frames[at].Plotly.Fx.hover(history, [{ curveNumber: 0, pointNumber: runs.x.indexOf(35) }]);
   return {
     overflowing: all("html, section, .scroll").filter(one => one.scrollWidth > one.clientWidth).length,
-    scales: all("img").map(image => image.width / image.naturalWidth),
-    bars: all(".bars")[0] && [...all(".bars")[0].querySelectorAll(".bar")].map(bar => bar.offsetWidth),
-    headline: page.querySelector("h1").innerText,
-  } })) }</script>"""
+    undrawn: all(".chart").filter(chart => !chart.querySelector(".trace")).length,
+    hover: history.querySelector(".hovertext").textContent,
+    title: page.title,
+    background: frames[at].getComputedStyle(page.body).backgroundColor,
+  } })) }, 2000)</script>"""
 
 
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags, self.text, self.listings = [], "", []
         self.feed(source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        self.text += data
+        if self.lasttag == "pre" and self.tags[-1][0] == "pre":
+            self.listings.append(data)
+        if self.lasttag not in ("script", "style"):
+            self.text += data
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +56,16 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     links = [
         value for _, found in page.tags for name, value in found.items() if name.startswith(("src", "href"))
     ]
-    assert len(links) >= 10 and all(link.startswith("data:") for link in links)
-    assert "script" not in {tag for tag, _ in page.tags} and HOSTILE in page.text
+    anchors = {f"#{found.get('id')}" for _, found in page.tags}
+    assert links and set(links) <= anchors
+    assert [tag for tag, _ in page.tags].count("script") == 2 and HOSTILE in page.text
 
 
-def test_regressions_come_first_and_their_explanation_is_drawn_once(report):
-    page = Page(report.read_text())
-    assert [found["class"] for tag, found in page.tags if tag == "section"][:4] == [*["regression"] * 3, ""]
-    gate = Page(report.read_text().split("<section")[1]).text
+def test_the_worst_comes_first_and_an_explanation_is_drawn_once(report):
+    sections = [Page(source).text for source in report.read_text().split("</main>")[0].split("<section")[1:]]
+    index, history, gate = sections[:3]
+    assert "3 need attention" in index and index.index("fell 1") < index.index("fell 12.0%")
+    assert "Throughput fell 1" in history and "Regression: throughput fell 12.0%" in gate
     assert gate.count(LONG_NAME) == 1 and "module, 2.00 to 12.00 ms+10.00 ms" in gate
 
 
@@ -79,22 +89,22 @@ def test_only_the_settings_that_mattered_are_shown(cli, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_fits_a_laptop_and_a_phone(report, tmp_path):
+@pytest.mark.parametrize("is_dark", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_page_fits_a_laptop_and_a_phone_and_its_charts_answer(report, tmp_path, is_dark):
     probe = report.with_name("probe.html")
     probe.write_text(PROBE)
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", "--hide-scrollbars"]
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--allow-file-access-from-files"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", "--virtual-time-budget=10000"]
+    flags += ["--force-dark-mode"] * is_dark
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
     done = subprocess.run(["chromium", *flags, probe.as_uri()], capture_output=True, text=True, check=True)
     laptop, phone = json.loads(Page(done.stdout).text)
     for screen in (laptop, phone):
-        assert screen["overflowing"] == 0 and screen["headline"].startswith("Regression")
-        # The charts' text is 10 points, so at these scales it is 10 to 17 pixels high.
-        assert len(screen["scales"]) >= 8 and all(0.74 < scale < 1.3 for scale in screen["scales"])
-        longest = screen["bars"][0]
-        assert [width / longest for width in screen["bars"]] == pytest.approx([1, 10 / 11, 3 / 11], abs=0.01)
+        assert screen["overflowing"] == screen["undrawn"] == 0 and screen["title"].startswith("ipubench: ")
+        assert "samples/s" in screen["hover"] and f"c000035 {HOSTILE}" in screen["hover"]
+        assert screen["background"] == ("rgb(11, 17, 32)" if is_dark else "rgb(241, 245, 249)")
 
 
 def test_a_report_refuses_what_is_not_a_result(cli, tiny):

@@ -28,7 +28,7 @@ def test_steps_to_cover(run, epoch, affordable, steps):
 
 @given(st.integers(1, 20), st.integers(1, 300), st.integers(1, 300))
 def test_each_side_takes_exactly_its_total(steps, ours, theirs):
-    trial = SimpleNamespace(turn=lambda count, _, _profile: Turn(count, count, 0, count))
+    trial = SimpleNamespace(turn=lambda count, _, _profile: Turn(count, count, 0, count), step_seconds=0.01)
     sides = list(zip(*rounds(trial, trial, True, math.inf, steps, (ours, theirs))))
     assert [total(side).steps for side in sides] == [ours, theirs]
     assert all(turn.steps > 0 for side in sides for turn in side)

@@ -236,6 +236,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(cli):
     assert done.code == 2 and "the model alone takes" in done.err
 
 
+@pytest.mark.slow
 def test_remote_code_runs_only_when_asked(tmp_path):
     folder = tmp_path / "custom"
     folder.mkdir()

@@ -26,6 +26,9 @@ _WORKLOAD_KEYS = (
     "train_dataset.dtype",
     "trainer.dtype",
 )
+DEFAULT_NOISE = 1.5
+_FEWEST_RUNS = 4
+"""On both sides together, to measure how much runs differ."""
 _ASSUMED_FREEDOM = 30
 """The degrees of freedom given to an assumed noise level, so that it counts as almost exact."""
 
@@ -35,10 +38,10 @@ def compare(
     baseline: Sequence[Result],
     current: Sequence[Result],
     threshold: float,
-    noise: float,
+    noise: float | None,
     limits: Limits,
 ) -> Comparison:
-    """`noise` is the least standard deviation between runs, in per cent, to assume when runs are too few."""
+    """`noise` is the standard deviation between runs, in per cent, if the user knows it."""
     baseline, current = _distinct(baseline), _distinct(current)
     sides = side(labels[0], [*map(_turn, baseline)]), side(labels[1], [*map(_turn, current)])
     fields: dict[str, Any] = {"method": "stored results", "pair_changes_percent": []}
@@ -47,14 +50,17 @@ def compare(
     if mismatches:
         lines = list(dict.fromkeys(mismatches))
         return comparison(*sides, "not_comparable", None, threshold, differences=lines, notes=[], **fields)
-    estimate, notes = _estimate(baseline, current, noise / 100)
+    estimate, notes = _estimate(baseline, current, (noise or DEFAULT_NOISE) / 100)
     verdict = estimate.verdict(threshold, last=True)
     if verdict == "inconclusive":
         notes.append(
-            "The interval spans the threshold; store more runs on each side, or use `ipubench gate`."
+            "The noise hides whether the change passes the threshold; store more runs, or use `ipubench gate`."
         )
     changed = differences(_settings(first), _settings(current[0]))
     compared = comparison(*sides, verdict, estimate, threshold, differences=changed, notes=notes, **fields)
+    if len(runs) < _FEWEST_RUNS and estimate.margin and noise is None:
+        # An assumed noise can decide an exit code, as a floor on the rate does, but it makes no 95% interval.
+        compared = compared.model_copy(update={"interval": None, "detectable_percent": None, "cause": None})
     seeds = {
         str([value for key, value in flatten(run.config).items() if key.endswith("random_seed")])
         for run in runs
@@ -84,15 +90,16 @@ def _estimate(
     freedom, notes = len(baseline) + len(current) - 2, []
     squares = sum((value - fmean(group)) ** 2 for group in groups for value in group)
     deviation = math.sqrt(squares / max(freedom, 1))
-    if freedom < 2:
+    if len(baseline) + len(current) < _FEWEST_RUNS:
         # The variation between a run's own steps can raise the assumed noise, but never lower it.
         deviation = max(
             deviation, noise, *(relative_error(run.step_seconds) for run in [*baseline, *current])
         )
         freedom = _ASSUMED_FREEDOM
         notes.append(
-            f"So few runs do not show how much runs differ, so {deviation:.1%} is assumed (see --noise). "
-            "Store three runs a side to measure it."
+            f"So few runs do not show how much runs differ, so the verdict assumes {deviation:.1%} (see --noise). "
+            "On a shared machine they can differ by tens of per cent. Store three runs a side to measure it, "
+            "or use `ipubench gate`."
         )
     margin = t_quantile(RISK, freedom) * deviation * math.sqrt(1 / len(baseline) + 1 / len(current))
     return Estimate(after - before, margin), notes

@@ -49,6 +49,11 @@ class Evidence:
         """Whether the interval excludes no change, whatever the verdict."""
         return self.estimate is not None and self.estimate.mean + self.estimate.margin < 0
 
+    @property
+    def has_unrepeated_stall(self) -> bool:
+        long = [pair for pair in self.pairs if pair.is_long]
+        return len(long) == 1 and long[0].stalls < limit_of(self.threshold)
+
     def pairs_needed(self) -> int | None:
         """About how many pairs would decide, if the estimate stayed. None if it is too near the threshold."""
         count = len(self.pairs)

@@ -53,6 +53,9 @@ def with_memory_and_loss(
     return comparison.model_copy(
         update={
             "verdict": verdict,
+            "reason": (comparison.reason or next(iter(unchecked), None))
+            if verdict == "inconclusive"
+            else None,
             "memory": memory,
             "loss": loss,
             "failed": failed,

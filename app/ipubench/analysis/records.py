@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ipubench.probe.costs import CostKind
 from ipubench.results.diagnosis import Coverage
-from ipubench.results.records import Part, Record
+from ipubench.results.records import JobRecord, Part, Record
 from ipubench.results.statistics import Percentiles
 
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
@@ -59,7 +59,7 @@ class LossChange(Part):
     differs: bool
 
 
-class Comparison(Record):
+class Comparison(JobRecord):
     kind: str = "comparison"
     verdict: Verdict
     change_percent: Optional[float]
@@ -92,6 +92,19 @@ class Comparison(Record):
     loss_tolerance_percent: Optional[float] = None
     seconds_needed: Optional[float] = None
     """For an inconclusive gate, about what `--max-seconds` would give a verdict."""
+    seconds: Optional[float] = None
+    measured_seconds: Optional[float] = None
+    """What a gate took until its verdict, and how much of that the measured steps of both sides took."""
+    pair_steps: List[int] = Field(default_factory=list)
+    """The candidate's steps in each pair."""
+    long_pairs: List[int] = Field(default_factory=list)
+    """Their positions, from 0."""
+    reason: Optional[str] = None
+    """Why a gate is inconclusive. It is also among the notes."""
+    commits: Optional[Tuple[str, str]] = None
+    """The base's and the candidate's, if each side is a commit."""
+    gate_arguments: List[str] = Field(default_factory=list)
+    """The arguments that chose a gate's sides and limits."""
 
 
 class BisectStep(Part):
@@ -105,7 +118,7 @@ class BisectStep(Part):
     """Why the commit does not run."""
 
 
-class Bisection(Record):
+class Bisection(JobRecord):
     kind: str = "bisection"
     outcome: BisectOutcome
     commit: Optional[str]
@@ -125,7 +138,7 @@ class BisectState(Record):
     steps: List[BisectStep]
 
 
-class SelfTest(Record):
+class SelfTest(JobRecord):
     kind: str = "self_test"
     verdict: Verdict
     can_gate: bool
@@ -219,7 +232,7 @@ class ScalingRow(Part):
     efficiency: float
 
 
-class Tuning(Record):
+class Tuning(JobRecord):
     kind: str = "tuning"
     outcome: TuneOutcome
     best: Dict[str, Any]

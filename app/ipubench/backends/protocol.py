@@ -62,6 +62,8 @@ class StepOutcome:
     latencies: tuple[float, ...] = ()
     """In inference, each batch's seconds from hand-over to its output on the host."""
     generated: tuple[GeneratedBatch, ...] = ()
+    passes: tuple[float, ...] = ()
+    """With several instances, the seconds of the forward and of the backward passes, without `peer_wait`."""
 
 
 @dataclass(frozen=True)

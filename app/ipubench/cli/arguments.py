@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import argparse
 import math
-from typing import Callable, Sequence
+import os
+import shlex
+from pathlib import Path
+from typing import Callable, Sequence, TypeVar
 
 from ipubench.config.dotted import normal_key
 from ipubench.errors import InputError
+from ipubench.results.records import Record
 
 DEFAULT_CONFIG = "train"
+R = TypeVar("R", bound=Record)
 
 
 def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -40,6 +45,41 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         help="a YAML file, or the name of a bundled one (default: train). "
         "Override any of its keys with --section.key VALUE",
     )
+
+
+def with_job(record: R, arguments: argparse.Namespace) -> R:
+    """Add the arguments that name the job, from which a report writes the commands to run next."""
+    if arguments.script:
+        words = as_words(arguments, "steps", "warmup_steps", "samples_per_step", "share")
+        return record.model_copy(update={"job": [*words, "--", *arguments.script]})
+    config = arguments.config
+    if os.path.isabs(config) and Path.cwd() in Path(config).parents:  # another clone has another path
+        config = os.path.relpath(config)
+    overrides = (f"--{key}={value}" for key, value in arguments.overrides.items() if not is_for_one_side(key))
+    # A run's result says itself how many instances it had.
+    launch = [] if arguments.command == "train" else as_words(arguments, "launcher")
+    if arguments.command != "train" and getattr(arguments, "instances", 1) > 1:
+        launch += as_words(arguments, "instances")
+    return record.model_copy(update={"job": ["--config", config, *overrides, *launch]})
+
+
+def is_for_one_side(key: str) -> bool:
+    return key.startswith(("base.", "candidate."))
+
+
+def as_words(arguments: argparse.Namespace, *names: str) -> list[str]:
+    """Those of these flags that have a value, as they would be typed."""
+    words = []
+    for name in names:
+        value = getattr(arguments, name, None)
+        values = [shlex.join(value)] if value and name in ("launcher", "base_command") else value
+        for each in values if isinstance(values, list) else [values]:
+            if each is not None:
+                words += [
+                    f"--{name.replace('_', '-')}",
+                    f"{each:g}" if isinstance(each, float) else str(each),
+                ]
+    return words
 
 
 def add_instances(parser: argparse.ArgumentParser, what: str) -> None:

@@ -30,7 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.check(jobs[0].input_files(), arguments.output, arguments.markdown)
     with trials.budget(arguments) as (deadline, log):
         options = GateOptions(arguments.threshold, deadline, log)
-        bisection = bisect(jobs, arguments.good, arguments.bad, options)
+        bisection = shared.with_job(bisect(jobs, arguments.good, arguments.bad, options), arguments)
     summary = bisection_summary(bisection)
     outputs.publish(
         summary_lines(summary),

@@ -36,7 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
     outputs.check(config_files(arguments.config), arguments.output)
     from ipubench.jobs.config.check import check
 
-    report = check(config, rank, arguments.ipus)
+    report = shared.with_job(check(config, rank, arguments.ipus), arguments)
     if rank.index == 0:
         outputs.publish(list(check_lines(report)), (arguments.output, report.to_json))
     if report.problems:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ipubench.analysis.compare import compare
+from ipubench.analysis.compare import DEFAULT_NOISE, compare
 from ipubench.cli import arguments as shared
 from ipubench.cli import verdicts
 from ipubench.results.records import read_records
@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--noise",
         type=shared.number_between(0, 100),
-        default=1.5,
         metavar="PERCENT",
-        help="the run-to-run standard deviation to assume with fewer than four runs (default: %(default)s)",
+        help="the standard deviation between runs, for fewer than four; without it they get no interval, and "
+        f"the verdict assumes {DEFAULT_NOISE}",
     )
     verdicts.add_arguments(parser)
 

@@ -6,6 +6,7 @@ import argparse
 
 from ipubench.analysis.diagnose.run import diagnose
 from ipubench.cli import outputs, scripts, trials
+from ipubench.cli.arguments import with_job
 from ipubench.errors import Exit
 from ipubench.report.diagnosis import diagnosis_summary
 from ipubench.report.terminal import summary_lines
@@ -22,6 +23,6 @@ def execute(arguments: argparse.Namespace) -> int:
     job = trials.job_from(arguments)
     outputs.check(job.input_files(), arguments.output)
     with trials.budget(arguments) as (deadline, log):
-        diagnosis = diagnose(job, deadline, log)
+        diagnosis = with_job(diagnose(job, deadline, log), arguments)
     outputs.publish(summary_lines(diagnosis_summary(diagnosis)), (arguments.output, diagnosis.to_json))
     return Exit.OK

@@ -9,6 +9,7 @@ import shutil
 
 from ipubench.analysis.gate.run import GateOptions, gate, gate_revisions, self_test
 from ipubench.analysis.records import Comparison, SelfTest
+from ipubench.cli import arguments as shared
 from ipubench.cli import scripts, sides, trials, verdicts
 from ipubench.errors import InputError
 
@@ -82,7 +83,15 @@ def execute(arguments: argparse.Namespace) -> int:
                 record = record.model_copy(update={"differences": [*differences, *record.differences]})
             else:
                 record = gate((base, candidate), commands, options)
-    return verdicts.deliver(arguments, record)
+            record = record.model_copy(update={"gate_arguments": _sides_and_limits(arguments)})
+    return verdicts.deliver(arguments, shared.with_job(record, arguments))
+
+
+def _sides_and_limits(arguments: argparse.Namespace) -> list[str]:
+    names = "base", "candidate", "base_command", "base_python", "candidate_python", "cores"
+    words = shared.as_words(arguments, *names, "threshold", "memory_threshold", "loss_tolerance")
+    overrides = arguments.overrides.items()
+    return [*words, *(f"--{key}={value}" for key, value in overrides if shared.is_for_one_side(key))]
 
 
 def _command(text: str) -> list[str]:

@@ -54,9 +54,11 @@ def refuse_script_flags(arguments: argparse.Namespace) -> None:
 
 
 def job_from(arguments: argparse.Namespace) -> ScriptJob:
-    if launcher := find_rank().launcher:
+    launch = find_rank()
+    if launch.launcher and arguments.command != "watch":
         raise InputError(
-            f"ipubench starts the script itself, so put {launcher} after --, in the script's command"
+            f"{arguments.command} starts the script itself, several times and on one host, so put "
+            f"{launch.launcher} after --, in the script's command; only watch can run in each task"
         )
     for name, default in (
         ("config", shared.DEFAULT_CONFIG),
@@ -79,7 +81,8 @@ def job_from(arguments: argparse.Namespace) -> ScriptJob:
         rules, limits = files.protect(
             folder, [*arguments.script, *other], arguments.share or (), arguments.command == "watch"
         )
-        print(limits, file=sys.stderr, flush=True)
+        if not (launch.index and rules.uses_overlay):  # a thousand tasks would all print the same line
+            print(limits, file=sys.stderr, flush=True)
     return ScriptJob(
         "the script",
         command=arguments.script,
@@ -88,6 +91,7 @@ def job_from(arguments: argparse.Namespace) -> ScriptJob:
         samples_per_step=arguments.samples_per_step,
         share=arguments.share or (),
         files=rules,
+        launch=launch,
     )
 
 

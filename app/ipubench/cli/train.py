@@ -84,6 +84,7 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         new_notes = [note for note in result.notes if note not in display.printed_notes]
         summary = [*result_lines(result), *note_lines(new_notes)]
+        result = shared.with_job(result, arguments)
     outputs.publish(summary, (arguments.output, result.to_json))
     minimum = arguments.min_throughput
     if minimum and not isinstance(result, Compilation) and result.samples_per_sec < minimum:

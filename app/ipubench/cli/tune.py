@@ -84,6 +84,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if math.prod(map(len, listed.values())) > _MOST_COMBINATIONS:
         raise InputError(f"--vary makes over {_MOST_COMBINATIONS} combinations, the limit")
     tuning, answer = (tune_script if arguments.script else _tune_config)(arguments, listed)
+    tuning = shared.with_job(tuning, arguments)
     summary = tuning_summary(tuning)
     if tuning.outcome != "table":
         summary = replace(summary, tables=summary.tables[1:])  # the trials were shown as they ended
@@ -92,7 +93,7 @@ def execute(arguments: argparse.Namespace) -> int:
         (arguments.output, tuning.to_json),
         answer,
         (arguments.csv, lambda: trials_csv(tuning)),
-        (arguments.html, lambda: _page("tune" if tuning.command else arguments.config, tuning)),
+        (arguments.html, lambda: _page(tuning)),
     )
     return Exit.INCONCLUSIVE if tuning.outcome == "over_latency" else Exit.OK
 
@@ -165,10 +166,10 @@ def _config_and_state(arguments: argparse.Namespace, stem: str) -> tuple[outputs
     return tuned, outputs.Output(state, outputs.TUNE_STATE, "--write-config")
 
 
-def _page(name: str, tuning: Tuning) -> str:
-    from ipubench.report.page import page  # matplotlib is slow to import
+def _page(tuning: Tuning) -> str:
+    from ipubench.report.page import page  # plotly is slow to import
 
-    return page([(name, tuning)])
+    return page([("tune", tuning)])
 
 
 def _tuned_config(name: str, job: ConfigJob, tuning: Tuning, path: Path) -> str:

@@ -7,9 +7,10 @@ import math
 
 from ipubench.cli import arguments as shared
 from ipubench.cli import outputs, scripts
-from ipubench.cli.progress import is_terminal, progress
+from ipubench.cli.progress import is_terminal, progress, say
 from ipubench.cli.signals import termination_as_interrupt
 from ipubench.errors import Exit, InputError
+from ipubench.jobs.script.process import TIMEOUT
 from ipubench.jobs.script.watch import DEFAULT_STEPS, watch
 from ipubench.report.terminal import note_lines, result_lines
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=shared.number_between(0, math.inf),
-        default=900,
+        default=TIMEOUT,
         metavar="S",
         help="give up if the script takes no step for this long (default: %(default)s)",
     )
@@ -45,6 +46,12 @@ def execute(arguments: argparse.Namespace) -> int:
             if is_terminal():
                 advance(steps / wanted, f"step {steps}/{wanted}")
 
-        result = watch(job, arguments.timeout, progressed, trace.path if trace else None)
+        result, notes = watch(job, arguments.timeout, progressed, trace.path if trace else None)
+    if result is None:  # the host of rank 0 has it
+        if notes:
+            say(note_lines(notes))
+        return Exit.OK
+    if not job.launch.launcher:
+        result = shared.with_job(result, arguments)
     outputs.publish([*result_lines(result), *note_lines(result.notes)], (arguments.output, result.to_json))
     return Exit.OK

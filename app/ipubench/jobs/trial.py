@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Sequence
+from typing import Any, Literal, Mapping, Sequence
 
 from ipubench.errors import InputError, RunError
 from ipubench.probe.costs import Cost
 from ipubench.probe.survey import Survey
 from ipubench.results.rank import Counts, GeneratedBatch, total_phases
+from ipubench.results.result import Balance
 from ipubench.results.statistics import Percentiles
 
 KEPT_LOSSES = 20
@@ -33,6 +34,8 @@ class TrialInfo:
     """The processes or threads that load in the background."""
     matmul_library: str | None = None
     persistent_workers: bool | None = None
+    allocator: Literal["own", "steadied"] | None = None
+    """For a script: it chooses its allocator's settings itself, or ipubench has made glibc keep freed memory."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Observed:
     """In samples."""
     parameters: int | None = None
     ranks: int = 1
+    """Those that share a batch count once."""
+    balance: Balance | None = None
+    """Given by a script's trial and by a config's whole run, if it has several ranks."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,8 @@ class Trial(ABC):
         """A turn should be a multiple of this many steps, because loader workers deliver in bursts."""
         self.step_seconds = 0.0
         """The latest estimate; infinite if every turn is a whole run, whatever steps are asked for."""
+        self.slicing_threads: int | None = None
+        """Its number of threads, if it has `run_slice`."""
         self.longest_answer = 0.0
         """The most seconds for which it has kept its caller waiting."""
 
@@ -120,6 +128,10 @@ class Trial(ABC):
         `profile` is `phases`, `functions`, `operators` or `survey`; or `with NAME`, for a file of probe/speedups/.
         A trial that cannot profile returns no costs.
         """
+
+    def run_slice(self, seconds: float, deadline: float) -> bool:
+        """Work on one step for about this long. Once this returns True, a `turn` of one step has the result."""
+        raise NotImplementedError
 
     @abstractmethod
     def observed(self) -> Observed: ...

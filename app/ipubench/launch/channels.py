@@ -43,11 +43,12 @@ class Channel(Protocol):
 
 
 class StoreChannel:
-    def __init__(self, store: Any, index: int) -> None:
+    def __init__(self, store: Any, index: int, name: str | None = None) -> None:
+        """Without a `name`, every instance must have made as many channels before this one."""
         self._index = index
         # The store outlives a run, and torchrun's even outlives a restart of its workers.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"ipubench/{restart}/{next(_run_numbers)}", store)
+        self._store = dist.PrefixStore(name or f"ipubench/{restart}/{next(_run_numbers)}", store)
 
     def send(self, tag: int, value: Any) -> None:
         self._store.set(f"{tag}/{self._index}", json.dumps(value))

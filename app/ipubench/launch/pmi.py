@@ -15,6 +15,7 @@ import stat
 import sys
 
 from ipubench.errors import Exit
+from ipubench.launch.variables import read_numbers
 
 
 class PmiClient:
@@ -62,9 +63,10 @@ class PmiClient:
         return fields
 
 
-def is_open_socket(descriptor: int) -> bool:
-    """A wrapper between mpiexec and this process may have closed the socket."""
-    try:
-        return stat.S_ISSOCK(os.fstat(descriptor).st_mode)
-    except (OSError, OverflowError):
-        return False
+def pmi_descriptor() -> int | None:
+    """The socket to mpiexec. A wrapper between mpiexec and this process may have closed it."""
+    descriptor = read_numbers([], ["PMI_FD"], os.environ).get("PMI_FD")
+    with contextlib.suppress(OSError, OverflowError):
+        if descriptor is not None and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            return descriptor
+    return None

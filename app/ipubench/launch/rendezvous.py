@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import socket
 from datetime import timedelta
@@ -12,10 +13,11 @@ import torch.distributed as dist
 
 from ipubench.errors import InputError, RunError
 from ipubench.launch import network, slurm
-from ipubench.launch.pmi import PmiClient, is_open_socket
+from ipubench.launch.pmi import PmiClient, pmi_descriptor
 from ipubench.launch.rank import RankInfo
 from ipubench.launch.variables import read_numbers
 
+_ABORT_SECONDS = 5.0
 _MOST_ADDRESSES = 8
 """This many fit into a PMI value, which may be limited to 256 characters."""
 
@@ -49,6 +51,15 @@ def _establish(rank: RankInfo, timeout: float) -> Rendezvous:
     return Rendezvous(store)
 
 
+def abort_job(rank: RankInfo) -> None:
+    """Kill the other tasks of a job that never met, under a launcher that would let them wait."""
+    if rank.launcher == "srun":
+        slurm.cancel_step()
+    elif rank.launcher == "mpiexec" and (descriptor := pmi_descriptor()) is not None:
+        with contextlib.suppress(OSError):
+            PmiClient(descriptor, _ABORT_SECONDS).abort()
+
+
 def announced_store(rank: RankInfo, timeout: float, broadcast: Callable[[str | None], str]) -> Any:
     """A store on a free port, whose address instance 0 sends to the others through the launcher's `broadcast`."""
     if rank.index == 0:
@@ -63,8 +74,7 @@ def announced_store(rank: RankInfo, timeout: float, broadcast: Callable[[str | N
 
 
 def _under_mpiexec(rank: RankInfo, timeout: float) -> Rendezvous:
-    descriptor = read_numbers([], ["PMI_FD"], os.environ).get("PMI_FD")
-    if descriptor is not None and is_open_socket(descriptor):
+    if (descriptor := pmi_descriptor()) is not None:
         pmi = PmiClient(descriptor, timeout)
         try:
             return Rendezvous(announced_store(rank, timeout, pmi.broadcast), pmi.abort)

@@ -12,7 +12,7 @@ import io
 import pickle
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, List, Optional, Sequence
 
 from .costs import Cost
 from .spans import Span
@@ -37,6 +37,36 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Roster:
+    """Sent on a connection of its own by one rank, if other ipubench commands watch the rest of the job.
+
+    The leader answers with the address of its store, and the others with None.
+    """
+
+    watchers: list[tuple[str, list[int]]]
+    """The host and the ranks of each. The first, which has rank 0, is the leader."""
+    index: int
+    address: str | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a rank's first step showed of how the job is divided."""
+
+    splits: List[str]  # pydantic evaluates these annotations, also on Python 3.8
+    """What the axes of its device mesh split, besides the data: `tensor`, `pipeline` or `sequence`."""
+    data_index: Optional[List[int]]
+    """Its place along the other axes."""
+    replicas: Optional[int]
+    """The ranks among which a wrapper such as DistributedDataParallel averages the gradients."""
+    batch: Optional[int]
+    weights: Optional[int]
+    """Both are checksums, from the first forward pass."""
+    sends_to_peers: bool
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
 class Introduction:
     pid: int
     rank: tuple[int, int] | None
@@ -50,6 +80,9 @@ class Introduction:
     uses_compile: bool
     threads: int
     versions: dict[str, str]
+    has_own_allocator: bool = False
+    layout: Layout | None = None
+    """For one of several ranks under torch.distributed."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +105,8 @@ class StepRecord:
     """None for the script's first step."""
     end: float
     spans: list[Span]
+    waits: Sequence[Span] = ()
+    """For other ranks. They may lie inside the spans."""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .inputs import InputReader, batch_size_at, tensors_in
+from .rank_hooks import RankHooks
 from .spans import Span
 from .timeline import Timeline
+from .torch_internals import is_compiling
 from .update_hooks import UpdateHooks, wrap
 from .weights import graph_nodes
 
@@ -23,7 +25,6 @@ _MOST_OUTPUTS = 4
 """A loss nearly always depends on one of a model's first outputs; the rest are caches and hidden states."""
 _PLAIN_PASSES = 8
 _PRODUCTS = ("AddmmBackward", "MmBackward", "ConvolutionBackward")
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 class _Call(NamedTuple):
@@ -47,6 +48,7 @@ class ModelHooks:
         self.convolves = False
         self.inputs = InputReader()
         self.updates = UpdateHooks(timeline, updated)
+        self.rank_hooks: RankHooks | None = None
         self._timeline = timeline
         self._undo = contextlib.ExitStack()
         # The hook comes and goes in every step, where making a new handle each time would double the probe's cost.
@@ -133,6 +135,8 @@ class ModelHooks:
             if nodes := list(filter(None, map(_node_of, outputs)))[:_MOST_OUTPUTS]:
                 call.span.input = self.inputs.read(model, args, kwargs, call.layer_batches)
                 self._unhooked = call.span, nodes
+                if self.rank_hooks:
+                    self.rank_hooks.after_forward(model, (*args, *kwargs.values()))
         self._end_forward()
 
     def _end_forward(self) -> None:
@@ -177,9 +181,13 @@ class ModelHooks:
             span.loss = loss.item() if loss.is_cpu else loss.detach().clone()
         if updates.watcher and (self._has_new_model or not updates.watcher.weights):
             self._read_graph(list(graph_nodes(tensors_in(outputs))))
+        if self.rank_hooks:
+            self.rank_hooks.before_backward(tensors_in(outputs))
         try:
             result = run(outputs, *args, **kwargs)
         finally:
+            if self.rank_hooks:
+                self._timeline.end_wait()
             self._timeline.close(span)
         self._has_hooked_pass = False
         if tried := self._on_trial:

@@ -13,12 +13,11 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
+from .checksum import checksum
 from .facts import Seeding
 from .inputs import tensors_in
 from .speedups.hooks import at_first_pass
 
-_FINGERPRINT_VALUES = 64
-"""Of each tensor. Reading a whole batch would slow the steps that are being timed."""
 _starts: Counter[int] = Counter()
 """The epochs that each dataset has begun."""
 
@@ -38,7 +37,7 @@ def seed_script(seeding: Seeding, fingerprints: list[int]) -> None:
         at_first_pass(functools.partial(_vary, seeding))
 
 
-def isolate_native_loader(package: Any) -> None:
+def isolate_native_loader(package: Any, fingerprints: list[int]) -> None:
     """With this, ipubench's loader gives the batches that torch's does."""
 
     def load(original: Any, fetcher: Any, task: Any, *rest: Any) -> Any:
@@ -49,6 +48,7 @@ def isolate_native_loader(package: Any) -> None:
 
     _around(package.DataLoader, "_start_epoch", _start_epoch)
     _around(package.fetch.Fetcher, "fetch", load)
+    _around(package.iterator.LoaderIterator, "__next__", functools.partial(_draw, fingerprints))
 
 
 def _vary(seeding: Seeding, model: torch.nn.Module) -> None:
@@ -116,15 +116,9 @@ def _isolate_torch_loader(fingerprints: list[int]) -> None:
         with _isolated(count if isinstance(fetcher.dataset, IterableDataset) else index):
             return original(fetcher, index)
 
-    def draw(original: Any, iterator: Any) -> Any:
-        batch = original(iterator)
-        if torch.utils.data.get_worker_info() is None:
-            fingerprints.append(_fingerprint(batch))
-        return batch
-
     _around(DataLoader, "__iter__", _start_epoch)
     _around(iterator_class, "_next_index", next_index)
-    _around(iterator_class, "__next__", draw)
+    _around(iterator_class, "__next__", functools.partial(_draw, fingerprints))
     _around(fetch._MapDatasetFetcher, "fetch", load)
     _around(fetch._IterableDatasetFetcher, "fetch", load)
 
@@ -134,10 +128,8 @@ def _around(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(original)(lambda *args: wrapper(original, *args)))
 
 
-def _fingerprint(batch: Any) -> int:
-    dense = (
-        tensor for tensor in tensors_in(batch) if tensor.layout == torch.strided and not tensor.is_nested
-    )
-    # An odd stride does not fall on the same column of every row.
-    values = [tensor.flatten()[:: tensor.numel() // _FINGERPRINT_VALUES | 1].tolist() for tensor in dense]
-    return zlib.crc32(repr(values).encode())
+def _draw(fingerprints: list[int], original: Any, iterator: Any) -> Any:
+    batch = original(iterator)
+    if torch.utils.data.get_worker_info() is None:
+        fingerprints.append(checksum(tensors_in(batch)) or 0)
+    return batch

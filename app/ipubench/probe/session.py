@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import json
 import os
 import platform
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 
+from .allocator import has_own_allocator
 from .costs import Profiler
 from .counters import Counters
 from .device import Mark, clock_in_use, keep_peaks_across_resets
@@ -26,10 +28,12 @@ from .flops import FlopCounter
 from .inspector import Inspector
 from .loader_hooks import LoaderHooks, time_fetches
 from .matmul import measure_peak, tf32_flags
+from .meeting import has_process_group, meet
 from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepRecord, receive, send
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
+from .rank_hooks import RankHooks
 from .seeding import isolate_native_loader, seed_script
 from .settings import Settings
 from .spans import LOADER_KINDS, Span
@@ -47,48 +51,71 @@ _LIBRARIES = ("torch", "numpy", "poptorch", "transformers", "accelerate", "light
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.timeline = Timeline()
         self.finder = StepFinder(self.timeline, self._step_ended)
         self.model = ModelHooks(self.timeline, self.finder.updated)
         self.loaders = LoaderHooks(self.timeline, self.model.inputs, settings)
         self._connection: Connection | None = None
         self._wanted: float = 1
-        self._steps: list[tuple[Mark, Mark, list[Span]]] = []
+        self._steps: list[tuple[Mark, Mark, list[Span], list[Span]]] = []
         self._start: Mark = None
         self._reported = 0.0
         self._profiler: Profiler | None = None
         self._flop_counter: FlopCounter | None = None
         self._counters: Counters | None = None
         self._keeps_trace = False
-        self.is_inspected = settings.inspects
+        self._has_met = False
         self._inspector = Inspector(self.timeline) if settings.inspects else None
-        self._fingerprints: list[int] = []
+        self.fingerprints: list[int] = []
         self._backend = "cpu"
 
     def install(self) -> None:
         if changed := changed_internal():
             reason = f"ipubench cannot observe torch {torch.__version__}, in which {changed} has changed"
-            send(
-                Client(self._settings.socket, "AF_UNIX"), Refusal(f"{reason}; use another version of either")
-            )
+            send(Client(self.settings.socket, "AF_UNIX"), Refusal(f"{reason}; use another version of either"))
             raise Stop
-        if self._settings.seeding is not None:
-            seed_script(Seeding(*self._settings.seeding), self._fingerprints)
+        if self.settings.seeding is not None:
+            seed_script(Seeding(*self.settings.seeding), self.fingerprints)
         self.model.install()
         self.timeline.before_span.append(self.finder.before_span)
         self.loaders.watch_torch()
         keep_peaks_across_resets()
         note_origins()
-        if self._settings.is_paired:
-            time_fetches(self._settings.fetch_log)
+        if self.settings.is_paired:
+            time_fetches(self.settings.fetch_log)
         if self._inspector:
             self._inspector.install()
-        install_speedups(self._settings.speedups)
+        install_speedups(self.settings.speedups)
+        if torch.distributed.is_available():
+            self._join_with_process_group()
         os.register_at_fork(after_in_child=self._after_fork)
         with contextlib.suppress(OSError):
-            open(self._settings.error_file, "a").close()
+            open(self.settings.error_file, "a").close()
         sys.excepthook = functools.partial(self._keep_traceback, sys.excepthook)
+
+    def _join_with_process_group(self) -> None:
+        """The hosts meet as early as they can, so that one whose script fails in its set-up can be named."""
+        original = torch.distributed.init_process_group
+
+        @functools.wraps(original)
+        def init_process_group(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._join_other_ranks()
+            return result
+
+        # Some of torch's own modules, such as that of the device mesh, have already imported it by name.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("torch.distributed") and vars(module).get("init_process_group") is original:
+                vars(module)["init_process_group"] = init_process_group
+
+    def _join_other_ranks(self) -> None:
+        is_one_of_several = has_process_group() and torch.distributed.get_world_size() > 1
+        if is_one_of_several and not (self.model.rank_hooks or self._connection):
+            self.model.rank_hooks = RankHooks(self.timeline, self.settings.collectives_file(os.getpid()))
+        if not self._has_met and (is_one_of_several or self.settings.tasks > 1):
+            self._has_met = True
+            meet(self.settings)
 
     def _step_ended(self, end: Mark, span_count: int) -> None:
         timeline = self.timeline
@@ -98,7 +125,8 @@ class Session:
         if end is None:
             # After the last step, other streams may still be at work.
             end = timeline.clock.synchronize() if is_last else timeline.clock.mark()
-        self._steps.append((self._start, end, timeline.take(span_count)))
+        self._steps.append((self._start, end, timeline.take(span_count), timeline.waits))
+        timeline.waits = []
         self._start = end
         try:
             if is_last:
@@ -129,13 +157,13 @@ class Session:
         profiler, self._profiler = self._profiler, None
         costs = profiler.stop() if profiler else []
         if isinstance(profiler, OperatorProfiler) and self._keeps_trace:
-            profiler.profile.export_chrome_trace(f"{self._settings.trace_file}.{os.getpid()}")
+            profiler.profile.export_chrome_trace(f"{self.settings.trace_file}.{os.getpid()}")
         counter, self._flop_counter = self._flop_counter, None
         counted = counter.stop() if counter else None
         steps = []
-        for start, end, spans in self._steps:
-            self.timeline.resolve(spans)
-            steps.append(StepRecord(start and clock.seconds(start), clock.seconds(end), spans))
+        for start, end, spans, waits in self._steps:
+            self.timeline.resolve(spans + waits)
+            steps.append(StepRecord(start and clock.seconds(start), clock.seconds(end), spans, waits))
         self._steps = []
         survey = profiler.survey if isinstance(profiler, Surveyor) else None
         if survey and self._inspector:
@@ -157,10 +185,10 @@ class Session:
             peak=peak,
             survey=survey,
             counters=self._counters.read() if self._counters else {},
-            fingerprints=self._fingerprints,
+            fingerprints=self.fingerprints,
         )
         self._send(answer)
-        self._fingerprints.clear()
+        self.fingerprints.clear()
 
     def _await_steps(self) -> None:
         assert self._connection
@@ -209,7 +237,8 @@ class Session:
         profiler.start()
 
     def _connect(self) -> None:
-        self._connection = Client(self._settings.socket, "AF_UNIX")
+        self._join_other_ranks()
+        self._connection = Client(self.settings.socket, "AF_UNIX")
         self._counters = Counters()
         atexit.register(self._at_exit)
         devices = [device for _, device, _ in self.finder.weights.values()]
@@ -218,11 +247,10 @@ class Session:
         self._backend = "ipu" if self.finder.is_poptorch else "cuda" if clock.is_asynchronous else backend
         dtype = self._compute_dtype()
         group = torch.distributed
-        is_distributed = group.is_available() and group.is_initialized()
         versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
         introduction = Introduction(
             pid=os.getpid(),
-            rank=(group.get_rank(), group.get_world_size()) if is_distributed else None,
+            rank=(group.get_rank(), group.get_world_size()) if has_process_group() else None,
             variables={
                 key: value for key, value in os.environ.items() if any(word in key for word in _RANK_WORDS)
             },
@@ -233,6 +261,8 @@ class Session:
             uses_compile=self.model.uses_compile,
             threads=torch.get_num_threads(),
             versions={"python": platform.python_version(), **{k: str(v) for k, v in versions.items() if v}},
+            has_own_allocator=has_own_allocator(),
+            layout=self.model.rank_hooks.layout() if self.model.rank_hooks and has_process_group() else None,
         )
         self._send(introduction)
 
@@ -243,12 +273,14 @@ class Session:
 
     def _keep_traceback(self, show: Any, kind: Any, error: BaseException, frames: Any) -> None:
         """A launcher's own report of the failure would push this out of the end of the output."""
-        with contextlib.suppress(OSError), open(self._settings.error_file, "a") as file:
+        with contextlib.suppress(OSError), open(self.settings.error_file, "a") as file:
             if not file.tell():
                 traceback.print_exception(kind, error, frames, file=file)
         show(kind, error, frames)
 
     def _at_exit(self) -> None:
+        if self.settings.is_paired:
+            gc.freeze()  # or Python would spend a second on collecting torch's modules, in every pair
         if self.timeline.is_on:
             self._profiler, self._wanted, self._reported = None, float("inf"), time.monotonic()
             self.model.updates.look_for_change()
@@ -275,7 +307,7 @@ def attach(module: ModuleType, settings: str | None) -> None:
         _session.install()
     elif _session:
         _session.loaders.watch_subclass(module.DataLoader)
-        if module.__name__ == "ipubench.loader" and _session.is_inspected:
-            isolate_native_loader(module)
+        if module.__name__ == "ipubench.loader" and _session.settings.inspects:
+            isolate_native_loader(module, _session.fingerprints)
         if module.__name__ == "poptorch":
             watch_poptorch(module, _session.timeline, _session.model.inputs, _session.finder.updated)

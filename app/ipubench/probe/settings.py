@@ -20,6 +20,12 @@ class Settings:
     """The files of speedups/ to install, each with its value."""
     seeding: Sequence[Any] | None = None
     """The fields of a `Seeding`; None leaves the script's random numbers alone."""
+    watcher: str = ""
+    """Tells this ipubench command from those on the job's other hosts."""
+    tasks: int = 1
+    """How many ipubench commands a launcher such as srun has started for this job."""
+    meeting_seconds: float = 180.0
+    """How long rank 0 waits to hear from the other ranks."""
 
     @property
     def inspects(self) -> bool:
@@ -40,6 +46,10 @@ class Settings:
     def trace_file(self) -> str:
         """Each rank adds a dot and its process id."""
         return os.path.join(self.folder, "trace")
+
+    def collectives_file(self, pid: int) -> str:
+        """Holds the number of collectives that this rank has entered."""
+        return os.path.join(self.folder, f"collectives.{pid}")
 
     @property
     def fetch_log(self) -> str:

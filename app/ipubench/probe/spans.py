@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Sequence, Tuple
@@ -39,7 +40,7 @@ class Span:
     """One call in the training loop. An optimizer's span may hold a closure's passes, or lie inside `backward`."""
 
     kind: str
-    """One of LOADER_KINDS, `forward`, `backward`, `optimizer`, or `device` for a PopTorch training model."""
+    """One of LOADER_KINDS, `forward`, `backward`, `optimizer`, `device` for a PopTorch model, or `wait`."""
     start: Any
     end: Any = None
     """Both are seconds, or CUDA events until the timeline has resolved them."""
@@ -66,11 +67,26 @@ def phase_seconds(spans: Sequence[Span]) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     outer: Span | None = None
     for span, following in zip(spans, [*spans[1:], None]):
-        goes_on = span.kind == "forward" and following and following.kind in ("forward", "backward")
-        length = (following.start if following and goes_on else span.end) - span.start
+        length = _phase_end(span, following) - span.start
         seconds[span.kind] += length
         if outer and span.start < outer.end:
             seconds[outer.kind] -= length
         elif span.kind in ("optimizer", "backward"):
             outer = span
     return dict(seconds)
+
+
+def wait_seconds(spans: Sequence[Span], waits: Sequence[Span]) -> dict[str, float]:
+    """The waits for other ranks, by the kind of span in whose phase they began, or else as `other`."""
+    starts = [span.start for span in spans]
+    seconds: dict[str, float] = defaultdict(float)
+    for wait in waits:
+        at = bisect.bisect_right(starts, wait.start) - 1
+        is_inside = at >= 0 and wait.start < _phase_end(spans[at], next(iter(spans[at + 1 : at + 2]), None))
+        seconds[spans[at].kind if is_inside else "other"] += wait.end - wait.start
+    return dict(seconds)
+
+
+def _phase_end(span: Span, following: Span | None) -> Any:
+    goes_on = span.kind == "forward" and following and following.kind in ("forward", "backward")
+    return following.start if following and goes_on else span.end

@@ -68,7 +68,9 @@ def _start() -> None:
     if rules_file := os.environ.get(_part("files.rules").VARIABLE):
         hooks.update(_part("files.guard").install(rules_file))
     if VARIABLE in os.environ:
-        hooks.update(dict.fromkeys(_PROBED, _attach_probe))
+        hooks.update(dict.fromkeys(_PROBED, _attach_probe), ctypes=_part("allocator").watch_ctypes)
+        if "ctypes" in sys.modules:
+            hooks["ctypes"](sys.modules["ctypes"])
     # The environment may have a sitecustomize of its own, which this file hides.
     hidden = PathFinder.find_spec(__name__, sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :])
     if hidden and hidden.loader:

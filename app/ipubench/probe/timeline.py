@@ -19,12 +19,15 @@ class Timeline:
         self.clock = DeviceClock()
         """Replaced once the device is known. Any clock can read the host's marks."""
         self.spans: list[Span] = []
+        self.waits: list[Span] = []
+        """For other ranks."""
         self.before_span: list[Callable[[str], None]] = []
         """Each is called with the kind of a span that is about to be opened."""
         self.at_next_span: Callable[[], None] | None = None
         self.is_on = True
         self._thread = threading.main_thread().ident
         self._open: list[Span] = []
+        self._wait: Span | None = None
 
     @property
     def innermost(self) -> str | None:
@@ -34,6 +37,23 @@ class Timeline:
         """Whether this call belongs to the training loop, and not to a loader or to a backward pass."""
         is_in_loop = not self._open or self._open[-1].kind in ("optimizer", "forward")
         return self.is_on and is_in_loop and threading.get_ident() == self._thread
+
+    def is_main_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def begin_wait(self) -> bool:
+        """Returns False if a wait has already begun."""
+        if self._wait or not self.is_on:
+            return False
+        self._wait = Span("wait", self.clock.mark())
+        return True
+
+    def end_wait(self) -> None:
+        if wait := self._wait:
+            self._wait, wait.end = None, self.clock.mark()
+            if len(self.waits) > _MOST_SPANS:
+                self.waits.clear()
+            self.waits.append(wait)
 
     def open(self, kind: str) -> Span:
         for listener in self.before_span:

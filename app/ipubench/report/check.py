@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterator
 
-import yaml
-
 from ipubench.backends.ipu.check.record import Check, Ipu
 from ipubench.host.memory import size
 from ipubench.report.bars import Bar, Bars
 from ipubench.report.figures import printable
 from ipubench.report.findings import Summary, Table
+from ipubench.report.next_steps import proposed_yaml
 from ipubench.report.terminal import columns, note_lines
 from ipubench.results.formatting import counted, significant
 
@@ -26,9 +25,6 @@ def check_summary(check: Check) -> Summary:
     problems = [["certain", problem.what, problem.where, problem.fix] for problem in check.problems]
     problems += [["unconfirmed", problem.what, problem.where, problem.fix] for problem in check.unconfirmed]
     tables = [[["problem", "what", "where", "fix"], *problems]] if problems else []
-    if check.proposed_pipeline:
-        title = f"cuts for {check.fewest_ipus} IPUs, the fewest" if check.fewest_ipus else "proposed cuts"
-        tables.append([[title, "IPU"], *([path, str(ipu)] for path, ipu in check.proposed_pipeline)])
     return replace(summary, tables=[*tables, *summary.tables])
 
 
@@ -71,10 +67,7 @@ def check_lines(check: Check) -> Iterator[str]:
         yield ""
         yield from columns(table)
     if check.proposed_pipeline is not None:
-        ipus = 1 + max((ipu for _, ipu in check.proposed_pipeline), default=0)
-        options = {**check.proposed_options, "pipeline": [list(cut) for cut in check.proposed_pipeline]}
-        yield f"\n# For {counted(ipus, 'IPU')}{', the fewest that are not ruled out' * bool(check.fewest_ipus)}:"
-        yield yaml.safe_dump({"ipu_options": options}, default_flow_style=None, sort_keys=False)
+        yield f"\n{proposed_yaml(check)}"
     yield from note_lines(summary.notes)
 
 

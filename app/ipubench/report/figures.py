@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from itertools import groupby
-from typing import Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
 from ipubench.jobs.metrics import all_metrics
 from ipubench.jobs.profile import WORKERS
+from ipubench.results.balance import PHASE_NAMES, UNEVEN_PERCENT
 from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number
-from ipubench.results.result import OptimizerUse, ProfileRow, Result
+from ipubench.results.result import Balance, Instance, OptimizerUse, ProfileRow, Result
 from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
 from ipubench.workloads.registry import all_workloads
 
@@ -26,6 +27,14 @@ PHASE_LABELS = {
 }
 
 
+def job_name(config: Mapping[str, Any]) -> str:
+    """The script's command, or the model."""
+    script, workload = config.get("script") or {}, config.get("workload") or {}
+    return str(
+        script.get("command") or workload.get("huggingface") or workload.get("model") or "the Conformer"
+    )
+
+
 def what_ran(result: Result) -> str:
     if command := result.config.get("script", {}).get("command"):
         return f"{command}, on {result.backend}"
@@ -33,7 +42,7 @@ def what_ran(result: Result) -> str:
     if result.backend:
         parts[:0] = [f"{result.backend} backend", f"{result.path} path", str(result.compute_dtype)]
     if (result.micro_batches_per_pass or 1) > 1:
-        parts.append(f"{result.micro_batches_per_pass} micro-batches a pass")
+        parts.append(f"{result.micro_batches_per_pass} micro-batches joined into one forward pass")
     if result.task != "train":
         parts.insert(0, result.task)
     if result.mode != "train":
@@ -47,6 +56,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield "ran", what_ran(result)
     samples, steps = counted(result.samples, "sample"), counted(result.plan.steps, "step")
     yield "measured", f"{samples} in {steps}, {duration(result.seconds)}"
+    if result.task == "train" and not result.samples_counted:
+        yield "global batch", f"{counted(result.plan.global_batch_size, 'sample')} in each weight update"
     if result.samples_counted:
         yield "samples", result.samples_counted
     step_times = (f"{name} {in_ms(time)}" for name, time in result.step_time_percentiles.items())
@@ -56,6 +67,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     yield "loader wait", "unknown" if result.loader == "unknown" else f"{result.loader_wait_fraction:.1%}"
     if result.phases:
         yield "phases", phase_times(result.phases)
+    if result.balance:
+        yield from _balance_rows(result.balance)
     if result.validation_seconds:
         yield "validation", f"{duration(result.validation_seconds)}, which the rate leaves out"
     setup_times = {
@@ -128,23 +141,56 @@ def _optimizer(result: Result, used: OptimizerUse) -> str:
     settings = flatten(result.config)
     peak, warmup = settings.get("optimizer.lr", 0), settings.get("scheduler.warmup_steps")
     text = f"{used.name}, learning rate {used.first_learning_rate:.3g} to {used.last_learning_rate:.3g}"
-    if used.first_learning_rate <= used.last_learning_rate < peak / 2:
+    is_warming_up = (result.steps_before or result.plan.warmup_steps) + result.plan.steps < (warmup or 0)
+    if is_warming_up and used.last_learning_rate < peak / 2:
         text += f", still rising towards {peak:g} over scheduler.warmup_steps {warmup}"
     return text
 
 
-def instance_table(result: Result) -> list[list[str]]:
+def _balance_rows(balance: Balance) -> Iterator[tuple[str, str]]:
+    slowest = "none"
+    if balance.phase:
+        slowest = f"rank {balance.straggler} on {balance.host}, {PHASE_NAMES[balance.phase]}"
+    elif balance.even_gain_percent >= UNEVEN_PERCENT:
+        slowest = "none throughout, but a different rank is slowest in each step"
+    yield "straggler", f"{slowest}; an even job would be at most {balance.even_gain_percent:.0f}% faster"
+    if balance.communication_fraction is not None:
+        yield "communication", f"{balance.communication_fraction:.1%} of a step is not hidden by computation"
+
+
+def notable_instances(result: Result, most: int) -> list[Instance]:
+    """All, or else the straggler, the slowest others, the median one and the fastest, in that order."""
+    if len(result.instances) <= most:
+        return result.instances
+
+    def slowness(instance: Instance) -> tuple[bool, float]:
+        own = sum(instance.work.values()) if instance.work else instance.loader_wait_seconds
+        return instance.index == result.straggler, own
+
+    ranked = sorted(result.instances, key=slowness, reverse=True)
+    return [*ranked[: most - 2], ranked[max(len(ranked) // 2, most - 2)], ranked[-1]]
+
+
+def instance_table(result: Result, most: int = 6) -> list[list[str]]:
+    """Times are for one step."""
+
+    def a_step(seconds: float | None) -> str:
+        return "unknown" if seconds is None else in_ms(seconds / len(result.step_seconds))
+
+    shown, count = notable_instances(result, most), len(result.instances)
+    title = "rank" if len(shown) == count else f"rank (the slowest, median and fastest of {count:,})"
     return [
-        ["instance", "host", "samples/s", "loader wait", "wait for others"],
+        [title, "host", "samples/s", "own work", "loader wait", "wait for others"],
         *(
             [
                 f"{instance.index}{' (straggler)' * (instance.index == result.straggler)}",
                 instance.host,
-                number(instance.samples_per_sec),
-                duration(instance.loader_wait_seconds),
-                "unknown" if instance.peer_wait_seconds is None else duration(instance.peer_wait_seconds),
+                number(instance.samples_per_sec) if instance.samples else "shared",
+                a_step(None if (wait := instance.peer_wait_seconds) is None else instance.seconds - wait),
+                a_step(instance.loader_wait_seconds),
+                a_step(instance.peer_wait_seconds),
             ]
-            for instance in result.instances
+            for instance in shown
         ),
     ]
 

@@ -38,10 +38,28 @@ def as_flags(settings: Mapping[str, Any]) -> str:
 def change(comparison: Comparison) -> str:
     if comparison.change_percent is None:
         return "no change could be measured"
-    bounds = "too few runs for an interval"
-    if comparison.interval:
-        bounds = "95% interval {:+.1f}% to {:+.1f}%".format(*comparison.interval)
-    return f"{comparison.change_percent:+.1f}% ({bounds})"
+    return f"{comparison.change_percent:+.1f}% ({_bounds(comparison)})"
+
+
+def throughput_change(comparison: Comparison) -> str:
+    """It is said to have risen or fallen only where the interval, or a verdict, shows that."""
+    percent, (low, high) = comparison.change_percent, comparison.interval or (0.0, 0.0)
+    if percent is None:
+        return change(comparison)
+    if low > 0 or high < 0 or _is_slower(comparison):
+        return f"throughput {'rose' if percent > 0 else 'fell'} {abs(percent):.1f}% ({_bounds(comparison)})"
+    return f"no clear change in throughput, {change(comparison)}"
+
+
+def _bounds(comparison: Comparison) -> str:
+    if not comparison.interval:
+        return "too few runs for an interval"
+    return "95% interval {:+.1f}% to {:+.1f}%".format(*comparison.interval)
+
+
+def _is_slower(comparison: Comparison) -> bool:
+    """An older record does not say what failed."""
+    return comparison.verdict == "regression" and "throughput" in (comparison.failed or ["throughput"])
 
 
 def comparison_summary(comparison: Comparison) -> Summary:
@@ -51,18 +69,17 @@ def comparison_summary(comparison: Comparison) -> Summary:
         runs = f"{comparison.base.runs} pairs of processes, in {comparison.method}"
         if comparison.method == "stored results":
             runs = f"{comparison.base.runs} against {comparison.candidate.runs} stored runs"
-        rows += [("threshold", f"{comparison.threshold_percent:g}%"), ("evidence", runs)]
+        rows += [("threshold", f"{comparison.threshold_percent:g}% of the throughput"), ("evidence", runs)]
     if comparison.coverage:
         rows.append(("covered", coverage_text(comparison.coverage)))
     if comparison.micro_batches_per_pass:
-        rows.append(("micro-batches a pass", f"{comparison.micro_batches_per_pass} on both sides"))
+        rows.append(("micro-batches in a pass", f"{comparison.micro_batches_per_pass} on both sides"))
     if any(comparison.matmul_libraries):
         base, candidate = (name or "not recorded" for name in comparison.matmul_libraries)
         rows.append(
             ("matmul library", f"{base} on both sides" if base == candidate else f"{base} -> {candidate}")
         )
-    is_slower = comparison.verdict == "regression" and "throughput" in (comparison.failed or ["throughput"])
-    if comparison.interval and comparison.interval[0] < 0 and not is_slower:
+    if comparison.interval and comparison.interval[0] < 0 and not _is_slower(comparison):
         rows.append(("ruled out", f"a slowdown of over {-comparison.interval[0]:.1f}%"))
     if comparison.cause:
         slower = (comparison.change_percent or 0) < 0
@@ -84,11 +101,13 @@ def _verdict(comparison: Comparison) -> str:
     other_failures = []
     if "memory" in comparison.failed:
         where, largest = max(comparison.memory.items(), key=lambda entry: entry[1].change_percent)
-        other_failures.append(f"peak {where} memory {largest.change_percent:+.1f}%")
+        limit = comparison.memory_threshold_percent
+        over = "" if limit is None else f", where the limit is {limit:g}%"
+        other_failures.append(f"peak {where} memory rose {largest.change_percent:.1f}%{over}")
     if "loss" in comparison.failed and comparison.loss:
         other_failures.append(f"the losses differ by {comparison.loss.difference_percent:.3g}%")
-    throughput = f"throughput {change(comparison)}" if other_failures else change(comparison)
-    return f"{comparison.verdict}: {', '.join([*other_failures, throughput])}{_direction(comparison)}"
+    throughput = throughput_change(comparison) + _direction(comparison)
+    return f"{comparison.verdict}: {'; '.join([*other_failures, throughput])}"
 
 
 def _direction(comparison: Comparison) -> str:

@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from statistics import median
-from typing import Iterator, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, LASTING_POINTS, Change
 from ipubench.analysis.history.series import MOST_POINTS, Quantity, QuantityHistory, Series
-from ipubench.report.figures import what_ran
+from ipubench.report.figures import job_name, what_ran
 from ipubench.report.findings import Summary, Table
+from ipubench.report.next_steps import command, flags, job_arguments
 from ipubench.results.formatting import counted, mebibytes, number
 from ipubench.results.result import Commit
+from ipubench.workloads.registry import effective_settings
 
 QUANTITY_NAMES: dict[Quantity, str] = {
     "rate": "throughput",
     "host memory": "peak host memory",
     "device memory": "peak device memory",
 }
+CONFIRM = "to confirm it: "
 _MOST_SETTINGS = 6
+_DEFAULT_THRESHOLD = 5
+
+
+class Finding(NamedTuple):
+    """A lasting change, or the start of one."""
+
+    quantity: Quantity
+    percent: float
+    last_before: int
+    first_after: int
+    points: int
+    """How many have come since."""
+    where: str
 
 
 def lasting_changes(series: Series) -> list[tuple[Quantity, Change]]:
@@ -33,8 +50,64 @@ def is_worse(quantity: Quantity, change: Change) -> bool:
     return (change.percent < 0) == (quantity == "rate")
 
 
-def got_worse(series: Series) -> bool:
-    return any(_is_still_worse(series, quantity, change) for quantity, change in lasting_changes(series))
+def worst_finding(series: Series) -> Finding | None:
+    """Of what got worse and has stayed so. A slowdown ranks above memory, and either above one odd run."""
+    findings = [
+        _lasting(series, quantity, change)
+        for quantity, change in lasting_changes(series)
+        if _is_still_worse(series, quantity, change)
+    ]
+    recent = filter(None, (_recent(series, quantity) for quantity in series.quantities))
+    findings += [finding for finding in recent if (finding.percent < 0) == (finding.quantity == "rate")]
+    return max(
+        findings,
+        key=lambda finding: (finding.points > 1, finding.quantity == "rate", abs(finding.percent)),
+        default=None,
+    )
+
+
+def confirming_command(series: Series, finding: Finding) -> str | None:
+    """It runs the job of these results on the commits before and after the change."""
+    before, after = series.points[finding.last_before][-1], series.points[finding.first_after][0]
+    good, bad, job = before.commit_hash[:7], after.commit_hash[:7], job_arguments(after.result)
+    if good == bad or job is None:
+        return None
+    threshold = ["--threshold", f"{abs(finding.percent) / 2:.2g}"] * (
+        abs(finding.percent) < 2 * _DEFAULT_THRESHOLD
+    )
+    # Where the results name no config file, their settings are flags, and those that changed must go to one side.
+    is_unnamed = not (after.result.job or "script" in after.result.config)
+    old, new = (effective_settings(run.result.config, run.result.no_effect) for run in (before, after))
+    changed = {
+        f"base.{key}": value for key, value in old.items() if is_unnamed and new.get(key, value) != value
+    }
+    if finding.quantity == "rate" and not changed:
+        return command("bisect", "--good", good, "--bad", bad, *threshold, *job)
+    limit = threshold if finding.quantity == "rate" else ["--memory-threshold", f"{finding.percent / 2:.3g}"]
+    return command("gate", "--base", good, "--candidate", bad, *limit, *flags(changed), *job)
+
+
+def _lasting(series: Series, quantity: Quantity, change: Change) -> Finding:
+    points = len(series.points) - change.at
+    return Finding(
+        quantity, change.percent, change.last_before, change.first_after, points, _where(series, change)
+    )
+
+
+def _recent(series: Series, quantity: Quantity) -> Finding | None:
+    """The latest points, if they are off their level on one side, but too few to count as a step."""
+    measured = series.quantities[quantity]
+    if not (trend := measured.trend):
+        return None
+    offsets = [value / level - 1 for value, level in zip(measured.medians, trend.fitted)]
+    first = len(offsets)
+    while first > 1 and first - 1 in trend.spikes and (offsets[first - 1] > 0) == (offsets[-1] > 0):
+        first -= 1
+    if not (count := len(offsets) - first):
+        return None
+    points = counted(count, "commit" if series.is_by_commit else "run")
+    where = f"in the latest {points}, from {point_name(series, first)}"
+    return Finding(quantity, 100 * median(offsets[first:]), first - 1, first, count, where)
 
 
 def _is_still_worse(series: Series, quantity: Quantity, change: Change) -> bool:
@@ -58,14 +131,17 @@ def commit_label(commit: Commit) -> str:
 
 def series_name(series: Series) -> str:
     latest = series.runs[-1].result
-    return f"History of {what_ran(latest)}; {latest.environment.device or latest.environment.cpu}"
+    job = what_ran(latest) if "script" in latest.config else f"{job_name(latest.config)} ({what_ran(latest)})"
+    return f"History of {job}; {latest.environment.device or latest.environment.cpu}"
 
 
 def summaries(all_series: Sequence[Series]) -> list[Summary]:
     """Series that got worse come first. If there are several, those with one run appear only in the overview."""
     if len(all_series) == 1:
         return [series_summary(all_series[0])]
-    worst_first = sorted(all_series, key=got_worse, reverse=True)
+    worst_first = sorted(
+        all_series, key=lambda series: -abs(worst.percent) if (worst := worst_finding(series)) else 0
+    )
     histories = [series_summary(series) for series in worst_first if series.runs[1:]]
     return [*histories, overview(all_series)] if all_series else []
 
@@ -79,9 +155,7 @@ def series_summary(series: Series) -> Summary:
     for quantity, change in lasting_changes(series):
         rows += _change_rows(series, quantity, change)
     rows += [(QUANTITY_NAMES[name], _level(name, measured)) for name, measured in series.quantities.items()]
-    rows += [
-        ("latest", line) for name, measured in series.quantities.items() for line in _latest(name, measured)
-    ]
+    rows += [row for quantity in series.quantities for row in _latest_rows(series, quantity)]
     return Summary(_headline(series), rows, notes=list(_notes(series)))
 
 
@@ -105,33 +179,42 @@ def overview(all_series: Sequence[Series]) -> Summary:
 
 def run_table(series: Series) -> Table:
     """Latest first."""
+    marks = defaultdict(list)
+    for quantity, change in lasting_changes(series):
+        marks[change.at].append(f"{change.kind}: {QUANTITY_NAMES[quantity]} {change.percent:+.1f}%")
+    for quantity, measured in series.quantities.items():
+        for at in measured.trend.spikes if measured.trend else ():
+            marks[at].append(f"unusual {QUANTITY_NAMES[quantity]}")
+    on_device = "device memory" in series.quantities
     rows = [
         [
             point_name(series, at),
             number(run.result.samples_per_sec),
             mebibytes(run.result.peak_memory_bytes),
+            *[mebibytes(run.result.peak_device_memory_bytes or 0)] * on_device,
+            "; ".join(marks[at]),
             f"{run.commit.subject}: {run.name}" if run.commit else run.name,
         ]
         for at, point in enumerate(series.points)
         for run in point
     ]
-    return [["", "samples/s", "peak MiB", "result"], *rows[::-1]]
+    first = "commit" if series.is_by_commit else "run"
+    return [[first, "samples/s", "host MiB", *["device MiB"] * on_device, "mark", "result"], *rows[::-1]]
 
 
 def _headline(series: Series) -> str:
-    changes = lasting_changes(series)
+    changes, worst = lasting_changes(series), worst_finding(series)
     if not series.has_trend:
         return f"{counted(len(series.runs), 'run')}, too few to tell a lasting change from noise"
-    if not changes:
-        pending = any(list(_latest(name, measured)) for name, measured in series.quantities.items())
-        return f"no lasting change in {_points(series)}" + ", but the latest is unusual" * pending
-    # Prefer the latest slowdown that remains, then the latest memory growth that remains, then any change.
-    unfixed = [entry for entry in changes if _is_still_worse(series, *entry)]
-    slower = [entry for entry in unfixed if entry[0] == "rate"]
-    quantity, change = max(slower or unfixed or changes, key=lambda entry: entry[1].first_after)
-    what = f"{QUANTITY_NAMES[quantity]} {'rose' if change.percent > 0 else 'fell'} {abs(change.percent):.1f}%"
-    others = f", with {counted(len(changes) - 1, 'other change')}" if changes[1:] else ""
-    return f"{what} {_where(series, change)}{others}"
+    is_unusual = any(_recent(series, quantity) for quantity in series.quantities)
+    if worst is None or worst.points == 1:
+        if not changes:
+            return f"no lasting change in {_points(series)}" + ", but the latest is unusual" * is_unusual
+        worst = _lasting(series, *max(changes, key=lambda entry: entry[1].first_after))
+    count = sum(_lasting(series, *entry) != worst for entry in changes)
+    others = f", with {counted(count, 'other change')}" if count else ""
+    moved = "rose" if worst.percent > 0 else "fell"
+    return f"{QUANTITY_NAMES[worst.quantity]} {moved} {abs(worst.percent):.1f}% {worst.where}{others}"
 
 
 def _where(series: Series, change: Change) -> str:
@@ -157,9 +240,7 @@ def _change_rows(series: Series, quantity: Quantity, change: Change) -> Iterator
         yield "", commit_label(first.commit) if first.commit and series.is_by_commit else first.name
     if changed := differences(before.settings, after.settings):
         yield "", f"changed there: {_listed(changed)}"
-    good, bad = before.commit_hash[:7], after.commit_hash[:7]
-    if quantity == "rate" and change.percent < 0 and good != bad:
-        yield "", f"to confirm it: ipubench bisect --good {good} --bad {bad}"
+    yield from _confirm_rows(series, _lasting(series, quantity, change))
 
 
 def _level(quantity: Quantity, measured: QuantityHistory) -> str:
@@ -173,16 +254,29 @@ def _level(quantity: Quantity, measured: QuantityHistory) -> str:
             f"the runs range from {_amounts(quantity, min(values), max(values))}"
         )
     spikes = f" and {counted(len(trend.spikes), 'spike')} set aside" if trend.spikes else ""
+    if len(measured.medians) - 1 in trend.spikes:
+        now, level = (_amounts(quantity, value) for value in (measured.medians[-1], trend.fitted[-1]))
+        return f"now {now}; before that {level}, with {trend.noise:.1%} noise"
     return f"now {_amounts(quantity, trend.fitted[-1])}, with {trend.noise:.1%} noise{spikes}"
 
 
-def _latest(quantity: Quantity, measured: QuantityHistory) -> Iterator[str]:
-    trend = measured.trend
-    if trend and len(measured.medians) - 1 in trend.spikes:
+def _latest_rows(series: Series, quantity: Quantity) -> Iterator[tuple[str, str]]:
+    if finding := _recent(series, quantity):
         yield (
-            f"{QUANTITY_NAMES[quantity]} is {measured.medians[-1] / trend.fitted[-1] - 1:+.1%} from its level; "
-            f"that counts as a step once {LASTING_POINTS} in a row show it"
+            "latest",
+            (
+                f"{QUANTITY_NAMES[quantity]} is {finding.percent:+.1f}% from its level {finding.where}; "
+                f"that counts as a step once {LASTING_POINTS} in a row show it"
+            ),
         )
+        yield from _confirm_rows(series, finding)
+
+
+def _confirm_rows(series: Series, finding: Finding) -> Iterator[tuple[str, str]]:
+    if (finding.percent < 0) == (finding.quantity == "rate") and (
+        check := confirming_command(series, finding)
+    ):
+        yield "", f"{CONFIRM}{check}"
 
 
 def _notes(series: Series) -> Iterator[str]:

@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+from pathlib import Path
 from typing import Sequence
 
 import jinja2
+from plotly.offline import get_plotlyjs
 
 from ipubench.analysis.history.series import Series
 from ipubench.report import history
 from ipubench.report.cards import CARDS, Card, series_card
+from ipubench.results.formatting import counted
 from ipubench.results.records import Record
 from ipubench.results.result import Result
 
 KINDS = tuple(CARDS)
 _MAX_RUN_CARDS = 12
+_URGENCY = {"regression": 0, "inconclusive": 1, "not_comparable": 1}
 
 
 def page(records: Sequence[tuple[str, Record]], all_series: Sequence[Series] = ()) -> str:
     """Render (display name, record) pairs as HTML. Results are shown through `all_series`, their histories."""
     cards = [CARDS[type(record)](name, record) for name, record in records if not isinstance(record, Result)]
     cards += [series_card(series) for series in all_series if series.runs[1:]]
-    cards.sort(key=lambda card: card.css_class != "regression")
     if all_series[1:]:
         cards.append(Card("The latest rate of each", history.overview(all_series)))
     # A history's card covers all its runs, so only its latest gets a card of its own.
     runs = [run for series in all_series for run in series.runs[::-1][: 1 if series.has_trend else None]]
     cards += [CARDS[Result](run.name, run.result) for run in runs[:_MAX_RUN_CARDS]]
+    cards.sort(key=lambda card: (_URGENCY.get(card.css_class, 2), -card.stake_percent))
+    scripts = [get_plotlyjs()] if any(card.charts for card in cards) else []
+    scripts.append(Path(__file__).with_name("page.js").read_text())
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ipubench.report", ""), autoescape=True)
-    return environment.get_template("page.html").render(cards=cards)
+    return environment.get_template("page.html").render(
+        cards=cards, overview=_overview(cards), scripts=scripts, script_hashes=[*map(_allowed, scripts)]
+    )
+
+
+def _overview(cards: Sequence[Card]) -> str:
+    problems, undecided = (sum(_URGENCY.get(card.css_class) == level for card in cards) for level in (0, 1))
+    needs = f"{problems:,} need{'s' * (problems == 1)} attention" if problems else "none shows a regression"
+    return f"Of {counted(len(cards), 'result')}, {needs}" + f"; {undecided:,} undecided" * bool(undecided)
+
+
+def _allowed(script: str) -> str:
+    """The page's policy lets only its own scripts run, so that none could come from a user's text."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

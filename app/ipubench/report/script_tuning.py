@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import shlex
 from typing import Any, Mapping
 
 from ipubench.analysis.records import Comparison, Gain, TrialRow, Tuning
 from ipubench.analysis.tune.script.match import SMALLEST_GAIN
 from ipubench.analysis.verdict import percent
 from ipubench.report.findings import Summary, Table, change, memory_rows
+from ipubench.report.next_steps import apply_command, filled_command
 from ipubench.results.formatting import counted, duration, mebibytes, number
 
 _EFFECTS = {
@@ -21,18 +21,13 @@ _EFFECTS = {
 
 
 def script_summary(tuning: Tuning) -> Summary:
-    command = tuning.command or ""
-    rows = [("script", command)]
+    rows = [("script", tuning.command or "")]
     if tuning.patch:
         rows.append(("patch", settings_text(tuning.changes)))
         if tuning.patch_file:
-            path = f"./{tuning.patch_file}" if tuning.patch_file.startswith("-") else tuning.patch_file
-            rows.append(("apply it", f"git apply {shlex.quote(path)}"))
+            rows.append(("apply it", apply_command(tuning.patch_file)))
     elif tuning.changes:
-        words = shlex.split(command)
-        for name, value in tuning.changes.items():
-            words = [word.replace(f"{{{name}}}", value) for word in words]
-        rows.append(("run", shlex.join(words)))
+        rows.append(("run", filled_command(tuning)))
     if measured := tuning.confirmation:
         pairs = counted(measured.base.runs, "pair")
         rows += [("measured", f"{change(measured)}, over {pairs} of fresh processes"), *memory_rows(measured)]

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 from ipubench.analysis.records import TrialRow, Tuning
 from ipubench.config import as_text
-from ipubench.report.findings import Summary, Table, as_flags, change
+from ipubench.report.findings import Summary, Table, as_flags, change, throughput_change
 from ipubench.report.script_tuning import script_summary
 from ipubench.results.formatting import counted, in_ms, mebibytes, number
 
@@ -34,7 +34,7 @@ def tuning_summary(tuning: Tuning) -> Summary:
     headline = {
         "within_latency": f"the pick's p99 latency is under {limit}, which the starting config's was not",
         "over_latency": f"no setting was shown to have a p99 latency under {limit}",
-        "faster": f"faster: {measured}",
+        "faster": f"faster: {throughput_change(tuning.confirmation)}" if tuning.confirmation else "faster",
         "cheaper": "no gain: the starting config is already as fast as any, but a cheaper one ties with it",
         "unchanged": "no gain: the starting config is already the best",
         "unconfirmed": f"no gain could be confirmed: {_why_unconfirmed(tuning)}",

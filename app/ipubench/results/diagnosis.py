@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Literal, Optional
 
 from pydantic import Field
 
-from ipubench.results.records import Part, Record
+from ipubench.results.records import JobRecord, Part
 from ipubench.results.result import ProfileRow
 
 CLEARLY = 1.15
@@ -33,7 +33,7 @@ class Cause(Part):
     """Whether the share was measured by switching the cause off. Otherwise the fix is untried."""
 
 
-class Diagnosis(Record):
+class Diagnosis(JobRecord):
     kind: str = "diagnosis"
     bottleneck: Literal["loader", "device", "balanced"]
     rates: Dict[str, float]

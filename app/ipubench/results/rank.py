@@ -34,6 +34,8 @@ class Step:
     """None where the wait for other instances cannot be told from the backward pass."""
     latencies: Tuple[float, ...] = ()
     generated: Tuple[GeneratedBatch, ...] = ()
+    work: Tuple[float, ...] = ()
+    """In one of several ranks, the seconds of loading, forward and backward, without the waits for others."""
 
 
 @dataclass(frozen=True)

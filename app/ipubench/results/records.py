@@ -7,7 +7,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterator, TypeVar
+from typing import Any, Iterator, List, Optional, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -32,6 +32,13 @@ class Record(Part):
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(mode="json"), indent=1) + "\n"
+
+
+class JobRecord(Record):
+    """What a command found about a config or a script."""
+
+    job: Optional[List[str]] = None
+    """The arguments that name the job on a command line. None in an older record, or one made through Python."""
 
 
 R = TypeVar("R", bound=Record)
@@ -89,7 +96,8 @@ def is_record(path: Path) -> bool:
 
 def _kinds_below(base: type[Record]) -> Iterator[str]:
     for subclass in base.__subclasses__():
-        yield subclass.model_fields["kind"].default
+        if not subclass.model_fields["kind"].is_required():
+            yield subclass.model_fields["kind"].default
         yield from _kinds_below(subclass)
 
 

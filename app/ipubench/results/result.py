@@ -1,4 +1,4 @@
-"""The stored result of a run. docs/measurement.md explains each field."""
+"""The stored result of a run. docs/results.md explains each field."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from ipubench.planning.plan import Plan
 from ipubench.probe.costs import CostKind
-from ipubench.results.records import Part, Record
+from ipubench.results.records import JobRecord, Part, Record
 
 
 class Commit(Part):
@@ -39,6 +39,21 @@ class Instance(Part):
     samples_per_sec: float
     loader_wait_seconds: float
     peer_wait_seconds: Optional[float]
+    work: Optional[Dict[str, float]] = None
+    """The mean seconds of a step in each phase, without the waits for other instances."""
+
+
+class Balance(Part):
+    """How evenly several ranks share the work."""
+
+    straggler: Optional[int]
+    host: Optional[str]
+    phase: Optional[str]
+    """The rank that is slowest throughout, its host, and the phase in which it loses most."""
+    communication_fraction: Optional[float]
+    """Of a step: communication that no computation hides. None where it is not timed, as on an IPU."""
+    even_gain_percent: float
+    """The most that the rate would gain if no rank were slower than the others, in any step."""
 
 
 class Speech(Part):
@@ -94,6 +109,8 @@ class Timing(Part):
     updates_skipped: int
     instances: List[Instance]
     straggler: Optional[int]
+    balance: Optional[Balance] = None
+    """None for one rank, or where the ranks' waits for each other could not be timed."""
     losses: List[float]
     step_seconds: List[PositiveFloat] = Field(min_length=1)
     loader_seconds: List[float]
@@ -137,7 +154,7 @@ class Facts(Part, extra="allow"):
     config: Dict[str, Any]
 
 
-class Result(Facts, Timing, Record, extra="allow"):
+class Result(Facts, Timing, JobRecord, extra="allow"):
     """A metric may add fields of its own."""
 
     kind: str = "train"

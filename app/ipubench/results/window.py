@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from statistics import fmean, median
+from statistics import fmean
 from typing import Sequence
 
 import numpy as np
 
+from ipubench.results.balance import Seconds, find_balance, own_work
 from ipubench.results.rank import RankRecord
 from ipubench.results.result import Instance, Timing
 from ipubench.results.statistics import latency_percentiles, rate_interval
 
-_STRAGGLER_RATIO = 1.2
-"""An instance is a straggler when its own work takes this many times as long as the others'."""
-
 
 def timing(ranks: Sequence[RankRecord]) -> Timing:
     """The rate is all instances' samples over the slowest instance's time."""
-    instances = [_instance(index, rank) for index, rank in enumerate(ranks)]
+    work = [own_work(rank) if len(ranks) > 1 else {} for rank in ranks]
+    balance = find_balance(ranks, work)
+    instances = [_instance(index, rank, work[index]) for index, rank in enumerate(ranks)]
     slowest = max(instances, key=lambda instance: instance.seconds)
     steps = ranks[slowest.index].steps
     step_seconds = [step.seconds for step in steps]
@@ -40,14 +40,15 @@ def timing(ranks: Sequence[RankRecord]) -> Timing:
         updates_applied=sum(step.applied for step in steps),
         updates_skipped=sum(step.skipped for step in steps),
         instances=instances,
-        straggler=_straggler(instances),
+        straggler=balance.straggler if balance else None,
+        balance=balance,
         losses=[fmean(across) for across in losses if across],
         step_seconds=step_seconds,
         loader_seconds=[step.loader_seconds for step in ranks[most_waiting.index].steps],
     )
 
 
-def _instance(index: int, rank: RankRecord) -> Instance:
+def _instance(index: int, rank: RankRecord, work: dict[str, Seconds]) -> Instance:
     samples = sum(step.samples for step in rank.steps)
     seconds = rank.seconds
     waits = [step.peer_seconds for step in rank.steps]
@@ -59,15 +60,5 @@ def _instance(index: int, rank: RankRecord) -> Instance:
         samples_per_sec=samples / seconds,
         loader_wait_seconds=math.fsum(step.loader_seconds for step in rank.steps),
         peer_wait_seconds=None if None in waits else math.fsum(filter(None, waits)),
+        work={name: float(seconds.mean()) for name, seconds in work.items()} or None,
     )
-
-
-def _straggler(instances: Sequence[Instance]) -> int | None:
-    """Instances in lockstep all show one rate. The straggler is the one that does not wait for the others."""
-    *others, last = sorted(instances, key=_own_seconds)
-    is_straggler = bool(others) and _own_seconds(last) > _STRAGGLER_RATIO * median(map(_own_seconds, others))
-    return last.index if is_straggler else None
-
-
-def _own_seconds(instance: Instance) -> float:
-    return instance.seconds - (instance.peer_wait_seconds or 0.0)

@@ -10,8 +10,9 @@ from ipubench.jobs.trial import TrialInfo, Turn
 
 _EXTRA_SHARE = 0.6
 """The part of the affordable steps to spend on anything but the whole configured run."""
-_SCRIPT_STEPS = 600
-"""For a script, whose length is unknown: enough to meet a cost that comes once in some hundred steps."""
+_SCRIPT_STEPS, _SCRIPT_SHARE = 600, 0.35
+"""For a script, whose length is unknown: enough to meet a cost that comes once in some hundred steps. It gets a
+smaller part, because its pairs take seconds to start, and a verdict needs about five."""
 
 
 def steps_to_cover(info: TrialInfo, affordable: float) -> int:
@@ -22,7 +23,7 @@ def steps_to_cover(info: TrialInfo, affordable: float) -> int:
     """
     run, epoch, cheap = info.run_steps, info.steps_per_epoch, max(int(affordable * _EXTRA_SHARE), 1)
     if not run:
-        cheap = min(cheap, _SCRIPT_STEPS)
+        cheap = min(max(int(affordable * _SCRIPT_SHARE), 1), _SCRIPT_STEPS)
     elif run <= affordable:
         return epoch if epoch and run < epoch <= cheap else run
     if epoch and epoch <= affordable:

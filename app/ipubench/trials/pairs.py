@@ -19,13 +19,23 @@ from ipubench.trials.coverage import steps_to_cover
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
 
-_SHORT_SECONDS = (1.0, 6.0)
-_SHORT_OVER_START = 3
-"""A short pair measures for this many times as long as its processes took to start, within those limits."""
+_SHORT_SECONDS = (1.0, 8.0)
+_SHORT_OVER_START, _SHORT_ROUNDS = 3, 16
+"""Within those limits, a short pair lasts this many times as long as its start, and for this many rounds."""
+_QUICK_PAIRS = 5
+"""Fewer seldom give a verdict, however long they are. Later pairs are lengthened until starting processes
+takes only a quarter of the time."""
+_MOST_OVER_START = 6
+_CLOSING_SECONDS = 2.0
+_LEAN = 4
+"""Where time is short for repeating the candidate's stall, a steady base takes only one step in this many."""
 _LONG_SHARE = 0.4
 """The most of the budget that one long pair is planned to take."""
-_OVERRUN_SHARE = 0.6
-"""Stalls make a long pair longer than planned. At this share of the budget it is cut short."""
+_OVERRUN_SHARE = 0.5
+"""Stalls make a long pair longer than planned. At this share of the budget it is cut short, so that there
+is time for another."""
+_STALL, _STEADY = 0.05, 0.1
+"""Stalls matter from this share of the rate. The base is steady if its own are under this share of them."""
 
 
 class PairSource(Protocol):
@@ -52,12 +62,15 @@ class FreshPairs:
         self._turn_steps: int | None = None
         self._step_seconds = 0.0
         """The wall time in which both sides take one step."""
-        self._affordable_steps = 0.0
         self._steps_to_end: int | None = None
         """The steps that the job was found to take before it ends."""
         self._counts: Counter[bool] = Counter()
         self._spent = {False: 0.0, True: 0.0}
-        self._latest = {False: 0.0, True: 0.0}
+        self._start_seconds = self._measuring_seconds = 0.0
+        """What the latest pair took to start, and what all pairs have spent on their rounds."""
+        self._long_seconds, self._lean_seconds = 0.0, math.inf
+        """What another long pair would take, and a lean one; infinite if that would not do."""
+        self._long_totals: tuple[int, int] | None = None
 
     def seconds_spent(self, long: bool) -> float:
         return self._spent[long]
@@ -68,7 +81,12 @@ class FreshPairs:
 
     def measure(self, long: bool) -> Pair | None:
         start = time.monotonic()
-        if long and start + self._latest[True] > self._deadline:
+        # A verdict matters more than its explanation, so repeating a stall may use the time kept for that.
+        is_stalled = math.isfinite(self._lean_seconds)
+        if long and is_stalled:
+            self._deadline = self._end
+        needed = min(self._long_seconds, self._lean_seconds) if long else self._start_seconds
+        if start + needed > self._deadline:
             return None
         try:
             pair = self._pair(long, base_first=self._counts[long] % 2 == long)
@@ -76,8 +94,7 @@ class FreshPairs:
             self._runner.check_hang(late)
             return None
         self._counts[long] += 1
-        self._latest[pair.is_long] = time.monotonic() - start
-        self._spent[pair.is_long] += self._latest[pair.is_long]
+        self._spent[pair.is_long] += time.monotonic() - start
         return pair
 
     def _pair(self, long: bool, base_first: bool) -> Pair:
@@ -85,15 +102,20 @@ class FreshPairs:
         with self._runner.open(self.jobs[::order], self._deadline) as opened:
             base, other = opened[::order]
             self._check()
+            started = time.monotonic()
+            if (
+                self._counts
+            ):  # the first pair also waited for the fork server, or started its sides one by one
+                self._start_seconds = started - start
             if self._runner.whole_runs:
                 taken, long = [next(rounds(base, other, base_first, self._deadline))], True
             else:
-                if sum(self._counts.values()) == 1:  # the first pair also waited for the fork server
-                    wanted = _SHORT_OVER_START * (time.monotonic() - start)
-                    self._short_seconds = min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
                 taken, long = self._take_rounds(base, other, base_first, long)
+            self._measuring_seconds += time.monotonic() - started
             self._check()
             pair = Pair.of(taken)
+            if long:
+                self._plan_next_long(pair, taken, time.monotonic() - start)
             observed = (
                 replace(base.observed(), steps=pair.base.steps),
                 replace(other.observed(), steps=pair.other.steps),
@@ -103,13 +125,19 @@ class FreshPairs:
     def _take_rounds(
         self, base: Trial, other: Trial, base_first: bool, long: bool
     ) -> tuple[list[Round], bool]:
+        wanted = max(
+            _SHORT_OVER_START * self._start_seconds, _SHORT_ROUNDS * (base.step_seconds + other.step_seconds)
+        )
+        self._short_seconds = min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
         totals = self._totals(base, other) if self._turn_steps else None
         # A run that is hardly longer than a short pair is always run in full.
         if totals and not long and max(totals) * self._step_seconds > 2 * self._short_seconds:
             totals = None
         long = totals is not None
-        seconds = self._budget * _OVERRUN_SHARE if long else self._short_seconds
+        seconds = self._budget * _OVERRUN_SHARE if long else self._seconds_of_short_pair()
         end, taken = time.monotonic() + seconds, []
+        if not long:  # a pair that runs into the deadline is lost
+            end = min(end, self._deadline - _CLOSING_SECONDS - 2 * self._step_seconds)
         try:
             for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
                 taken.append(turns)
@@ -124,6 +152,30 @@ class FreshPairs:
             self._choose_turn_steps(taken, max(base.stride, other.stride))
         return taken, long
 
+    def _seconds_of_short_pair(self) -> float:
+        if sum(self._counts.values()) < _QUICK_PAIRS:
+            return self._short_seconds
+        starting = sum(self._spent.values()) - self._measuring_seconds + self._start_seconds
+        wanted = min(
+            _SHORT_OVER_START * starting - self._measuring_seconds, _MOST_OVER_START * self._start_seconds
+        )
+        seconds = max(wanted, self._short_seconds)
+        is_last = time.monotonic() + seconds + (1 + _SHORT_OVER_START) * self._start_seconds > self._deadline
+        return math.inf if is_last else seconds
+
+    def _plan_next_long(self, pair: Pair, taken: Sequence[Round], seconds: float) -> None:
+        """Later long pairs get the length that the first reached, so that they can be compared."""
+        if self._long_totals:
+            return
+        self._long_seconds = seconds
+        if self._runner.whole_runs or self._steps_to_end:
+            return
+        self._long_totals = pair.base.steps, pair.other.steps
+        usual = pair.base.steps * median(turn.seconds / turn.steps for turn, _ in taken)
+        if pair.stalls < -_STALL and pair.base.seconds - usual < _STEADY * -pair.stalls * usual:
+            saved = (1 - 1 / _LEAN) * (pair.base.seconds + pair.base.untimed_seconds)
+            self._lean_seconds = seconds - saved
+
     def _choose_turn_steps(self, taken: Sequence[Round], stride: int) -> None:
         """Chosen once, so that a stall falls in the same round of each pair, while the order alternates."""
         turns = [turn for both in taken for turn in both]
@@ -135,10 +187,13 @@ class FreshPairs:
 
     def _totals(self, base: Trial, other: Trial) -> tuple[int, int]:
         """The steps of a long pair's sides. A very short run is repeated, to last as long as a short pair."""
-        if not self._spent[True]:  # later long pairs get the same length, so that they can be compared
-            seconds = min(self._budget * _LONG_SHARE, (self._deadline - time.monotonic()) * _OVERRUN_SHARE)
-            self._affordable_steps = seconds / self._step_seconds
-        first, second = (steps_to_cover(info, self._affordable_steps) for info in self._infos(base, other))
+        left = self._deadline - time.monotonic()
+        if self._long_totals:
+            first, second = self._long_totals
+            is_lean = math.isfinite(self._lean_seconds) and self._long_seconds > left
+            return math.ceil(first / _LEAN) if is_lean else first, second
+        affordable = min(self._budget * _LONG_SHARE, left * _OVERRUN_SHARE) / self._step_seconds
+        first, second = (steps_to_cover(info, affordable) for info in self._infos(base, other))
         least = max(self._short_seconds / self._step_seconds, 2 * (self._turn_steps or 1))
         repeats = math.ceil(least / max(first, second))
         return first * repeats, second * repeats

@@ -21,6 +21,9 @@ Round = Tuple[Turn, Turn]
 
 _TURN_SECONDS = 0.015
 """Short enough that a change in the machine's speed, or a neighbour's burst, reaches both sides alike."""
+_SLICE_SECONDS = 0.02
+"""Longer steps alternate within the step. On the ordinary jobs that halves the scatter of a round, and beside a
+busy neighbour it leaves a fifth."""
 _DISCARDING_TURN_SECONDS = 0.4
 """For a trial that discards its prefetched batches before each turn, which takes time too."""
 _TRIM = 0.2
@@ -67,13 +70,25 @@ def rounds(
             counts = [reached * whole // least - so_far for whole, so_far in zip(totals, done)]
             if not min(counts):
                 return
-        turns = {
-            side: (base, other)[side].turn(counts[side], deadline, profile)
-            for side in (0, 1)[:: 1 if forwards else -1]
-        }
+        order = (0, 1) if forwards else (1, 0)
+        if not profile and counts == [1, 1] and _can_slice(base, other):
+            _interleave([(base, other)[side] for side in order], deadline)
+        turns = {side: (base, other)[side].turn(counts[side], deadline, profile) for side in order}
         done = [so_far + count for so_far, count in zip(done, counts)]
         seconds = max(seconds, turn_seconds(list(turns.values())))
         yield turns[0], turns[1]
+
+
+def _can_slice(base: Trial, other: Trial) -> bool:
+    """Each pause costs a little, and more with more threads, so the sides must be alike."""
+    is_long = min(base.step_seconds, other.step_seconds) > 2 * _SLICE_SECONDS
+    return is_long and base.slicing_threads is not None and base.slicing_threads == other.slicing_threads
+
+
+def _interleave(waiting: list[Trial], deadline: float) -> None:
+    """One step of each."""
+    while waiting:
+        waiting = [trial for trial in waiting if not trial.run_slice(_SLICE_SECONDS, deadline)]
 
 
 @dataclass(frozen=True)

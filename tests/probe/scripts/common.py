@@ -12,6 +12,11 @@ def seconds(name):
     return float(os.environ.get(name, 0))
 
 
+def rank():
+    names = "RANK", "SLURM_PROCID", "PMI_RANK", "OMPI_COMM_WORLD_RANK"
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
 class Rows(torch.utils.data.Dataset):
     def __init__(self, count):
         self.rows = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
@@ -42,7 +47,7 @@ class Ledger:
 
     @classmethod
     def updated(cls, *_):
-        with open(f"ledger.{os.environ.get('RANK', 0)}", "a") as file:
+        with open(f"ledger.{rank()}", "a") as file:
             print(json.dumps([cls.samples, time.perf_counter()]), file=file)
         cls.samples = 0
 

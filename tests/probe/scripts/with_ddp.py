@@ -1,7 +1,10 @@
-import torch
-from common import Ledger, Net, Rows
+import os
 
-torch.distributed.init_process_group("gloo")
+import torch
+from common import Ledger, Net, Rows, rank
+
+size = next(os.environ[name] for name in ("WORLD_SIZE", "SLURM_NTASKS", "PMI_SIZE") if name in os.environ)
+torch.distributed.init_process_group("gloo", rank=rank(), world_size=int(size))
 rows = Rows(37)
 sampler = torch.utils.data.DistributedSampler(rows)
 loader = torch.utils.data.DataLoader(rows, batch_size=4, sampler=sampler)

@@ -11,6 +11,7 @@ from typing import Callable, Mapping
 from ipubench.analysis.comparison import coverage_notes, coverage_of
 from ipubench.analysis.diagnose.causes import Inquiry, model_advice
 from ipubench.analysis.diagnose.proof import SMALLEST_SHARE
+from ipubench.analysis.diagnose.ranks import rank_causes
 from ipubench.analysis.diagnose.trends import memory_growth, slowing_down
 from ipubench.errors import RunError
 from ipubench.host.machine import core_wait_seconds, memory_bytes, workers_memory_bytes
@@ -23,7 +24,7 @@ from ipubench.jobs.profile import (
 )
 from ipubench.jobs.protocol import Job, Reading
 from ipubench.jobs.trial import Exclusive, JobEnded, OutOfTime, Trial, Turn, total
-from ipubench.results.diagnosis import Diagnosis
+from ipubench.results.diagnosis import Cause, Diagnosis
 from ipubench.trials.coverage import steps_to_cover, with_untimed_stalls
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import steps_for
@@ -106,17 +107,22 @@ class _Variant:
 def diagnose(job: Job, deadline: float, log: Callable[[str], None]) -> Diagnosis:
     jobs = job.variants()
     variants: dict[str, _Variant] = {}
+    between_ranks: list[Cause] = []
     with contextlib.closing(TrialRunner(list(jobs.values()))) as runner, contextlib.ExitStack() as stack:
         try:
             variants = _open(runner, jobs, deadline, stack)
             _take_rounds(variants, runner.whole_runs, deadline, log)
-            variants["train"].trial.observed()  # this refuses an invalid run
+            # This also refuses an invalid run.
+            between_ranks = list(rank_causes(variants["train"].trial.observed().balance))
         except OutOfTime as late:
             stack.close()
             runner.check_hang(late)
         if missing := [jobs[name].name for name in jobs if not (name in variants and variants[name].turns)]:
             raise RunError(f"time ran out before {', '.join(missing)} took one turn; raise --max-seconds")
         diagnosis, train = _bottleneck(job, variants, runner.whole_runs), variants["train"]
+        if between_ranks:
+            causes = sorted([*(diagnosis.causes or ()), *between_ranks], key=_by_cost)
+            diagnosis = diagnosis.model_copy(update={"causes": causes})
         log("looking for causes")
         if not runner.whole_runs:
             return _with_causes(diagnosis, job, train, deadline)
@@ -125,10 +131,12 @@ def diagnose(job: Job, deadline: float, log: Callable[[str], None]) -> Diagnosis
             train = _Variant(trial, 1, job.most_steps() or math.inf, _SURVEY_ROUND_SECONDS, is_surveyed=True)
             _take_rounds({"train": train}, False, deadline, log)
             return _with_causes(diagnosis, job, train, deadline)
-    note = (
-        "It was not searched for causes, because it has several instances or runs on an IPU, or time ran out."
-    )
+    note = "Its code was not searched for causes: it has several instances, runs on an IPU, or time ran out."
     return diagnosis.model_copy(update={"notes": [*diagnosis.notes, note]})
+
+
+def _by_cost(cause: Cause) -> float:
+    return -(cause.share_percent or 0)
 
 
 def _bottleneck(job: Job, variants: Mapping[str, _Variant], whole_runs: bool) -> Diagnosis:
@@ -163,7 +171,7 @@ def _with_causes(diagnosis: Diagnosis, job: Job, train: _Variant, deadline: floa
                 operators = train.trial.turn(OPERATOR_STEPS, deadline, "operators")
     except OutOfTime:
         notes.append("Time ran out before every cause was examined; raise --max-seconds.")
-    causes.sort(key=lambda cause: -(cause.share_percent or 0))
+    causes.sort(key=_by_cost)
     in_use = [name for survey in inquiry.surveys for name in survey.in_use]
     advice = diagnosis.advice
     if causes and ((causes[0].share_percent or 0) >= _LEADING_PERCENT or diagnosis.bottleneck == "device"):

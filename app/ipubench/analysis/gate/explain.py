@@ -1,6 +1,7 @@
 """After a regression, profile both sides and find what changed most.
 
-Each profiler gets a fresh pair of processes that take turns, so that none of them distorts another.
+The profilers run one after another in a fresh pair of processes, so that none of them distorts another. Where
+stalls are the cause, each gets a pair of its own, because the stall may come only once.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import numpy as np
 from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import ExplanationRow
 from ipubench.jobs.protocol import Job
-from ipubench.jobs.trial import JobEnded, OutOfTime, TrialError, total
+from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialError, total
 from ipubench.probe.costs import Cost, largest
 from ipubench.results.formatting import counted
 from ipubench.trials.runner import TrialRunner
@@ -27,6 +28,7 @@ from ipubench.trials.turns import Round, rounds
 
 _SECONDS = {"phases": 1.0, "functions": 0.6, "operators": 0.3}
 """How long each profiler runs on each side. torch's then needs several times as long to sort its events."""
+_LOADER_PHASES = ("loader_wait", "epoch_start")
 _BLOCKS, _FEWEST_ROUNDS = 6, 4
 _BEYOND_NOISE_T = 2.6
 """Student's 95% quantile for six blocks."""
@@ -58,12 +60,29 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
     changes: dict[Any, tuple[Cost, Cost]] = {}
     notes = []
 
-    def profile(name: str, sides: Sequence[Job]) -> None:
+    stack = contextlib.ExitStack()
+    trials: Sequence[Trial] = ()
+
+    def take(name: str, sides: Sequence[Job], steps: int, is_fresh: bool) -> list[Round]:
+        nonlocal trials
+        if time.monotonic() > deadline:
+            raise OutOfTime(sides[0].name, 0.0)
+        if is_fresh or not trials:
+            stack.close()
+            trials = stack.enter_context(runner.open(sides, deadline))
+        taken, has_ended = _take(trials, name, steps, deadline)
+        if has_ended:
+            trials = ()
+        return take(name, sides, steps, is_fresh=True) if has_ended and not is_fresh else taken
+
+    def profile(name: str, sides: Sequence[Job], is_fresh: bool) -> None:
         steps = max(
             math.ceil(_SECONDS[name] / (step_seconds + slowdown)), _BLOCKS, covered * (name != "operators")
         )
+        pairs = [take(name, sides, steps, is_fresh)]
         # The speed of a large operator differs between processes, so a second pair must show the same change.
-        pairs = [_take(runner, sides, name, steps, deadline) for _ in range(2 if name == "operators" else 1)]
+        if name == "operators" and any(_changes(pairs[0], samples, slowdown)):
+            pairs.append(take(name, sides, steps, is_fresh=True))
         directions = [set(map(_direction, _changes(pair, samples, slowdown))) for pair in pairs]
         for costs in _changes(list(chain(*pairs)), samples, slowdown):
             if all(_direction(costs) in seen for seen in directions):
@@ -74,13 +93,20 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
             notes=["A job that is measured in whole runs is not profiled; `train --profile` does that."]
         )
     try:
-        profile("phases", jobs)
-        waits_longer = any(after.name in ("loader_wait", "epoch_start") for _, after in changes.values())
-        profile("functions", jobs)
-        profile("operators", jobs)
+        profile("phases", jobs, is_fresh=True)
+        waits_longer = any(after.name in _LOADER_PHASES for _, after in changes.values())
+        profile("functions", jobs, is_fresh=has_stalls)
+        # If only the loading got slower, the model's operators have nothing to add.
+        grown = {
+            after.name
+            for before, after in changes.values()
+            if after.kind == "phase" and after.seconds > before.seconds
+        }
+        if not grown or grown - set(_LOADER_PHASES):
+            profile("operators", jobs, is_fresh=False)
         if workers and (waits_longer or not any(key[0] != "phase" for key in changes)):
             known = set(changes)
-            profile("functions", [job.loading_in_process() for job in jobs])
+            profile("functions", [job.loading_in_process() for job in jobs], is_fresh=True)
             if set(changes) - known:
                 notes.append(
                     f"The loader's functions were timed in one process. The job runs them in the background, in "
@@ -94,6 +120,8 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
         notes.append("A side's ipubench is too old to be profiled, so there is no explanation.")
     except TrialError as error:
         notes.append(f"Profiling failed, so the explanation may be incomplete: {str(error).splitlines()[0]}")
+    finally:
+        stack.close()
     if not changes and not notes:
         notes.append("Both sides were profiled, but no single part changed by more than the noise.")
     rows = [
@@ -124,19 +152,20 @@ def _size_of_change(both: tuple[Cost, Cost]) -> float:
     return abs(both[1].seconds - both[0].seconds)
 
 
-def _take(runner: TrialRunner, jobs: Sequence[Job], name: str, steps: int, deadline: float) -> list[Round]:
-    if time.monotonic() > deadline:
-        raise OutOfTime(jobs[0].name, 0.0)
-    taken = []
-    with runner.open(jobs, deadline) as (base, candidate), contextlib.suppress(JobEnded):
-        stride = max(base.stride, candidate.stride) if name == "phases" else 1
-        turn = stride * math.ceil(steps / (stride * _BLOCKS * (1 if name == "operators" else 4)))
-        steps = max(steps, _FEWEST_ROUNDS * turn)
+def _take(trials: Sequence[Trial], name: str, steps: int, deadline: float) -> tuple[list[Round], bool]:
+    """The rounds, and whether the job came to its end."""
+    base, candidate = trials
+    stride = max(base.stride, candidate.stride) if name == "phases" else 1
+    turn = stride * math.ceil(steps / (stride * _BLOCKS * (1 if name == "operators" else 4)))
+    steps, taken = max(steps, _FEWEST_ROUNDS * turn), []
+    try:
         for both in rounds(base, candidate, True, deadline, turn, (steps, steps), name):
             if not all(side.costs for side in both):
                 raise _TooOld
             taken.append(both)
-    return taken
+    except JobEnded:
+        return taken, True
+    return taken, False
 
 
 def _changes(taken: Sequence[Round], samples: float, slowdown: float) -> Iterator[tuple[Cost, Cost]]:

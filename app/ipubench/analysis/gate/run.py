@@ -77,7 +77,8 @@ def gate_revisions(
             raise kind(in_repository(str(error))) from error
     packages = package_differences(*(environments[job.python] for job in jobs))
     notes = [*chosen.notes, *(origins.notes() if comparison.coverage else ()), *comparison.notes]
-    return comparison.model_copy(update={"packages": packages, "notes": notes})
+    both = commits if all(commits) and len(set(commits)) == 2 else None
+    return comparison.model_copy(update={"packages": packages, "notes": notes, "commits": both})
 
 
 def gate(
@@ -103,7 +104,11 @@ def gate(
         if first:
             with contextlib.suppress(OutOfTime):
                 source.jobs, sizes = pin_pass_size(jobs, first.infos, options.deadline)
-                if sizes != [info.micro_batches_per_pass for info in first.infos]:
+                allocators = {info.allocator for info in first.infos}
+                if sizes != [info.micro_batches_per_pass for info in first.infos] or allocators == {
+                    "own",
+                    "steadied",
+                }:
                     earlier = []
         evidence = until_clear(source, options.threshold, after_pair, earlier=earlier)
         seconds, explanation = time.monotonic() - start, Explanation()
@@ -112,6 +117,11 @@ def gate(
             options.log("the candidate is slower; profiling both sides to find the cause")
             explanation = explain(runner, source.jobs, evidence, options.deadline)
     notes = [*explanation.notes]
+    if any(info.allocator == "steadied" for pair in evidence.pairs for info in pair.infos):
+        notes.append(
+            "glibc kept freed memory on both sides, so a change that only adds page faults would go unnoticed. "
+            "To leave the allocator alone, set GLIBC_TUNABLES to an empty value."
+        )
     needed = _seconds_needed(evidence, seconds) if evidence.verdict == "inconclusive" else None
     if evidence.verdict == "inconclusive":
         shorter = f"lower {jobs[0].steps_setting}" if runner.whole_runs else "make the job's steps shorter"
@@ -125,6 +135,8 @@ def gate(
             "explanation": rows,
             "explained_percent": explanation.percent_by_kind,
             "seconds_needed": needed,
+            "seconds": seconds,
+            "reason": notes[0] if evidence.verdict == "inconclusive" else None,
         }
     )
     base, candidate = ([pair.observed[side] for pair in evidence.pairs] for side in (0, 1))
@@ -133,7 +145,7 @@ def gate(
 
 def _seconds_needed(evidence: Evidence, seconds: float) -> float | None:
     """Rounded up to two digits, with the share that profiling may take."""
-    pairs = evidence.pairs_needed()
+    pairs = 2 * len(evidence.pairs) if evidence.has_unrepeated_stall else evidence.pairs_needed()
     if not (pairs and evidence.pairs):
         return None
     needed = seconds * pairs / len(evidence.pairs) / (1 - _EXPLAINING_SHARE)
@@ -143,6 +155,8 @@ def _seconds_needed(evidence: Evidence, seconds: float) -> float | None:
 
 def _why_inconclusive(evidence: Evidence, needed: float | None, shorter: str) -> str:
     more_time = f"a verdict needs about --max-seconds {needed:.0f}" if needed else "raise --max-seconds"
+    if evidence.has_unrepeated_stall:
+        return f"One long pair showed a stall, and there was no time to see whether it recurs; {more_time}."
     if len(evidence.pairs) < _FEW_PAIRS:
         return f"There was time for too few pairs; {more_time}, or {shorter}."
     if not needed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
@@ -10,6 +11,7 @@ from typing import Any, Callable, Iterable, Literal, Mapping, Sequence
 from ipubench.analysis.compare import identity
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, Trend, find_trend, relative_noise
+from ipubench.config.dotted import is_param
 from ipubench.results.result import Commit, Result
 from ipubench.workloads.registry import effective_settings
 
@@ -106,14 +108,22 @@ def _run(name: str, result: Result) -> StoredRun:
 def _grouped(
     runs: Iterable[StoredRun], describe: Callable[[StoredRun], Mapping[str, Any]]
 ) -> list[list[StoredRun]]:
+    """A key that a run lacks does not set it apart, so only the keys that all runs have can sort them quickly."""
+    described = [(run, describe(run)) for run in runs]
+    counts = Counter(key for _, own in described for key in own)
     groups: list[list[StoredRun]] = []
-    for run in runs:
-        own = describe(run)
-        group = next((group for group in groups if not differences(describe(group[-1]), own)), None)
+    alike: dict[str, list[list[StoredRun]]] = defaultdict(list)
+    for run, own in described:
+        shared = sorted(
+            (key, str(value)) for key, value in own.items() if counts[key] == len(described) or is_param(key)
+        )
+        candidates = alike[repr(shared)]
+        group = next((group for group in candidates if not differences(describe(group[-1]), own)), None)
         if group:
             group.append(run)
         else:
             groups.append([run])
+            candidates.append(groups[-1])
     return groups
 
 

@@ -17,7 +17,7 @@ from ipubench.trials.pairs import FreshPairs
 from ipubench.trials.runner import TrialRunner
 
 QUOTED_MARGIN = 0.08
-"""A script's gain is a figure that people quote, so it is measured on after it is certain, until it is this precise."""
+"""People quote a script's gain, so it is measured on after it is certain, until it is this precise."""
 
 
 def confirm(

@@ -84,8 +84,9 @@ class TrainingStep:
     def finish(self) -> StepOutcome:
         # Reading this waits for everything that the step queued.
         skipped = int(torch.stack(self._overflows).sum())
-        peer_wait = self._all_reduce.take_seconds() if self._all_reduce else 0.0
-        return StepOutcome(float(self._loss), len(self._overflows) - skipped, skipped, peer_wait)
+        *passes, peer_wait = self._all_reduce.take_seconds() if self._all_reduce else [0.0]
+        applied = len(self._overflows) - skipped
+        return StepOutcome(float(self._loss), applied, skipped, peer_wait, passes=tuple(passes))
 
     def _on_device(self, batch: StepBatch) -> StepBatch:
         """The whole step at once: a blocking copy between passes would make the host wait for the GPU."""
@@ -110,13 +111,16 @@ class TrainingStep:
 
     def _pass(self, batch: Any, share: float, *, last: bool) -> Tensor:
         """Add `share` of this batch's gradient to the update's, and return its loss."""
+        mark = self._options.clock.mark if self._all_reduce else lambda: None
         with self._all_reduce.model.no_sync() if self._all_reduce and not last else nullcontext():
+            forward_start = mark()
             loss: Tensor = self._runner.call(self._forward, batch).float().reshape(())
             if loss.grad_fn is None:
                 raise RunError(NO_GRADIENT)
+            backward_start = mark()
             loss.backward(self._updater.scale * share)
-        if self._all_reduce and last:
-            self._all_reduce.backward_returned()
+        if self._all_reduce:
+            self._all_reduce.pass_ended(forward_start, backward_start)
         return loss.detach()
 
     def _clear_gradients(self) -> None:

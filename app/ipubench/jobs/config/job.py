@@ -139,4 +139,5 @@ def _as_whole_run(result: Result) -> WholeRun:
     )
     # A run that was measured a second time has the losses of later steps.
     losses = result.losses[:KEPT_LOSSES] if result.steps_before in (None, plan.warmup_steps) else []
-    return WholeRun(turn, info, Observed(result.peak_memory_bytes, result.peak_device_memory_bytes, losses))
+    peaks = result.peak_memory_bytes, result.peak_device_memory_bytes
+    return WholeRun(turn, info, Observed(*peaks, losses, balance=result.balance))

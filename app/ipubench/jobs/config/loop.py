@@ -23,6 +23,8 @@ class Finished(Protocol):
     def latencies(self) -> tuple[float, ...]: ...
     @property
     def generated(self) -> tuple[GeneratedBatch, ...]: ...
+    @property
+    def passes(self) -> tuple[float, ...]: ...
 
 
 class Device(Protocol):
@@ -61,4 +63,5 @@ def timed_steps(
             done.peer_wait,
             done.latencies,
             done.generated,
+            (arrived - asked, *done.passes) if done.passes else (),
         )

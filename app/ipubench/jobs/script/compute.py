@@ -15,17 +15,21 @@ _MOST_STEPS = 4
 
 def compute_facts(run: ScriptRun, tokens_per_sample: float) -> tuple[dict[str, Any], str | None]:
     """Fields of the result, and a note on them. `tokens_per_sample` is that of the measured steps, with padding."""
+    if run.sharing.ranks_per_batch > 1:
+        return {}, "FLOPs are unknown, because each rank runs only a part of the model or of the sequence."
     try:
         flops, note = _flops_per_sample(run, tokens_per_sample)
         if not flops:
             return {}, note
         peaks = [answer.peak for answer in run.take_aside(0, math.inf, "peak")[1] if answer.peak]
     except (TrialError, OutOfTime):
+        if run.process.hosts.are_several:
+            raise  # the other hosts are still in these steps, and must be told
         return {}, "FLOPs are unknown, because the script failed in the steps after the measured ones."
     fields: dict[str, Any] = {"flops_per_sample": flops}
-    if len(peaks) == len(run.process.ranks):
+    if peaks and all(run.peak_flops) and len(run.peak_flops) == run.process.ranks[0].world_size:
         fields.update(
-            matmul_tflops=sum(peak.flops for peak in peaks) / 1e12,
+            matmul_tflops=sum(filter(None, run.peak_flops)) / 1e12,
             matmul_peak_library=peaks[0].library,
             tf32=peaks[0].tf32 or None,
         )

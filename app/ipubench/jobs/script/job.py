@@ -11,6 +11,8 @@ from ipubench.host.checkout import Checkout, check_out
 from ipubench.jobs.protocol import Job, Reading, WholeRun
 from ipubench.jobs.script import advice, patched, revision, trial
 from ipubench.jobs.script.command import command_in
+from ipubench.jobs.trial import TrialInfo
+from ipubench.launch.rank import RankInfo
 from ipubench.probe.facts import Seeding
 from ipubench.probe.files.rules import FileRules
 from ipubench.results.diagnosis import Diagnosis
@@ -32,6 +34,11 @@ class ScriptJob(Job):
     speedups: Mapping[str, Any] = field(default_factory=dict)
     """The files of probe/speedups/ to install, each with its value."""
     seeding: Seeding | None = None
+    is_gated: bool = False
+    """Whether it may take turns that are shorter than a step, and shorten its warm-up."""
+    keeps_freed_memory: bool = False
+    launch: RankInfo = field(default_factory=RankInfo)
+    """Where a launcher such as srun has started ipubench itself, once for each task."""
 
     steps_setting = "--steps"
 
@@ -68,6 +75,9 @@ class ScriptJob(Job):
 
     def patched(self, files: Mapping[Path, bytes], scratch: Path) -> tuple[ScriptJob, Callable[[], None]]:
         return patched.patched_copy(self, files, scratch)
+
+    def assuming(self, info: TrialInfo) -> Job:
+        return replace(self, keeps_freed_memory=info.allocator == "steadied")
 
     def variants(self) -> Mapping[str, Job]:
         return {"train": self, "device": replace(self, name=f"{self.name}, replaying", replays_batches=True)}

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import re
 import signal
 import socket
 import textwrap
 import time
+import uuid
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -19,17 +22,27 @@ from ipubench.errors import InputError
 from ipubench.host.scratch import check_space
 from ipubench.host.signals import how_it_ended
 from ipubench.jobs.script.files import Writes
+from ipubench.jobs.script.hosts import Hosts
+from ipubench.jobs.script.slices import is_in_parallel_operator, without_pauses
 from ipubench.jobs.script.supervised import EXIT_SECONDS, SupervisedGroup
 from ipubench.jobs.trial import OutOfTime, TrialError, TrialInputError, TrialRunError
+from ipubench.launch.pmi import pmi_descriptor
 from ipubench.launch.rank import rank_from
 from ipubench.probe import startup
-from ipubench.probe.messages import Answer, Introduction, Progress, Refusal, Request, receive, send
+from ipubench.probe.allocator import KEEP_FREED_MEMORY
+from ipubench.probe.messages import Answer, Introduction, Progress, Refusal, Request, Roster, receive, send
 from ipubench.probe.settings import Settings
 
 if TYPE_CHECKING:
     from ipubench.jobs.script.job import ScriptJob
 
-_POLL_SECONDS = 0.2
+TIMEOUT = 900
+"""The default for `watch`."""
+_MEETING_SHARE = 0.2
+"""Of the timeout. A host without ipubench never reports, and the others should not need all of it to say so."""
+_LOST_PEER = re.compile("gloo/|NCCL|Connection (closed|reset)|DistNetworkError")
+_NCCL_TIMEOUT = "Watchdog caught collective operation timeout"
+_POLL_SECONDS, _SLICE_POLL_SECONDS = 0.2, 0.002
 _LATEST_RANK_SECONDS = 60
 _TRACEBACK_LINES = 12
 
@@ -44,20 +57,30 @@ class Rank:
 
 
 class ScriptProcess:
-    def __init__(self, script: ScriptJob, is_paired: bool) -> None:
+    def __init__(self, script: ScriptJob, is_paired: bool, silence_seconds: float = math.inf) -> None:
         self.name = script.name
         self.ranks: list[Rank] = []
         self.progressed: Callable[[int], None] = lambda steps: None
-        self.silence_seconds = float("inf")
+        self.silence_seconds = silence_seconds
         """How long to wait for any message, where that ends before the deadline."""
+        self.hosts = Hosts()
         self._script = script
         self._group = SupervisedGroup(script, script.files)
         self.settings = Settings(
-            str(self._group.folder), is_paired, script.loads_in_process, script.speedups, script.seeding
+            str(self._group.folder),
+            is_paired,
+            script.loads_in_process,
+            script.speedups,
+            script.seeding,
+            watcher=uuid.uuid4().hex,
+            tasks=script.launch.world_size,
+            meeting_seconds=_MEETING_SHARE * (silence_seconds if math.isfinite(silence_seconds) else TIMEOUT),
         )
         self._error_file = Path(self.settings.error_file)
         self._listener = socket.socket(socket.AF_UNIX)
         self._groups: set[int] = set()
+        self._slices: list[tuple[float, float]] = []
+        self._sliced_answer: Answer | None = None
 
     def start(self) -> None:
         try:
@@ -78,18 +101,22 @@ class ScriptProcess:
             "PYTHONUNBUFFERED": "1",
             "PWD": str(job.folder),
             **(_own_port() if self.settings.is_paired else {}),
+            **(KEEP_FREED_MEMORY if job.keeps_freed_memory else {}),
             **job.variables,
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             startup.VARIABLE: json.dumps(asdict(self.settings)),
         }
         if self._script.before_start:
             self._script.before_start()
-        self._group.start(self._script.command)
+        # A script that uses MPI speaks to mpiexec over this socket.
+        descriptor = pmi_descriptor() if job.launch.launcher else None
+        self._group.start(job.command, [] if descriptor is None else [descriptor])
 
     def await_ranks(self, deadline: float) -> None:
-        """Wait until every rank has made its first weight update."""
+        """Wait until every rank of this host has made its first weight update."""
         start = first = time.monotonic()
-        while not self.ranks or len(self.ranks) < self.ranks[0].world_size:
+        while not self.ranks or len(self.ranks) < self._expected_ranks():
+            self.hosts.check()
             if wait([self._listener], _POLL_SECONDS):
                 first = first if self.ranks else time.monotonic()
                 self._accept()
@@ -97,8 +124,9 @@ class ScriptProcess:
                 raise self.failure(steps=0)
             elif self.ranks and time.monotonic() > first + _LATEST_RANK_SECONDS:
                 raise self._refusal(
-                    f"only {len(self.ranks)} of its {self.ranks[0].world_size} ranks made a weight update on this "
-                    "host; ipubench measures a script on one host only"
+                    f"only {len(self.ranks)} of its {self._expected_ranks()} ranks made a weight update on this "
+                    "host. For a job on several hosts, start `ipubench watch` on each, or in each task as in "
+                    "`srun ipubench watch -- python train.py`"
                 )
             elif time.monotonic() > min(deadline, start + self.silence_seconds):
                 raise OutOfTime(self.name, time.monotonic() - start)
@@ -106,6 +134,11 @@ class ScriptProcess:
 
     def ask(self, deadline: float, request: Request) -> list[Answer | None]:
         """Each rank's answer, or None for one that has gone without a word."""
+        if self._slices:
+            slices, self._slices = self._slices, []
+            if not self._sliced_answer or self._sliced_answer.ended:
+                self._signal(signal.SIGCONT)  # so that it can exit
+            return [self._sliced_answer and without_pauses(self._sliced_answer, slices)]
         start = heard = time.monotonic()
         if start > deadline:
             raise OutOfTime(self.name, 0.0)
@@ -124,6 +157,7 @@ class ScriptProcess:
                     answers[ready] = message
                 elif ready is self.ranks[0].connection:
                     self.progressed(message.steps)
+            self.hosts.check()
             if None in answers.values() or self._group.exit_code():
                 break  # the other ranks may wait for the dead one for ever
             if time.monotonic() > min(deadline, heard + self.silence_seconds) and len(answers) < len(
@@ -131,6 +165,28 @@ class ScriptProcess:
             ):
                 raise OutOfTime(self.name, time.monotonic() - start)
         return [answers.get(rank.connection) for rank in self.ranks]
+
+    def run_slice(self, request: Request, seconds: float, deadline: float) -> bool:
+        """Let the only rank work for about this long. Once this returns True, `ask` has the request's answer."""
+        connection, pid = self.ranks[0].connection, self.ranks[0].introduction.pid
+        if not self._slices:
+            with contextlib.suppress(OSError):  # it is found dead below
+                send(connection, request)
+        start, is_answered = time.perf_counter(), False
+        self._signal(signal.SIGCONT)
+        while not is_answered:
+            if connection.poll(max(start + seconds - time.perf_counter(), _SLICE_POLL_SECONDS)):
+                self._sliced_answer = receive(connection)
+                is_answered = not isinstance(self._sliced_answer, Progress)
+            elif time.monotonic() > deadline:
+                raise OutOfTime(
+                    self.name, sum(end - begin for begin, end in self._slices) + time.perf_counter() - start
+                )
+            elif is_in_parallel_operator(pid):
+                break
+        self._slices.append((start, time.perf_counter()))
+        self.freeze()
+        return is_answered
 
     def freeze(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -174,6 +230,22 @@ class ScriptProcess:
         tail = textwrap.indent(tail.replace("Traceback (most recent call last):\n", ""), "  | ")
         return f"{reason}\nThe end of its output:\n{tail}" if tail else reason
 
+    def has_lost_a_peer(self) -> bool:
+        """Whether it failed in a collective, as it does when a rank on another host has gone."""
+        error = self._error_file.read_text(errors="replace").strip() if self._error_file.exists() else ""
+        # The message follows the traceback's last indented line.
+        message = re.split(r"(?m)^  .*\n", error)[-1]
+        return bool(_LOST_PEER.search(message)) or _NCCL_TIMEOUT in self._group.log_tail()
+
+    def collectives(self) -> list[tuple[int, int]]:
+        """How many collectives each rank has entered, and the rank."""
+        counts = []
+        for rank in self.ranks:
+            with contextlib.suppress(OSError, ValueError):
+                text = Path(self.settings.collectives_file(rank.introduction.pid)).read_text()
+                counts.append((int(text), rank.index))
+        return counts
+
     @property
     def writes(self) -> Writes:
         """Known after `close`."""
@@ -189,6 +261,18 @@ class ScriptProcess:
             for rank in self.ranks:
                 rank.connection.close()
 
+    def _expected_ranks(self) -> int:
+        hosts = self.hosts
+        return len(hosts.watchers[hosts.index][1]) if hosts.are_several else self.ranks[0].world_size
+
+    def _meet(self, roster: Roster, connection: Connection) -> None:
+        """A command that starts several distributed programs, one after another, meets its hosts only once."""
+        with connection:
+            if not self.hosts.are_several:
+                self.hosts.connect(roster, lambda address: send(connection, address), self.silence_seconds)
+            with contextlib.suppress(OSError):
+                send(connection, None)
+
     def _accept(self) -> None:
         connection = Connection(self._listener.accept()[0].detach())
         self._group.hold(connection.fileno())
@@ -197,6 +281,8 @@ class ScriptProcess:
             return
         if isinstance(message, Refusal):
             raise TrialInputError(self.name, message.reason)
+        if isinstance(message, Roster):
+            return self._meet(message, connection)
         launched = rank_from(message.variables) if message.rank is None else None
         index, size = (launched.index, launched.world_size) if launched else message.rank
         is_taken = any(rank.index == index or rank.world_size != size for rank in self.ranks)

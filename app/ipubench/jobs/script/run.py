@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any, List, Optional, Sequence, Tuple
 
+from pydantic import TypeAdapter
+
+from ipubench.backends.registry import backend_named
 from ipubench.host.machine import peak_memory_bytes
 from ipubench.jobs.script.process import ScriptProcess
-from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep
+from ipubench.jobs.script.shared_batches import Sharing, find_sharing
+from ipubench.jobs.script.steps import ScriptStep, StepReader, in_lockstep, longest, validations_in
 from ipubench.jobs.trial import TrialInputError, TrialRunError
-from ipubench.probe.messages import Answer, LoaderInfo, Request, receive
+from ipubench.probe.messages import Answer, Layout, LoaderInfo, Request, receive
 from ipubench.results.rank import Counts
 from ipubench.results.validity import why_invalid
 
@@ -23,19 +29,24 @@ _STEPS_PER_REQUEST = 1000
 """The probe holds its records until it answers, which would otherwise add to the script's peak memory."""
 _FEWEST_UPDATES_CHECKED = 10
 """GradScaler skips its first few updates while it lowers the scale."""
+_LAYOUTS: TypeAdapter[Any] = TypeAdapter(List[Tuple[int, Optional[Layout]]])
+_PEAKS: TypeAdapter[Any] = TypeAdapter(List[Optional[float]])
 
 Ranks = Sequence[Sequence[ScriptStep]]
 """Each rank's steps."""
 
 
 class ScriptRun:
-    """`advance` has the script take steps, and `read` returns all that it has taken since the last call."""
+    """`advance` has the script take steps, and `read` returns all that it has taken since the last call.
 
-    def __init__(self, script: ScriptJob, is_paired: bool) -> None:
+    Ranks are those of this host. Where a job has several hosts, each makes the same calls on its own run.
+    """
+
+    def __init__(self, script: ScriptJob, is_paired: bool, silence_seconds: float = math.inf) -> None:
         self.script = script
-        self.process = ScriptProcess(script, is_paired)
+        self.process = ScriptProcess(script, is_paired, silence_seconds)
         self.steps_taken = 0
-        self.has_ended = False
+        self.has_ended = self.has_traced = False
         self.peak_memory_bytes = 0
         self.latest: Answer
         """Rank 0's latest answer."""
@@ -45,20 +56,25 @@ class ScriptRun:
         """Of rank 0's batches, if its loading is seeded."""
         self._deadline, self._has_traced_aside = math.inf, False
         self._readers: list[StepReader] = []
+        self.sharing = Sharing([0])
+        self.times_waits = False
+        self.peak_flops: Sequence[float | None] = ()
+        """Of the ranks of all hosts, once `take_aside` has measured the peak."""
 
     def first_step(self, deadline: float) -> None:
         self.process.await_ranks(deadline)
-        self._readers = [StepReader(self.script.samples_per_step) for _ in self.process.ranks]
         answers = [receive(rank.connection) for rank in self.process.ranks]
         if None in answers:
             raise self.process.failure(steps=0)
-        self._add(answers, None)
+        self._find_sharing()
+        self._readers = [StepReader(self.script.samples_per_step, self.times_waits) for _ in answers]
+        self._add(answers, len(answers[0].steps), None)
         self._keep(answers)
 
     def warm_up(self, steps: int, deadline: float) -> None:
         """As `advance`, but some of these steps are traced if the first left the samples in doubt."""
         # Tracing would make compiled code run eagerly, and so leave its compilation to the measured steps.
-        if not self.process.ranks[0].introduction.uses_compile and self._needs_tracing(is_free=True):
+        if self._needs_tracing(is_free=True) and not self.process.ranks[0].introduction.uses_compile:
             traced = max(min(_TRACED_STEPS, steps - 1), 0)
             self.advance(traced, deadline, "sources")
             steps -= traced
@@ -84,13 +100,26 @@ class ScriptRun:
         if not (self._has_traced_aside or self.has_ended) and self._needs_tracing(is_free=False):
             self._has_traced_aside, before = True, self._readers[0].unread_steps
             self._ask(Request(_TRACED_STEPS, "sources"), self._deadline)
-            return in_lockstep([reader.read()[:before] for reader in self._readers])
-        return in_lockstep([reader.read() for reader in self._readers])
+            ranks = [steps[:before] for steps in self._read()]
+        else:
+            ranks = self._read()
+        own = longest(validations_in(ranks))
+        return in_lockstep(ranks, self.process.hosts.agree(own, lambda each: longest(chain(*each))))
 
     def take_aside(self, steps: int, deadline: float, profile: str) -> tuple[Ranks, list[Answer]]:
-        """Take steps that are not measured, and whose memory is not the script's. Call `read` first."""
+        """Take steps that are not measured, and whose memory is not the script's. Call `read` first.
+
+        The leading host has the others do the same.
+        """
+        hosts = self.process.hosts
+        if not hosts.index:
+            hosts.tell([steps, profile])
         answers = [] if self.has_ended else self._ask(Request(steps, profile), deadline)
-        return [reader.read() for reader in self._readers], [answer for answer in answers if answer]
+        own = [answer for answer in answers if answer]
+        if profile == "peak":
+            peaks = [answer.peak.flops if answer.peak else None for answer in own]
+            self.peak_flops = [*peaks, *chain(*hosts.collect(peaks, _PEAKS.validate_python))]
+        return self._read(), own
 
     def loader(self, dataset: int | None = None) -> LoaderInfo:
         """By default, the training loader that was drawn from last."""
@@ -107,7 +136,8 @@ class ScriptRun:
 
     def check_samples(self, ranks: Ranks) -> None:
         """Refuse steps whose samples cannot be known."""
-        for taken in (taken for steps in ranks for taken in steps if not taken.is_counted):
+        counted = (steps for steps, counts in zip(ranks, self._are_counted()) if counts)
+        for taken in (taken for steps in counted for taken in steps if not taken.is_counted):
             raise TrialInputError(
                 self.process.name,
                 f"its samples cannot be counted: {taken.explanation}. Give --samples-per-step N, the samples "
@@ -120,19 +150,63 @@ class ScriptRun:
                 raise TrialRunError(self.process.name, problem)
 
     def _needs_tracing(self, is_free: bool) -> bool:
-        return any(reader.needs_tracing(is_free) for reader in self._readers)
+        readers = (reader for reader, counts in zip(self._readers, self._are_counted()) if counts)
+        return bool(self.process.hosts.agree(any(reader.needs_tracing(is_free) for reader in readers), any))
+
+    def _find_sharing(self) -> None:
+        def decide(hosts: list[Any]) -> Sharing:
+            layouts = dict(chain(*map(_LAYOUTS.validate_python, hosts)))
+            return find_sharing([layouts[rank] for rank in sorted(layouts)])
+
+        ranks = self.process.ranks
+        own = _LAYOUTS.dump_python([(rank.index, rank.introduction.layout) for rank in ranks], mode="json")
+        sharing, first = Sharing(*self.process.hosts.agree(own, decide)), ranks[0].introduction
+        # The model's own collectives, in tensor parallelism and in FSDP on a GPU, run where no hook sees them.
+        self.times_waits = bool(
+            first.layout
+            and sharing.ranks_per_batch == 1
+            and not sharing.refusal
+            and not (first.layout.is_sharded and backend_named(first.backend).is_asynchronous)
+        )
+        if self.script.samples_per_step:
+            self.sharing = Sharing([rank.index for rank in ranks])
+        elif sharing.refusal:
+            raise TrialInputError(
+                self.process.name,
+                f"its samples cannot be counted: {sharing.refusal}. Give --samples-per-step N, the samples behind "
+                f"one weight update of the whole job, divided by its {ranks[0].world_size} ranks",
+            )
+        else:
+            self.sharing = sharing
+
+    def _are_counted(self) -> list[bool]:
+        return [rank.index in self.sharing.counted_ranks for rank in self.process.ranks]
+
+    def _read(self) -> list[list[ScriptStep]]:
+        """Of the ranks that share a batch, only the first keeps its samples and tokens."""
+        ranks = [reader.read() for reader in self._readers]
+        for steps, is_counted in zip(ranks, self._are_counted()):
+            if not is_counted or self.sharing.splits_sequences:
+                steps[:] = [replace(taken, padded_tokens=0, real_tokens=0) for taken in steps]
+            if not is_counted:
+                steps[:] = [replace(taken, step=replace(taken.step, samples=0)) for taken in steps]
+        return ranks
 
     def _ask(self, request: Request, deadline: float) -> list[Answer | None]:
         answers = self.process.ask(deadline, request)
         self.has_ended = any(answer is None or answer.ended for answer in answers)
-        self._add(answers, request.profile)
+        count = min(len(answer.steps) if answer else 0 for answer in answers)
         if self.has_ended and self.process.has_failed():
-            raise self.process.failure(self.steps_taken)
+            raise self.process.failure(self.steps_taken + count)
+        count, self.has_ended = self.process.hosts.agree(
+            (count, self.has_ended), lambda each: (min(own[0] for own in each), any(own[1] for own in each))
+        )
+        self._add(answers, count, request.profile)
         return answers
 
-    def _add(self, answers: Sequence[Answer | None], profile: str | None) -> None:
-        count = min(len(answer.steps) if answer else 0 for answer in answers)
+    def _add(self, answers: Sequence[Answer | None], count: int, profile: str | None) -> None:
         self.steps_taken += count
+        self.has_traced |= profile == "sources"
         self.fingerprints += answers[0].fingerprints if answers[0] else ()
         for reader, answer in zip(self._readers, answers):
             for record in answer.steps[:count] if answer else ():

@@ -6,13 +6,15 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from ipubench.jobs.script.samples import Evidence, SampleCounter
 from ipubench.jobs.script.validation import ValidationFinder
 from ipubench.probe.messages import StepRecord
-from ipubench.probe.spans import LOADER_KINDS, Span, phase_seconds
+from ipubench.probe.spans import LOADER_KINDS, Span, phase_seconds, wait_seconds
 from ipubench.results.rank import Step
+
+_TIMES = ("seconds", "loader_seconds", "peer_seconds", "work")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class ScriptStep:
 class StepReader:
     """Reads one rank's steps, in order."""
 
-    def __init__(self, samples_per_step: int | None) -> None:
-        self._given = samples_per_step
+    def __init__(self, samples_per_step: int | None, times_waits: bool = False) -> None:
+        """`times_waits` says whether the records hold the rank's waits for the others."""
+        self._given, self._times_waits = samples_per_step, times_waits
         self._validation, self._counter = ValidationFinder(), SampleCounter()
         self._drawn_epochs: set[int] = set()
         self._unread: list[tuple[ScriptStep, Evidence]] = []
@@ -49,9 +52,18 @@ class StepReader:
         return len(self._unread)
 
     def add(self, record: StepRecord, is_traced: bool) -> None:
-        spans, seconds, validation = self._split(record)
+        spans, start, passes = self._split(record)
         evidence = self._counter.observe(spans, is_traced)
-        self._unread.append((self._step(spans, seconds, validation, evidence), evidence))
+        validation = math.fsum(end - begin for begin, end in passes)
+        taken = self._step(spans, record.end - start, validation, evidence)
+        if self._times_waits:
+            waits = [
+                wait
+                for wait in record.waits
+                if wait.start >= start and not any(begin <= wait.start < end for begin, end in passes)
+            ]
+            taken = _with_waits(taken, wait_seconds(spans, waits))
+        self._unread.append((taken, evidence))
 
     def needs_tracing(self, is_free: bool) -> bool:
         """In the warm-up tracing costs nothing, so a suspicion is enough."""
@@ -69,8 +81,8 @@ class StepReader:
         self._unread = []
         return steps
 
-    def _split(self, record: StepRecord) -> tuple[list[Span], float, float]:
-        """The step's training spans, its seconds with validation, and its seconds of validation."""
+    def _split(self, record: StepRecord) -> tuple[list[Span], float, list[tuple[float, float]]]:
+        """The step's training spans, its start, and the start and end of each validation pass."""
         flagged = list(zip(self._validation.flags(record.spans), record.spans))
         start = record.start
         if start is None:  # the script's first step begins where its set-up ends
@@ -79,8 +91,8 @@ class StepReader:
             )
             flagged = [(flag, span) for flag, span in flagged if span.start >= start]
         passes = ([span for _, span in run] for flag, run in groupby(flagged, lambda pair: pair[0]) if flag)
-        validation = math.fsum(run[-1].end - run[0].start for run in passes)
-        return [span for flag, span in flagged if not flag], record.end - start, validation
+        validations = [(run[0].start, run[-1].end) for run in passes]
+        return [span for flag, span in flagged if not flag], start, validations
 
     def _step(
         self, spans: Sequence[Span], seconds: float, validation: float, evidence: Evidence
@@ -118,19 +130,39 @@ class StepReader:
         return replace(span, kind="loader_wait" if is_steady else "epoch_start")
 
 
-def in_lockstep(ranks: Sequence[Sequence[ScriptStep]]) -> list[list[ScriptStep]]:
+def _with_waits(taken: ScriptStep, waits: Mapping[str, float]) -> ScriptStep:
+    step, phases = taken.step, taken.phases
+    in_loader = math.fsum(waits.get(kind, 0.0) for kind in LOADER_KINDS)
+    passes = (phases.get(name, 0.0) - waits.get(name, 0.0) for name in ("forward", "backward"))
+    work = tuple(max(seconds, 0.0) for seconds in (step.loader_seconds - in_loader, *passes))
+    peer_seconds = min(math.fsum(waits.values()), step.seconds)
+    return replace(taken, step=replace(step, peer_seconds=peer_seconds, work=work))
+
+
+def validations_in(ranks: Sequence[Sequence[ScriptStep]]) -> list[Any]:
+    """Plain data on the steps in which a rank validated, for `in_lockstep` on this host or another."""
+    return [
+        (at, taken.validation_seconds, taken.phases, *(getattr(taken.step, name) for name in _TIMES))
+        for steps in ranks
+        for at, taken in enumerate(steps)
+        if taken.validation_seconds
+    ]
+
+
+def longest(validations: Iterable[Any]) -> list[Any]:
+    """For each step, only the longest of these."""
+    return list({entry[0]: entry for entry in sorted(validations, key=lambda entry: entry[1])}.values())
+
+
+def in_lockstep(ranks: Sequence[Sequence[ScriptStep]], validations: Iterable[Any]) -> list[list[ScriptStep]]:
     """While one rank validates, the others wait for it, so that time is left out of every rank's step."""
-
-    def aligned(own: ScriptStep, together: Sequence[ScriptStep]) -> ScriptStep:
-        slowest = max(together, key=lambda other: other.validation_seconds)
-        waited = slowest.validation_seconds - own.validation_seconds
-        if not waited:
-            return own
-        step = replace(own.step, seconds=slowest.step.seconds, loader_seconds=slowest.step.loader_seconds)
-        return replace(own, step=step, phases=slowest.phases, validation_seconds=slowest.validation_seconds)
-
-    steps = list(zip(*ranks))
-    return [[aligned(together[rank], together) for together in steps] for rank in range(len(ranks))]
+    count = min(map(len, ranks))
+    aligned = [list(steps[:count]) for steps in ranks]
+    for at, seconds, phases, *times, work in longest(validations):
+        for steps in aligned if at < count else ():
+            step = replace(steps[at].step, **dict(zip(_TIMES, [*times, tuple(work)])))
+            steps[at] = replace(steps[at], step=step, phases=phases, validation_seconds=seconds)
+    return aligned
 
 
 def tokens_in(steps: Sequence[ScriptStep]) -> dict[str, int]:

@@ -62,7 +62,9 @@ class SupervisedGroup(ProcessGroup):
         if self._rules:
             variables[file_rules.VARIABLE] = str(self.folder / "files.json")
             (self.folder / "files.json").write_text(json.dumps(self._rules))
-        order = Order(command, str(self.job.folder), variables, self.job.cores, str(self.log), self._rules)
+        order = Order(
+            command, str(self.job.folder), variables, self.job.cores, str(self.log), self._rules, descriptors
+        )
         with self._far_end:
             # In a process group of its own, it survives a signal that is sent to all of ours.
             self._supervisor = subprocess.Popen(
@@ -71,7 +73,7 @@ class SupervisedGroup(ProcessGroup):
                 env={**os.environ, **child_variables()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[self._far_end.fileno()],
+                pass_fds=[self._far_end.fileno(), *descriptors],
                 preexec_fn=os.setpgrp,
             )
         self._connection.send_bytes(json.dumps(order).encode())

@@ -42,6 +42,8 @@ class Order(NamedTuple):
     log: str
     """In the temporary folder of this copy of the script."""
     rules: FileRules | None
+    descriptors: Sequence[int]
+    """For the command to inherit."""
 
 
 class _Supervisor:
@@ -101,6 +103,7 @@ class _Supervisor:
             env=self._order.variables,
             stdout=self._command_output,
             stderr=self._command_output,
+            pass_fds=self._order.descriptors,
             preexec_fn=prepare,
         )
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import random
+import socket
+import sys
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
@@ -28,8 +31,9 @@ from ipubench.jobs.trial import (
     Turn,
 )
 from ipubench.probe.costs import Cost
-from ipubench.probe.messages import Answer, LoaderInfo
-from ipubench.results.rank import total_phases
+from ipubench.probe.messages import Answer, LoaderInfo, Request
+from ipubench.results.balance import find_balance, own_work
+from ipubench.results.rank import RankRecord, Step, total_phases
 from ipubench.results.statistics import relative_error
 
 if TYPE_CHECKING:
@@ -38,6 +42,9 @@ if TYPE_CHECKING:
 WHOLE_RUN_STEPS = 30
 _FEWEST_WARMUP_STEPS = 4
 """The sample counter may trace these, and the length of a turn is set from them."""
+_QUICK_WARMUP_STEPS, _SETTLED_RATIO = 2, 1.5
+"""A gate's later pairs warm up for only this long, if no later step of the first warm-up took that many times as
+long as its last."""
 _TURN_SECONDS = (0.4, 3.0)
 _TURN_OVER_BLOCK = 50
 """A read or a sleep goes on while its worker is frozen. In a turn this much longer, that hides 1% on average."""
@@ -49,7 +56,7 @@ class ScriptTrials:
     """Starts the trials of scripts. The first time it starts them one by one, to learn whether they can coexist."""
 
     def __init__(self) -> None:
-        self._can_coexist = False
+        self._can_coexist = self._settles_at_once = False
 
     def start(
         self, jobs: Sequence[ScriptJob], deadline: float, adopt: Callable[[Trial], object]
@@ -64,7 +71,11 @@ class ScriptTrials:
                 for trial in together:  # so that none is still starting while another warms up
                     trial.await_first_step(deadline)
                 # The same number of steps keeps them on the same batches, whose costs may differ.
-                steps = max(trial.warmup_steps for trial in together)
+                steps = (
+                    _QUICK_WARMUP_STEPS
+                    if self._settles_at_once
+                    else max(trial.warmup_steps for trial in together)
+                )
                 for trial in together:
                     trial.warm_up(deadline, steps)
             except TrialError:
@@ -72,6 +83,8 @@ class ScriptTrials:
                     raise
                 # The other may hold a port, a lock or the GPU's memory. If it fails alone too, that is reported.
                 raise Exclusive from None
+        if not self._can_coexist:
+            self._settles_at_once = all(trial.settles_at_once for trial in trials)
         self._can_coexist = True
         return trials
 
@@ -83,8 +96,10 @@ class ScriptTrial(Trial):
     def __init__(self, job: ScriptJob) -> None:
         super().__init__(job.name)
         self.loader = LoaderInfo()
+        self.settles_at_once = False
         self.steps: list[ScriptStep] = []
         """Rank 0's, after the warm-up."""
+        self._all_ranks: dict[int, list[Step]] = defaultdict(list)
         self._run = ScriptRun(job, is_paired=True)
         self._losses: list[float] = []
         self._replay: int | None = None
@@ -128,6 +143,14 @@ class ScriptTrial(Trial):
         self._replay = steps[-1].dataset if run.script.replays_batches else None
         batches = median(taken.batches for taken in steps[1:])
         epoch = math.ceil(self.loader.batches / batches) if self.loader.batches and batches else None
+        about = run.process.ranks[0].introduction
+        later = [taken.step.seconds for taken in steps[_QUICK_WARMUP_STEPS:]]
+        self.settles_at_once = (
+            run.script.is_gated
+            and run.script.warmup_steps is None
+            and not (self.loader.workers or about.uses_compile or run.has_traced or self._fills_queue)
+            and max(later, default=math.inf) < _SETTLED_RATIO * steps[-1].step.seconds
+        )
         self.info = TrialInfo(
             self._backend.name,
             {},
@@ -135,7 +158,23 @@ class ScriptTrial(Trial):
             epoch,
             workers=self.loader.workers,
             persistent_workers=self.loader.persistent_workers,
+            allocator="own"
+            if about.has_own_allocator
+            else "steadied"
+            if run.script.keeps_freed_memory
+            else None,
         )
+        is_simple = (
+            len(ranks) == self.stride == 1 and self._backend.computes_on_host and sys.platform == "linux"
+        )
+        if run.script.is_gated and is_simple and about.threads > 1:
+            self.slicing_threads = about.threads
+
+    def run_slice(self, seconds: float, deadline: float) -> bool:
+        start = time.monotonic()
+        is_done = self._run.process.run_slice(Request(1), seconds, deadline)
+        self.longest_answer = max(self.longest_answer, time.monotonic() - start)
+        return is_done
 
     def turn(self, steps: int, deadline: float, profile: str | None = None) -> Turn:
         run, start = self._run, time.monotonic()
@@ -158,6 +197,8 @@ class ScriptTrial(Trial):
         untimed_seconds = math.fsum(taken.step.seconds for taken in ranks[0][:untimed])
         ranks = [rank[untimed:] for rank in ranks]
         self.steps += ranks[0]
+        for index, rank in enumerate(ranks if run.times_waits and profiler in (None, "survey") else ()):
+            self._all_ranks[index] += (taken.step for taken in rank)
         turn = replace(as_turn(ranks, run.latest), untimed_seconds=untimed_seconds)
         if untimed and turn.survey:
             turn = replace(turn, survey=turn.survey.scaled(steps / (untimed + steps)))
@@ -172,6 +213,7 @@ class ScriptTrial(Trial):
             self._run.check_valid([self.steps])
         validates = any(taken.validation_seconds for taken in self.steps)
         run = self._run
+        records = [RankRecord(socket.gethostname(), steps) for steps in self._all_ranks.values()]
         return Observed(
             run.peak_memory_bytes,
             run.latest.device_memory_bytes,
@@ -181,7 +223,8 @@ class ScriptTrial(Trial):
             warmup_seconds=self._warmup_seconds,
             largest_step=max((taken.step.samples for taken in self.steps), default=0),
             parameters=run.latest.parameters,
-            ranks=len(run.process.ranks),
+            ranks=len(run.process.ranks) // run.sharing.ranks_per_batch,
+            balance=find_balance(records, [*map(own_work, records)]),
         )
 
     def processor_seconds(self) -> float:

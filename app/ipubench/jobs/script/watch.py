@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import math
 import shlex
@@ -10,14 +11,15 @@ import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from ipubench.backends.registry import backend_named
-from ipubench.errors import RunError
+from ipubench.errors import InputError, RunError
 from ipubench.jobs.measurement import Measurement, Window, measure, now
 from ipubench.jobs.metrics import CounterWindow, growth, summed
 from ipubench.jobs.profile import OPERATOR_STEPS, breakdown, survey_steps, with_profile, with_workers
 from ipubench.jobs.script.compute import compute_facts
+from ipubench.jobs.script.hosts import HostState, HostTrouble, merged
 from ipubench.jobs.script.job import ScriptJob
 from ipubench.jobs.script.run import Ranks, ScriptRun
 from ipubench.jobs.script.steps import tokens_in
@@ -34,24 +36,65 @@ from ipubench.results.result import Facts, Result
 DEFAULT_STEPS = 100
 _FEWEST_STEPS = 10
 """Without --steps, a script that ends early is measured if it took this many steps after its warm-up."""
+_AGAIN = "again"
 
 
 def watch(
     job: ScriptJob, timeout: float, progressed: Callable[[int, int], None], trace: Path | None = None
-) -> Result:
-    """`progressed` gets the measured steps so far and in all. With `trace`, further steps are profiled."""
-    started, run = now(), ScriptRun(job, is_paired=False)
-    run.process.silence_seconds = timeout
-    with contextlib.closing(run.process):
-        try:
-            run.process.start()
-            result = measure(_WatchedRun(run, progressed), started)
+) -> tuple[Result | None, list[str]]:
+    """The result, which only the host of rank 0 gets, and notes on what the script wrote on this host.
+
+    `progressed` gets the measured steps so far and in all. With `trace`, further steps are profiled.
+    """
+    started, run = now(), ScriptRun(job, is_paired=False, silence_seconds=timeout)
+    result, hosts = None, run.process.hosts
+    with contextlib.closing(run.process), _naming_the_host(run):
+        run.process.start()
+        run.first_step(math.inf)
+        watched = _WatchedRun(run, progressed)
+        if hosts.index:
+            watched.follow()
+        else:
+            result = measure(watched, started)
             result = _profiled(result, run, trace, timeout) if trace else result
-        except OutOfTime:
-            what = "took no step" if run.steps_taken else "never took a step"
-            reason = f"{job.name}: it {what} in {duration(timeout)}; if it needs that long, raise --timeout"
-            raise RunError(run.process.with_output(reason)) from None
-    return result.with_notes(*run.process.writes.notes())
+            hosts.tell(None)
+        hosts.close()
+    notes = run.process.writes.notes()
+    return result and result.with_notes(*notes), notes
+
+
+@contextlib.contextmanager
+def _naming_the_host(run: ScriptRun) -> Iterator[None]:
+    """A failure on any host ends the command on all of them, with one message."""
+    process, hosts = run.process, run.process.hosts
+    error: Exception
+    try:
+        yield
+        return
+    except OutOfTime:
+        what = "took no step" if run.steps_taken else "never took a step"
+        reason = f"it {what} in {duration(process.silence_seconds)}; if it needs that long, raise --timeout"
+        error = RunError(process.with_output(f"{process.name}: {reason}"))
+        state = HostState(str(error))
+    except (InputError, RunError) as raised:
+        error, state = (
+            raised,
+            HostState(str(raised), isinstance(raised, InputError), not process.has_lost_a_peer()),
+        )
+    except HostTrouble as trouble:
+        error, state = trouble, HostState()
+    except KeyboardInterrupt:
+        if hosts.are_several:
+            hosts.report(HostState("ipubench was interrupted", is_own_fault=True))
+        raise
+    if hosts.are_several:
+        error = hosts.fail(state._replace(collectives=process.collectives()))
+    elif run.script.launch.world_size > 1:
+        from ipubench.launch.rendezvous import abort_job
+
+        atexit.register(abort_job, run.script.launch)
+        error = (InputError if state.is_bad_input else RunError)(f"host {socket.gethostname()}: {error}")
+    raise error from None
 
 
 def _profiled(result: Result, run: ScriptRun, trace: Path, timeout: float) -> Result:
@@ -67,7 +110,8 @@ def _profiled(result: Result, run: ScriptRun, trace: Path, timeout: float) -> Re
         written = Path(f"{run.process.settings.trace_file}.{run.process.ranks[0].introduction.pid}")
         write_whole(trace, written.read_text(errors="replace"))
     step = breakdown(turns[:1])
-    if run.loader().workers and job.files:  # in place, a second copy would change the user's files again
+    # In place, a second copy would change the user's files again. On one host of several, it could not start.
+    if run.loader().workers and job.files and not run.process.hosts.are_several:
         run.process.freeze()
         copy = replace(job, files=job.files._replace(keeps_new_files=False))
         step = with_workers(step, copy, result.samples / result.plan.steps, time.monotonic() + timeout)
@@ -79,16 +123,25 @@ class _WatchedRun:
 
     def __init__(self, run: ScriptRun, progressed: Callable[[int, int], None]) -> None:
         self._run, self._progressed = run, progressed
-        self._wanted = run.script.steps or DEFAULT_STEPS
+        self._hosts = run.process.hosts
+        self._wanted = self._hosts.tell(run.script.steps or DEFAULT_STEPS)
         self._loader, self._first_batch_seconds = LoaderInfo(), 0.0
         self._notes: list[str] = []
         self._explanation = ""
 
+    def follow(self) -> None:
+        """On any host but the leader, take the same steps as it does."""
+        self.warm_up_and_measure()
+        while order := self._hosts.tell():
+            if order == _AGAIN:
+                self.measure_again()
+            else:
+                self._run.take_aside(order[0], math.inf, order[1])
+
     def warm_up_and_measure(self) -> tuple[Window, Window]:
         run = self._run
-        run.first_step(math.inf)
         self._loader = run.loader()
-        warmup = run.warmup_steps(self._loader)
+        warmup = self._hosts.tell(run.warmup_steps(self._loader))
         run.warm_up(max(warmup - 1, 0), math.inf)
         run.process.progressed = lambda steps: self._progressed(steps, self._wanted)
         ranks, counts = self._take(warmup + self._wanted - run.steps_taken)
@@ -104,6 +157,8 @@ class _WatchedRun:
         )
 
     def measure_again(self) -> Window | None:
+        if not self._hosts.index:
+            self._hosts.tell(_AGAIN)
         ranks, counts = self._take(self._wanted)
         return None if len(ranks[0]) < self._wanted else self._checked(ranks, counts)
 
@@ -118,6 +173,13 @@ class _WatchedRun:
         if run.script.samples_per_step and len(ranks) > 1:
             notes.append(f"--samples-per-step counts in each of the {len(ranks)} ranks.")
         usual = [Counter(step.samples for step in rank.steps).most_common(1)[0][0] for rank in ranks]
+        if len(ranks) > 1 and not measurement.timing.balance:
+            notes.append(
+                "The ranks' waits for each other could not be timed, so a straggler would go unnoticed."
+            )
+        each = " in each rank" * (len(ranks) > 1)
+        if (sharers := run.sharing.ranks_per_batch) > 1:
+            each = f" in each group of {sharers} ranks that share a batch"
         compute: dict[str, Any] = {}
         note = None
         if not backend_named(about.backend).exclusive:  # a compiled program on an IPU shows no operators
@@ -126,7 +188,7 @@ class _WatchedRun:
             compute, note = compute_facts(run, tokens / measurement.timing.samples)
         return Facts(
             **compute,
-            samples_counted=f"{usual[0]:,} a step{' in each rank' * (len(ranks) > 1)}: {self._explanation}",
+            samples_counted=f"{usual[0]:,} a step{each}: {self._explanation}",
             mode="train",
             backend=about.backend,
             loader=self._loader.kind,
@@ -165,7 +227,8 @@ class _WatchedRun:
         return self._window(ranks, counts)
 
     def _window(self, ranks: Ranks, counts: Sequence[Counts]) -> Window:
-        return [
+        """On the leading host, the records of all hosts."""
+        own = [
             RankRecord(
                 socket.gethostname(),
                 [taken.step for taken in steps],
@@ -176,6 +239,7 @@ class _WatchedRun:
             )
             for steps, rank_counts in zip(ranks, counts)
         ]
+        return merged(self._hosts, own)
 
     def _ended_early(self, warmup: int) -> TrialInputError:
         run = self._run

@@ -16,7 +16,7 @@ from ipubench.analysis.tune.script.losses import CHECKED, Rejected, difference
 from ipubench.analysis.tune.script.match import Match, play, survey
 from ipubench.analysis.tune.script.patch import Patcher
 from ipubench.analysis.tune.script.request import ScriptRequest
-from ipubench.analysis.tune.script.search import CONFIRM_SECONDS, ScriptSearch
+from ipubench.analysis.tune.script.search import CONFIRM_SECONDS, Jobs, ScriptSearch
 from ipubench.analysis.tune.script.source import NoPlace
 from ipubench.analysis.tune.script.surveyed import as_surveyed, leads, proposals
 from ipubench.analysis.tune.state import RESUME_NOTE
@@ -154,7 +154,8 @@ class _Tuner:
                 break
             except (TrialError, Rejected) as error:
                 reason = str(getattr(error, "reason", error)).splitlines()[0]
-                proof.instructions.append(proof.in_patch.pop().instruction(f"as a patch, {reason}"))
+                culprit = proof.in_patch.pop(self._first_failing(proof.in_patch))
+                proof.instructions.append(culprit.instruction(f"as a patch, {reason}"))
             except OutOfTime:
                 proof.outcome = "unconfirmed"
                 break
@@ -164,8 +165,20 @@ class _Tuner:
             )
         return proof
 
-    def _measure_patch(self, proof: _Proof, scratch: Path) -> None:
-        request, changes = self._request, _changes(proof.in_patch)
+    def _first_failing(self, kept: Sequence[_Kept]) -> int:
+        """The position of the change with which the patch begins to fail. Together, they all do."""
+        with contextlib.suppress(OutOfTime):
+            for at in range(len(kept) - 1):
+                try:
+                    with scratch_folder("patch") as scratch:
+                        self._check_patch(_changes(kept[: at + 1]), scratch)
+                except (TrialError, Rejected):
+                    return at
+        return len(kept) - 1
+
+    def _check_patch(self, changes: Sequence[Change], scratch: Path) -> tuple[Jobs, Effect]:
+        """The script and its patched copy, and what the patch does to the losses."""
+        request = self._request
         files, main = self._patcher.files(changes), Path(self._main_file)
         # Python looks for a script's modules beside the file that a link leads to, so the main file is copied too.
         unchanged = {main: self._patcher.originals[main]} if main in self._patcher.originals else {}
@@ -177,7 +190,11 @@ class _Tuner:
         request.log("checking the patched copy")
         checked = play(self._runner, jobs(CHECKED), request.deadline, is_timed=False)
         check_origin()
-        effect = self._search.checked(checked.pair.observed, {change.risk for change in changes}, jobs)
+        return jobs, self._search.checked(checked.pair.observed, {change.risk for change in changes}, jobs)
+
+    def _measure_patch(self, proof: _Proof, scratch: Path) -> None:
+        request, changes = self._request, _changes(proof.in_patch)
+        jobs, effect = self._check_patch(changes, scratch)
         request.log("measuring the patched copy against the script")
         base, other = jobs(Seeding())
         proof.outcome, proof.confirmation, observed = confirm(
@@ -195,7 +212,7 @@ class _Tuner:
                 if effect == "rounding"
                 else difference(observed[0].losses, observed[1].losses) > 0
             )
-            proof.patch = self._patcher.patch(files)
+            proof.patch = self._patcher.patch(self._patcher.files(changes))
             proof.effect = "random order" if is_reordered and effect != "lower precision" else effect
 
 

@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from pydantic import Field
 
-from ipubench.results.records import Part, Record
+from ipubench.results.records import JobRecord, Part
 
 
 class Problem(Part):
@@ -64,7 +64,7 @@ class Ipu(Part):
     cannot_fit: bool
 
 
-class Check(Record):
+class Check(JobRecord):
     kind: str = "check"
     model: str
     problems: List[Problem]

@@ -1,0 +1,70 @@
+"""How pairs spend a gate's time, on trials whose steps only move a clock."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from ipubench.analysis.evidence import until_clear
+from ipubench.jobs.trial import Observed, OutOfTime, Trial, TrialInfo, Turn
+from ipubench.trials import pairs
+
+
+class Simulated(Trial):
+    def __init__(self, clock, cost, info):
+        super().__init__("a side")
+        self.clock, self.cost, self.info, self.taken, self.step_seconds = clock, cost, info, 0, cost(1)
+
+    def turn(self, steps, deadline, profile=None):
+        seconds = sum(self.cost(self.taken + step + 1) for step in range(steps))
+        self.taken += steps
+        self.clock.now += seconds
+        if self.clock.now > deadline:
+            raise OutOfTime(self.name, 0)
+        return Turn(steps, seconds, 0, steps)
+
+    def observed(self):
+        return Observed()
+
+    def processor_seconds(self):
+        return 0
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def source(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(pairs, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def make(costs, start_seconds, run_steps=None):
+        @contextlib.contextmanager
+        def started(jobs, deadline):
+            clock.now += start_seconds
+            yield [Simulated(clock, cost, TrialInfo(run_steps=run_steps)) for cost in jobs]
+
+        runner = SimpleNamespace(open=started, whole_runs=False, check_hang=lambda late: None)
+        return pairs.FreshPairs(runner, costs, 180)
+
+    return make
+
+
+@pytest.mark.parametrize("start_seconds", [0.5, 5, 14])
+@pytest.mark.parametrize("run_steps", [None, 1000])
+def test_the_time_goes_to_repeating_a_stall(source, start_seconds, run_steps):
+    costs = lambda step: 0.02 + step % 3 * 1e-4, lambda step: 0.02 + 14 * (step % 500 == 0)
+    evidence = until_clear(source(costs, start_seconds, run_steps), 5)
+    assert evidence.verdict == "regression" and [pair.is_long for pair in evidence.pairs] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(("step_seconds", "start_seconds"), [(0.2, 6), (0.4, 8)])
+def test_most_of_a_whole_budget_is_measured(source, step_seconds, start_seconds):
+    costs = (lambda step: step_seconds,) * 2
+    evidence = until_clear(source(costs, start_seconds), 5, is_clear=lambda _: False)
+    assert sum(pair.base.seconds + pair.other.seconds for pair in evidence.pairs) > 0.7 * 180
+    assert len(evidence.pairs) >= 5
