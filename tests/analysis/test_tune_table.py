@@ -107,7 +107,7 @@ def test_a_sweep_that_runs_out_of_time_gives_one_answer(
 ):
     """Time is up after so few pairs that the gate's strictest interval would still include no gain."""
     evidence = Evidence([], Estimate(0.47, margin, strict_margin=1.0), 5, last=True)
-    monkeypatch.setattr("ipubench.analysis.tune.run.until_clear", lambda *_, **__: evidence)
+    monkeypatch.setattr("ipubench.analysis.tune.confirm.until_clear", lambda *_, **__: evidence)
     monkeypatch.setenv("SAMPLE_SECONDS", "0.02")
     sweep = "--benchmark.mode=loader", "--vary=train_iterator.num_workers=0,4"
     done = cli("tune", "--config", tiny, *workload("Numbers"), *sweep)

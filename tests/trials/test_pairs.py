@@ -52,8 +52,9 @@ def source(monkeypatch):
 
 @pytest.mark.parametrize("start_seconds", [0.5, 5, 14])
 @pytest.mark.parametrize("run_steps", [None, 1000])
-def test_the_time_goes_to_repeating_a_stall(source, start_seconds, run_steps):
-    costs = lambda step: 0.02 + step % 3 * 1e-4, lambda step: 0.02 + 14 * (step % 500 == 0)
+@pytest.mark.parametrize("usual", [0.02, 0.03])
+def test_the_time_goes_to_repeating_a_stall(source, start_seconds, run_steps, usual):
+    costs = lambda step: usual + step % 3 * 1e-4, lambda step: usual + 14 * (step % 500 == 0)
     evidence = until_clear(source(costs, start_seconds, run_steps), 5)
     assert evidence.verdict == "regression" and [pair.is_long for pair in evidence.pairs] == [
         False,

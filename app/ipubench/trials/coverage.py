@@ -10,9 +10,10 @@ from ipubench.jobs.trial import TrialInfo, Turn
 
 _EXTRA_SHARE = 0.6
 """The part of the affordable steps to spend on anything but the whole configured run."""
-_SCRIPT_STEPS, _SCRIPT_SHARE = 600, 0.35
-"""For a script, whose length is unknown: enough to meet a cost that comes once in some hundred steps. It gets a
-smaller part, because its pairs take seconds to start, and a verdict needs about five."""
+_SCRIPT_STEPS = 600
+"""For a script, whose length is unknown: enough to meet a cost that comes once in some hundred steps."""
+_SLOW_SCRIPT_SHARE = 0.35
+"""The part to spend where not even half of those fit. The time is then better spent on more pairs."""
 
 
 def steps_to_cover(info: TrialInfo, affordable: float) -> int:
@@ -23,7 +24,8 @@ def steps_to_cover(info: TrialInfo, affordable: float) -> int:
     """
     run, epoch, cheap = info.run_steps, info.steps_per_epoch, max(int(affordable * _EXTRA_SHARE), 1)
     if not run:
-        cheap = min(max(int(affordable * _SCRIPT_SHARE), 1), _SCRIPT_STEPS)
+        is_slow = 2 * cheap < _SCRIPT_STEPS
+        cheap = max(int(affordable * _SLOW_SCRIPT_SHARE), 1) if is_slow else min(cheap, _SCRIPT_STEPS)
     elif run <= affordable:
         return epoch if epoch and run < epoch <= cheap else run
     if epoch and epoch <= affordable:

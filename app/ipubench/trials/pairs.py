@@ -135,12 +135,17 @@ class FreshPairs:
             totals = None
         long = totals is not None
         seconds = self._budget * _OVERRUN_SHARE if long else self._seconds_of_short_pair()
-        end, taken = time.monotonic() + seconds, []
+        start, taken = time.monotonic(), []
+        end = start + seconds
         if not long:  # a pair that runs into the deadline is lost
             end = min(end, self._deadline - _CLOSING_SECONDS - 2 * self._step_seconds)
         try:
             for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
                 taken.append(turns)
+                stall = turns[1].seconds - turns[0].seconds
+                if long and not self._long_totals and stall > max(_STALL * (time.monotonic() - start), 1.0):
+                    # It counts only if it comes again, so there must be time to take these steps once more.
+                    end = min(end, start + _LONG_SHARE * (self._end - start))
                 if len(taken) % 2 == 0 and time.monotonic() > end:
                     break
         except JobEnded as ended:
