@@ -33,7 +33,7 @@ from ipubench.results.result import Facts, Result
 
 PHASES = ("loader_wait", "forward", "backward")
 _RANKS_ON_A_HOST, _STEPS = 8, 1000
-# The image classifier under DistributedDataParallel. In rank 1, arithmetic stretches one phase by a fifth.
+# The image classifier under DistributedDataParallel. In rank 1, arithmetic stretches one phase.
 _DISTRIBUTED = Slowdown(
     "image_classifier",
     "straggler",
@@ -46,7 +46,7 @@ def begin(phase):
     started[phase] = time.perf_counter()
 def end(phase):
     if os.environ["SLOW_PHASE"] == phase and torch.distributed.get_rank() == 1:
-        until = time.perf_counter() + 0.2 * (time.perf_counter() - started[phase])
+        until = time.perf_counter() + float(os.environ["STRETCH"]) * (time.perf_counter() - started[phase])
         while time.perf_counter() < until:
             pass
 def stretched(model):
@@ -176,7 +176,13 @@ def main() -> int:
         "--parts", nargs="+", choices=["scale", "stragglers"], default=["scale", "stragglers"]
     )
     parser.add_argument("--tries", type=int, default=10)
+    parser.add_argument(
+        "--stretch",
+        default="0.6",
+        help="of the phase; each is a third of a step, so 0.6 slows the rank by 20%%",
+    )
     arguments, targets = parser.parse_args(), Targets()
+    os.environ["STRETCH"] = arguments.stretch
     if "scale" in arguments.parts:
         scale(targets)
     if "stragglers" in arguments.parts:
