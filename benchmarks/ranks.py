@@ -143,12 +143,14 @@ def scale(targets: Targets) -> None:
     targets.at_most("lines of the summary", lines, 30)
 
 
-def stragglers(tries: int, targets: Targets) -> None:
+def stragglers(parts: list[str], tries: int, targets: Targets) -> None:
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"
     with tempfile.TemporaryDirectory() as name:
         prepare("image_classifier", Path(name))
         plant(_DISTRIBUTED, Path(name, "train.py"))
-        for label, phases in (("a slow rank", PHASES * tries), ("even ranks", ["none"] * tries)):
+        for label, phases in (
+            (part, PHASES * tries if part == "slow" else ["none"] * tries) for part in parts
+        ):
             right = 0
             for phase in phases[:tries]:
                 os.environ["SLOW_PHASE"] = phase
@@ -166,14 +168,14 @@ def stragglers(tries: int, targets: Targets) -> None:
                     flush=True,
                 )
             targets.at_least(
-                f"{label}: right, of {tries}", right, tries * (0.9 if phases[0] in PHASES else 1)
+                f"{label} ranks: right, of {tries}", right, tries * (0.9 if phases[0] in PHASES else 1)
             )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--parts", nargs="+", choices=["scale", "stragglers"], default=["scale", "stragglers"]
+        "--parts", nargs="+", choices=["scale", "slow", "even"], default=["scale", "slow", "even"]
     )
     parser.add_argument("--tries", type=int, default=10)
     parser.add_argument(
@@ -185,8 +187,8 @@ def main() -> int:
     os.environ["STRETCH"] = arguments.stretch
     if "scale" in arguments.parts:
         scale(targets)
-    if "stragglers" in arguments.parts:
-        stragglers(arguments.tries, targets)
+    if parts := [part for part in arguments.parts if part != "scale"]:
+        stragglers(parts, arguments.tries, targets)
     return targets.exit_code
 
 

@@ -25,8 +25,9 @@ _GROSS_RATIO, _MOSTLY = 1.2, 0.8
 _FEWEST_STEPS = 10
 """For the finer test, and for setting a single stall aside."""
 _SMALLEST_SHARE_OF_STEP = 0.025
-_STEADY_RATIO = 1.12
-"""Two cores of a shared machine were seen to differ by up to a tenth for a whole run."""
+_STEADY_RATIO = 1.15
+"""Two ranks of the ordinary image classifier were seen to differ by up to 13% for a whole run, by chance."""
+_LARGE_PHASE = 0.1
 _FALSE_ALARMS = 0.001
 
 Seconds = NDArray[np.float64]
@@ -103,8 +104,13 @@ def _steady(own: Seconds, phases: dict[str, Seconds], step_seconds: float) -> tu
     by_phase = {name: _excess(seconds, rank) for name, seconds in phases.items()}
     phase = max(by_phase, key=lambda name: np.median(by_phase[name][0]))
     in_phase, usual_in_phase = by_phase[phase]
-    # A slower core stretches every phase alike.
-    stretch = ((excess - in_phase) / (usual - usual_in_phase).clip(1e-9)).clip(0)
+    # A slower core, or a process that takes more page faults, stretches other phases too.
+    stretches = [
+        float(np.median(extra) / np.median(base))
+        for name, (extra, base) in by_phase.items()
+        if name != phase and np.median(base) > _LARGE_PHASE * np.median(usual)
+    ]
+    stretch = max([0.0, *stretches])
     # Hoeffding's bound for the signs, which also allows for this being the slowest of many ranks.
     needed = 0.5 + math.sqrt(math.log(ranks / _FALSE_ALARMS) / (2 * steps))
     for extra, base in ((excess, usual), (in_phase - stretch * usual_in_phase, usual_in_phase)):
