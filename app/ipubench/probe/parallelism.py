@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 from typing import Any, Sequence
 
@@ -24,8 +23,9 @@ def layout_of(models: Sequence[Any], batch: int | None, weights: int | None, sen
     # A framework may keep the mesh and the wrapper anywhere, and `gc.freeze` hides objects from the collector.
     layers = [layer for model in models if isinstance(model, torch.nn.Module) for layer in model.modules()]
     objects: list[Any] = [*gc.get_objects(), *layers]
-    found = [(kind, item) for item in objects if (kind := _kind_of(type(item)))]
-    _kind_of.cache_clear()
+    kinds = {id(kind): kind for kind in map(type, objects)}
+    names = {key: _name_of(kind) for key, kind in kinds.items()}
+    found = [(name, item) for item in objects if (name := names[id(type(item))])]
     meshes = [
         item
         for kind, item in found
@@ -43,8 +43,8 @@ def layout_of(models: Sequence[Any], batch: int | None, weights: int | None, sen
     return Layout(splits, data_index, max(replicas, default=None), batch, weights, sends_to_peers, is_sharded)
 
 
-@functools.lru_cache(maxsize=None)
-def _kind_of(kind: Any) -> str | None:
+def _name_of(kind: type) -> str | None:
+    """Which of the known kinds this class is. Importing them all would load DeepSpeed and FSDP."""
     return next((base.__name__ for base in type.mro(kind) if base.__name__ in _KINDS), None)
 
 

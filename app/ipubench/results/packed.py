@@ -46,9 +46,12 @@ def pack(record: RankRecord) -> dict[str, Any]:
 
 def unpack(data: Any) -> RankRecord:
     packed = _Packed.model_validate(data)
-    times = packed.samples, packed.seconds, packed.loader_seconds
-    columns = zip(*times, packed.losses, packed.applied, packed.skipped, packed.peer_seconds)
-    steps = [Step(*values, (), (), work) for values, work in zip(columns, packed.work)]
+    columns: list[list[Any]] = [packed.samples, packed.seconds, packed.loader_seconds, packed.losses]
+    columns += [packed.applied, packed.skipped, packed.peer_seconds, packed.work]
+    steps = [
+        Step(samples, seconds, loading, loss, applied, skipped, waited, work=work)
+        for samples, seconds, loading, loss, applied, skipped, waited, work in zip(*columns)
+    ]
     return RankRecord(
         packed.host, steps, packed.counts, packed.peak_memory_bytes, packed.phases, packed.validation_seconds
     )
