@@ -279,8 +279,10 @@ class Session:
         show(kind, error, frames)
 
     def _at_exit(self) -> None:
-        if self.settings.is_paired:
-            gc.freeze()  # or Python would spend a second on collecting torch's modules, in every pair
+        if self.settings.discards_writes:
+            # This saves the second that Python spends on collecting torch's modules, in every pair. It also skips
+            # the finalizers of objects in reference cycles, which may have files to write.
+            gc.freeze()
         if self.timeline.is_on:
             self._profiler, self._wanted, self._reported = None, float("inf"), time.monotonic()
             self.model.updates.look_for_change()

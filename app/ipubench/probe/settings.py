@@ -26,6 +26,8 @@ class Settings:
     """How many ipubench commands a launcher such as srun has started for this job."""
     meeting_seconds: float = 180.0
     """How long rank 0 waits to hear from the other ranks."""
+    discards_writes: bool = False
+    """Whether nothing that the script writes to the user's folders will be kept."""
 
     @property
     def inspects(self) -> bool:

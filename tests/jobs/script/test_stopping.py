@@ -8,7 +8,8 @@ import time
 import psutil
 import pytest
 
-from tests.analysis.repositories import new_repository
+from ipubench.jobs.script.job import ScriptJob
+from tests.analysis.repositories import new_repository, write
 from tests.jobs.script.conftest import machines
 from tests.jobs.script.test_files import GATE, PYTHON, script
 from tests.support import IPUBENCH, Processes
@@ -42,6 +43,22 @@ def test_neither_a_wrapper_nor_a_script_that_catches_the_exit_goes_on(machine, h
     done = machine.run("watch", "--steps=10", "--", "bash", "run.sh", PUBLISHED=str(published))
     assert done.code == 0, done.out
     assert not published.exists() and (machine.project / "old.pt").exists()
+
+
+def test_an_object_in_a_reference_cycle_still_writes_its_file_when_a_trial_ends(tmp_path):
+    body = """
+    class Log:
+        def __del__(self, open=open):
+            with open("log.txt", "w") as file:
+                file.write("the last line")
+    log = Log()
+    log.itself = log
+    train()
+    """
+    write(tmp_path, script(body))
+    job = ScriptJob("in place", command=[PYTHON, "train.py"], folder=tmp_path, steps=2)
+    job.whole_run(time.monotonic() + 120)
+    assert (tmp_path / "log.txt").read_text() == "the last line"
 
 
 @machines("self-refused")

@@ -75,6 +75,7 @@ class ScriptProcess:
             watcher=uuid.uuid4().hex,
             tasks=script.launch.world_size,
             meeting_seconds=_MEETING_SHARE * (silence_seconds if math.isfinite(silence_seconds) else TIMEOUT),
+            discards_writes=bool(script.files and not (script.files.shared or script.files.keeps_new_files)),
         )
         self._error_file = Path(self.settings.error_file)
         self._listener = socket.socket(socket.AF_UNIX)
