@@ -276,12 +276,16 @@ def test_turns_within_a_step_hide_no_wait_and_leave_the_pauses_out(cli, tmp_path
 
 
 @pytest.mark.slow
-def test_a_script_that_sets_its_allocator_is_gated_without_ipubench_s_settings(cli, tmp_path, few_pairs):
+@pytest.mark.parametrize("base_too", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+def test_a_script_that_sets_its_allocator_is_gated_without_ipubench_s_settings(
+    cli, tmp_path, few_pairs, base_too
+):
     few_pairs(2)
     note = f"import os; print('MALLOC_TRIM_THRESHOLD_' in os.environ, file=open('{tmp_path}/seen', 'a'))\n"
     own = "import ctypes; ctypes.CDLL(None).mallopt(-1, -1)"
     files = {
-        name: LONG_STEPS.format(setup=note + setup, sleep=0) for name, setup in (("a.py", ""), ("b.py", own))
+        name: LONG_STEPS.format(setup=note + setup, sleep=0)
+        for name, setup in (("a.py", own * base_too), ("b.py", own))
     }
     write(tmp_path, {**files, "seen": ""})
     base = shlex.join([sys.executable, "a.py"])

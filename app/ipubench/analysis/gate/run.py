@@ -104,11 +104,9 @@ def gate(
         if first:
             with contextlib.suppress(OutOfTime):
                 source.jobs, sizes = pin_pass_size(jobs, first.infos, options.deadline)
-                allocators = {info.allocator for info in first.infos}
-                if sizes != [info.micro_batches_per_pass for info in first.infos] or allocators == {
-                    "own",
-                    "steadied",
-                }:
+                other_size = sizes != [info.micro_batches_per_pass for info in first.infos]
+                other_allocator = source.jobs != jobs and any(info.allocator == "own" for info in first.infos)
+                if other_size or other_allocator:  # the first pair did not measure what the later ones will
                     earlier = []
         evidence = until_clear(source, options.threshold, after_pair, earlier=earlier)
         seconds, explanation = time.monotonic() - start, Explanation()

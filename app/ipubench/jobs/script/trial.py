@@ -158,12 +158,10 @@ class ScriptTrial(Trial):
             epoch,
             workers=self.loader.workers,
             persistent_workers=self.loader.persistent_workers,
-            allocator="own"
-            if about.has_own_allocator
-            else "steadied"
-            if run.script.keeps_freed_memory
-            else None,
+            allocator="steadied" if run.script.keeps_freed_memory else None,
         )
+        if about.has_own_allocator:
+            self.info = replace(self.info, allocator="own")
         is_simple = (
             len(ranks) == self.stride == 1 and self._backend.computes_on_host and sys.platform == "linux"
         )
