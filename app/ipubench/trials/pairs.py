@@ -16,6 +16,7 @@ from typing import Callable, Protocol, Sequence
 from ipubench.jobs.protocol import Job
 from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialInfo
 from ipubench.trials.coverage import steps_to_cover
+from ipubench.trials.long_plan import STALL_SHARE, LongPlan
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, Round, rounds, turn_seconds
 
@@ -27,15 +28,11 @@ _QUICK_PAIRS = 5
 takes only a quarter of the time."""
 _MOST_OVER_START = 6
 _CLOSING_SECONDS = 2.0
-_LEAN = 4
-"""Where time is short for repeating the candidate's stall, a steady base takes only one step in this many."""
 _LONG_SHARE = 0.4
 """The most of the budget that one long pair is planned to take."""
 _OVERRUN_SHARE = 0.5
 """Stalls make a long pair longer than planned. At this share of the budget it is cut short, so that there
 is time for another."""
-_STALL, _STEADY = 0.05, 0.1
-"""Stalls matter from this share of the rate. The base is steady if its own are under this share of them."""
 
 
 class PairSource(Protocol):
@@ -68,9 +65,7 @@ class FreshPairs:
         self._spent = {False: 0.0, True: 0.0}
         self._start_seconds = self._measuring_seconds = 0.0
         """What the latest pair took to start, and what all pairs have spent on their rounds."""
-        self._long_seconds, self._lean_seconds = 0.0, math.inf
-        """What another long pair would take, and a lean one; infinite if that would not do."""
-        self._long_totals: tuple[int, int] | None = None
+        self._long = LongPlan()
 
     def seconds_spent(self, long: bool) -> float:
         return self._spent[long]
@@ -82,10 +77,9 @@ class FreshPairs:
     def measure(self, long: bool) -> Pair | None:
         start = time.monotonic()
         # A verdict matters more than its explanation, so repeating a stall may use the time kept for that.
-        is_stalled = math.isfinite(self._lean_seconds)
-        if long and is_stalled:
+        if long and self._long.repeats_a_stall:
             self._deadline = self._end
-        needed = min(self._long_seconds, self._lean_seconds) if long else self._start_seconds
+        needed = self._long.least_seconds if long else self._start_seconds
         if start + needed > self._deadline:
             return None
         try:
@@ -103,9 +97,8 @@ class FreshPairs:
             base, other = opened[::order]
             self._check()
             started = time.monotonic()
-            if (
-                self._counts
-            ):  # the first pair also waited for the fork server, or started its sides one by one
+            # The first pair also waited for the fork server, or started its sides one by one.
+            if self._counts:
                 self._start_seconds = started - start
             if self._runner.whole_runs:
                 taken, long = [next(rounds(base, other, base_first, self._deadline))], True
@@ -114,8 +107,12 @@ class FreshPairs:
             self._measuring_seconds += time.monotonic() - started
             self._check()
             pair = Pair.of(taken)
-            if long:
-                self._plan_next_long(pair, taken, time.monotonic() - start)
+            if long and not self._long.totals:
+                seconds, has_own_length = (
+                    time.monotonic() - start,
+                    self._runner.whole_runs or self._steps_to_end,
+                )
+                self._long = LongPlan(seconds) if has_own_length else LongPlan.after(pair, taken, seconds)
             observed = (
                 replace(base.observed(), steps=pair.base.steps),
                 replace(other.observed(), steps=pair.other.steps),
@@ -143,7 +140,11 @@ class FreshPairs:
             for turns in rounds(base, other, base_first, self._deadline, self._turn_steps, totals):
                 taken.append(turns)
                 stall = turns[1].seconds - turns[0].seconds
-                if long and not self._long_totals and stall > max(_STALL * (time.monotonic() - start), 1.0):
+                if (
+                    long
+                    and not self._long.totals
+                    and stall > max(STALL_SHARE * (time.monotonic() - start), 1)
+                ):
                     # It counts only if it comes again, so there must be time to take these steps once more.
                     end = min(end, start + _LONG_SHARE * (self._end - start))
                 if len(taken) % 2 == 0 and time.monotonic() > end:
@@ -168,19 +169,6 @@ class FreshPairs:
         is_last = time.monotonic() + seconds + (1 + _SHORT_OVER_START) * self._start_seconds > self._deadline
         return math.inf if is_last else seconds
 
-    def _plan_next_long(self, pair: Pair, taken: Sequence[Round], seconds: float) -> None:
-        """Later long pairs get the length that the first reached, so that they can be compared."""
-        if self._long_totals:
-            return
-        self._long_seconds = seconds
-        if self._runner.whole_runs or self._steps_to_end:
-            return
-        self._long_totals = pair.base.steps, pair.other.steps
-        usual = pair.base.steps * median(turn.seconds / turn.steps for turn, _ in taken)
-        if pair.stalls < -_STALL and pair.base.seconds - usual < _STEADY * -pair.stalls * usual:
-            saved = (1 - 1 / _LEAN) * (pair.base.seconds + pair.base.untimed_seconds)
-            self._lean_seconds = seconds - saved
-
     def _choose_turn_steps(self, taken: Sequence[Round], stride: int) -> None:
         """Chosen once, so that a stall falls in the same round of each pair, while the order alternates."""
         turns = [turn for both in taken for turn in both]
@@ -193,10 +181,8 @@ class FreshPairs:
     def _totals(self, base: Trial, other: Trial) -> tuple[int, int]:
         """The steps of a long pair's sides. A very short run is repeated, to last as long as a short pair."""
         left = self._deadline - time.monotonic()
-        if self._long_totals:
-            first, second = self._long_totals
-            is_lean = math.isfinite(self._lean_seconds) and self._long_seconds > left
-            return math.ceil(first / _LEAN) if is_lean else first, second
+        if planned := self._long.totals_within(left):
+            return planned
         affordable = min(self._budget * _LONG_SHARE, left * _OVERRUN_SHARE) / self._step_seconds
         first, second = (steps_to_cover(info, affordable) for info in self._infos(base, other))
         least = max(self._short_seconds / self._step_seconds, 2 * (self._turn_steps or 1))

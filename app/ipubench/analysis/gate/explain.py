@@ -59,30 +59,16 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
     workers = max(info.workers or 0 for info in evidence.pairs[-1].infos)
     changes: dict[Any, tuple[Cost, Cost]] = {}
     notes = []
-
-    stack = contextlib.ExitStack()
-    trials: Sequence[Trial] = ()
-
-    def take(name: str, sides: Sequence[Job], steps: int, is_fresh: bool) -> list[Round]:
-        nonlocal trials
-        if time.monotonic() > deadline:
-            raise OutOfTime(sides[0].name, 0.0)
-        if is_fresh or not trials:
-            stack.close()
-            trials = stack.enter_context(runner.open(sides, deadline))
-        taken, has_ended = _take(trials, name, steps, deadline)
-        if has_ended:
-            trials = ()
-        return take(name, sides, steps, is_fresh=True) if has_ended and not is_fresh else taken
+    live = _LivePair(runner, deadline)
 
     def profile(name: str, sides: Sequence[Job], is_fresh: bool) -> None:
         steps = max(
             math.ceil(_SECONDS[name] / (step_seconds + slowdown)), _BLOCKS, covered * (name != "operators")
         )
-        pairs = [take(name, sides, steps, is_fresh)]
+        pairs = [live.profile(name, sides, steps, is_fresh)]
         # The speed of a large operator differs between processes, so a second pair must show the same change.
         if name == "operators" and any(_changes(pairs[0], samples, slowdown)):
-            pairs.append(take(name, sides, steps, is_fresh=True))
+            pairs.append(live.profile(name, sides, steps, is_fresh=True))
         directions = [set(map(_direction, _changes(pair, samples, slowdown))) for pair in pairs]
         for costs in _changes(list(chain(*pairs)), samples, slowdown):
             if all(_direction(costs) in seen for seen in directions):
@@ -121,7 +107,7 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
     except TrialError as error:
         notes.append(f"Profiling failed, so the explanation may be incomplete: {str(error).splitlines()[0]}")
     finally:
-        stack.close()
+        live.close()
     if not changes and not notes:
         notes.append("Both sides were profiled, but no single part changed by more than the noise.")
     rows = [
@@ -141,6 +127,32 @@ def explain(runner: TrialRunner, jobs: Sequence[Job], evidence: Evidence, deadli
 
 class _TooOld(Exception):
     pass
+
+
+class _LivePair:
+    """A pair of processes that serves one profiler after another."""
+
+    def __init__(self, runner: TrialRunner, deadline: float) -> None:
+        self._runner, self._deadline = runner, deadline
+        self._stack = contextlib.ExitStack()
+        self._trials: Sequence[Trial] = ()
+
+    def profile(self, name: str, sides: Sequence[Job], steps: int, is_fresh: bool) -> list[Round]:
+        """If processes that were used before come to the job's end, fresh ones take all the steps again."""
+        if time.monotonic() > self._deadline:
+            raise OutOfTime(sides[0].name, 0.0)
+        if self._trials and not is_fresh:
+            taken, has_ended = _take(self._trials, name, steps, self._deadline)
+            if not has_ended:
+                return taken
+        self.close()
+        trials = self._stack.enter_context(self._runner.open(sides, self._deadline))
+        taken, has_ended = _take(trials, name, steps, self._deadline)
+        self._trials = () if has_ended else trials
+        return taken
+
+    def close(self) -> None:
+        self._stack.close()
 
 
 def _direction(both: tuple[Cost, Cost]) -> tuple[Any, bool]:
