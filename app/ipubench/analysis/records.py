@@ -11,6 +11,9 @@ from ipubench.results.diagnosis import Coverage
 from ipubench.results.records import JobRecord, Part, Record
 from ipubench.results.statistics import Percentiles
 
+DEFAULT_THRESHOLD = 5.0
+"""In per cent: the smallest change that matters, unless `--threshold` gives another."""
+
 Verdict = Literal["pass", "regression", "inconclusive", "not_comparable"]
 BisectOutcome = Literal["found", "spread", "ambiguous", "no_slowdown", "unconfirmed"]
 TuneOutcome = Literal[

@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Callable, Sequence, TypeVar
 
+from ipubench.analysis.records import DEFAULT_THRESHOLD
 from ipubench.config.dotted import normal_key
 from ipubench.errors import InputError
 from ipubench.results.records import Record
@@ -50,6 +51,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 def with_job(record: R, arguments: argparse.Namespace) -> R:
     """Add the arguments that name the job, from which a report writes the commands to run next."""
     if arguments.script:
+        # --in-place is left out, so that no pasted command lets a script change the user's files.
         words = as_words(arguments, "steps", "warmup_steps", "samples_per_step", "share")
         return record.model_copy(update={"job": [*words, "--", *arguments.script]})
     config = arguments.config
@@ -90,9 +92,9 @@ def add_threshold(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=number_between(0, 100),
-        default=5.0,
+        default=DEFAULT_THRESHOLD,
         metavar="PERCENT",
-        help="the smallest change that matters (default: 5)",
+        help="the smallest change that matters (default: %(default)g)",
     )
 
 

@@ -147,9 +147,8 @@ class _CountingMode(TorchDispatchMode):
         end = self._clock.mark()
         try:
             flops = _flops(name, func, output, args, kwargs)
-        except (
-            Exception
-        ):  # A formula that does not fit this version's operator must not end the user's script.
+        except Exception:
+            # A formula that does not fit this version's operator must not end the user's script.
             flops = None
         backward_pass = torch._C._current_graph_task_id()
         self._calls.append(_Call(name, flops, start, end, function, backward_pass, builds_graph))

@@ -13,13 +13,13 @@ import os
 import socket
 import time
 from multiprocessing.connection import Client
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 
-from .messages import Refusal, Roster, receive, send
+from .messages import Roster, receive, send
 from .settings import Settings
-from .stop import Stop
+from .stop import refuse
 
 _HELLO, _ROSTER, _READ = 32_001, 32_002, 32_003
 """As MPI tags, these are far from those that a script would choose."""
@@ -57,9 +57,8 @@ class _StoreLink:
 
 class _MpiLink:
     def __init__(self) -> None:
-        if (
-            "OMPI_COMM_WORLD_SIZE" in os.environ
-        ):  # mpi4py's wheels would prefer MPICH, where both are installed
+        # mpi4py's wheels would prefer MPICH, where both are installed.
+        if "OMPI_COMM_WORLD_SIZE" in os.environ:
             os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
         from mpi4py import MPI
 
@@ -94,7 +93,7 @@ def meet(settings: Settings) -> None:
     else:
         return
     if link.size < settings.tasks:
-        _refuse(
+        refuse(
             settings,
             f"the launcher started {settings.tasks} tasks, but their scripts are not the ranks of one job; "
             "they must join through torch.distributed or MPI",
@@ -102,7 +101,7 @@ def meet(settings: Settings) -> None:
     own = [socket.gethostname(), settings.watcher]
     roster = _follow(link, own, settings) if link.rank else _lead(link, own, settings)
     if roster.get("refusal"):
-        _refuse(settings, roster["refusal"])
+        refuse(settings, roster["refusal"])
     for index, (watcher, _, ranks) in enumerate(roster["watchers"]):
         if index and watcher == settings.watcher and link.rank == ranks[0]:
             _tell_watcher(settings, roster["watchers"], index, roster["address"])
@@ -163,7 +162,7 @@ def _mpi_link(settings: Settings) -> _MpiLink:
     try:
         return _MpiLink()
     except (ImportError, RuntimeError) as error:
-        _refuse(
+        refuse(
             settings,
             "it does not use torch.distributed, so its tasks can find each other only through mpi4py, which "
             f"did not load ({error}); run `pip install mpi4py` in the script's environment",
@@ -175,8 +174,3 @@ def _tell_watcher(settings: Settings, watchers: list[Any], index: int, address: 
     with Client(settings.socket, "AF_UNIX") as connection:
         send(connection, Roster([(host, ranks) for _, host, ranks in watchers], index, address))
         return receive(connection)
-
-
-def _refuse(settings: Settings, reason: str) -> NoReturn:
-    send(Client(settings.socket, "AF_UNIX"), Refusal(reason))
-    raise Stop

@@ -29,7 +29,7 @@ from .inspector import Inspector
 from .loader_hooks import LoaderHooks, time_fetches
 from .matmul import measure_peak, tf32_flags
 from .meeting import has_process_group, meet
-from .messages import Answer, Introduction, MatmulPeak, Progress, Refusal, StepRecord, receive, send
+from .messages import Answer, Introduction, MatmulPeak, Progress, StepRecord, receive, send
 from .model_hooks import ModelHooks
 from .operators import OperatorProfiler
 from .poptorch_hooks import watch_poptorch
@@ -38,7 +38,7 @@ from .seeding import isolate_native_loader, seed_script
 from .settings import Settings
 from .spans import LOADER_KINDS, Span
 from .step_finder import StepFinder
-from .stop import Stop
+from .stop import Stop, refuse
 from .surveyor import Surveyor, anomaly_detection_site, install_speedups, note_origins, profiler_named
 from .timeline import Timeline
 from .torch_internals import changed_internal
@@ -73,8 +73,7 @@ class Session:
     def install(self) -> None:
         if changed := changed_internal():
             reason = f"ipubench cannot observe torch {torch.__version__}, in which {changed} has changed"
-            send(Client(self.settings.socket, "AF_UNIX"), Refusal(f"{reason}; use another version of either"))
-            raise Stop
+            refuse(self.settings, f"{reason}; use another version of either")
         if self.settings.seeding is not None:
             seed_script(Seeding(*self.settings.seeding), self.fingerprints)
         self.model.install()

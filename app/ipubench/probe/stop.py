@@ -5,6 +5,11 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from multiprocessing.connection import Client
+from typing import NoReturn
+
+from .messages import Refusal, send
+from .settings import Settings
 
 _STATUS = 128 + signal.SIGTERM
 
@@ -21,3 +26,9 @@ class Stop(SystemExit):
         is_swallowed = sys._getframe().f_back is not None and not sys.is_finalizing()
         if is_swallowed and os.getpid() == self._pid:
             os._exit(_STATUS)
+
+
+def refuse(settings: Settings, reason: str) -> NoReturn:
+    """Tell ipubench why the script cannot be measured, and end it."""
+    send(Client(settings.socket, "AF_UNIX"), Refusal(reason))
+    raise Stop

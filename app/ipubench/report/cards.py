@@ -53,9 +53,8 @@ class Card:
 
 
 def series_card(series: Series) -> Card:
-    worst, summary = history.worst_finding(series), history.series_summary(series)
+    worst, commands = history.worst_finding(series), history.confirming_commands(series)
     changed = {quantity for quantity, _ in history.lasting_changes(series)} | {worst and worst.quantity}
-    commands = [line[len(history.CONFIRM) :] for _, line in summary.rows if line.startswith(history.CONFIRM)]
     next_step = NextStep(
         "There is nothing to do." if series.has_trend else "Store the results of more commits."
     )
@@ -65,7 +64,7 @@ def series_card(series: Series) -> Card:
         next_step = NextStep(f"{doubt}, so confirm it." if check else f"{doubt}, so measure again.", check)
     return Card(
         history.series_name(series),
-        replace(summary, rows=[row for row in summary.rows if not row[1].startswith(history.CONFIRM)]),
+        history.series_summary(series, with_commands=False),
         "" if not worst else "regression" if worst.points > 1 else "inconclusive",
         next_step,
         abs(worst.percent) if worst else 0.0,

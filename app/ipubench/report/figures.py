@@ -9,7 +9,7 @@ from ipubench.analysis.records import ExplanationRow
 from ipubench.config import flatten
 from ipubench.jobs.metrics import all_metrics
 from ipubench.jobs.profile import WORKERS
-from ipubench.results.balance import PHASE_NAMES, UNEVEN_PERCENT
+from ipubench.results.balance import UNEVEN_PERCENT, straggler_place
 from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number
 from ipubench.results.result import Balance, Instance, OptimizerUse, ProfileRow, Result
 from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
@@ -148,10 +148,8 @@ def _optimizer(result: Result, used: OptimizerUse) -> str:
 
 
 def _balance_rows(balance: Balance) -> Iterator[tuple[str, str]]:
-    slowest = "none"
-    if balance.phase:
-        slowest = f"rank {balance.straggler} on {balance.host}, {PHASE_NAMES[balance.phase]}"
-    elif balance.even_gain_percent >= UNEVEN_PERCENT:
+    slowest = straggler_place(balance) or "none"
+    if not balance.phase and balance.even_gain_percent >= UNEVEN_PERCENT:
         slowest = "none throughout, but a different rank is slowest in each step"
     yield "straggler", f"{slowest}; an even job would be at most {balance.even_gain_percent:.0f}% faster"
     if balance.communication_fraction is not None:

@@ -9,6 +9,7 @@ from typing import Iterator, NamedTuple, Sequence
 from ipubench.analysis.comparison import differences
 from ipubench.analysis.history.changes import FEWEST_POINTS, LASTING_POINTS, Change
 from ipubench.analysis.history.series import MOST_POINTS, Quantity, QuantityHistory, Series
+from ipubench.analysis.records import DEFAULT_THRESHOLD
 from ipubench.report.figures import job_name, what_ran
 from ipubench.report.findings import Summary, Table
 from ipubench.report.next_steps import command, flags, job_arguments
@@ -21,9 +22,7 @@ QUANTITY_NAMES: dict[Quantity, str] = {
     "host memory": "peak host memory",
     "device memory": "peak device memory",
 }
-CONFIRM = "to confirm it: "
 _MOST_SETTINGS = 6
-_DEFAULT_THRESHOLD = 5
 
 
 class Finding(NamedTuple):
@@ -36,6 +35,10 @@ class Finding(NamedTuple):
     points: int
     """How many have come since."""
     where: str
+
+    @property
+    def is_worse(self) -> bool:
+        return (self.percent < 0) == (self.quantity == "rate")
 
 
 def lasting_changes(series: Series) -> list[tuple[Quantity, Change]]:
@@ -58,7 +61,7 @@ def worst_finding(series: Series) -> Finding | None:
         if _is_still_worse(series, quantity, change)
     ]
     recent = filter(None, (_recent(series, quantity) for quantity in series.quantities))
-    findings += [finding for finding in recent if (finding.percent < 0) == (finding.quantity == "rate")]
+    findings += [finding for finding in recent if finding.is_worse]
     return max(
         findings,
         key=lambda finding: (finding.points > 1, finding.quantity == "rate", abs(finding.percent)),
@@ -66,15 +69,21 @@ def worst_finding(series: Series) -> Finding | None:
     )
 
 
+def confirming_commands(series: Series) -> list[str]:
+    """One for each change for the worse, even if it was mended later."""
+    lasting = (_lasting(series, *entry) for entry in lasting_changes(series))
+    recent = filter(None, (_recent(series, quantity) for quantity in series.quantities))
+    return [text for finding in (*lasting, *recent) if (text := confirming_command(series, finding))]
+
+
 def confirming_command(series: Series, finding: Finding) -> str | None:
     """It runs the job of these results on the commits before and after the change."""
     before, after = series.points[finding.last_before][-1], series.points[finding.first_after][0]
     good, bad, job = before.commit_hash[:7], after.commit_hash[:7], job_arguments(after.result)
-    if good == bad or job is None:
+    if good == bad or job is None or not finding.is_worse:
         return None
-    threshold = ["--threshold", f"{abs(finding.percent) / 2:.2g}"] * (
-        abs(finding.percent) < 2 * _DEFAULT_THRESHOLD
-    )
+    half = abs(finding.percent) / 2
+    threshold = ["--threshold", f"{half:.2g}"] if half < DEFAULT_THRESHOLD else []
     # Where the results name no config file, their settings are flags, and those that changed must go to one side.
     is_unnamed = not (after.result.job or "script" in after.result.config)
     old, new = (effective_settings(run.result.config, run.result.no_effect) for run in (before, after))
@@ -146,7 +155,7 @@ def summaries(all_series: Sequence[Series]) -> list[Summary]:
     return [*histories, overview(all_series)] if all_series else []
 
 
-def series_summary(series: Series) -> Summary:
+def series_summary(series: Series, with_commands: bool = True) -> Summary:
     rows = [("runs", _extent(series))]
     if series.distinction:
         rows.append(("with", _distinction(series)))
@@ -154,8 +163,11 @@ def series_summary(series: Series) -> Summary:
         rows.append(("changed", _listed(changed)))
     for quantity, change in lasting_changes(series):
         rows += _change_rows(series, quantity, change)
+        rows += _confirm_rows(series, _lasting(series, quantity, change)) if with_commands else []
     rows += [(QUANTITY_NAMES[name], _level(name, measured)) for name, measured in series.quantities.items()]
-    rows += [row for quantity in series.quantities for row in _latest_rows(series, quantity)]
+    for finding in filter(None, (_recent(series, quantity) for quantity in series.quantities)):
+        rows.append(("latest", _recent_text(finding)))
+        rows += _confirm_rows(series, finding) if with_commands else []
     return Summary(_headline(series), rows, notes=list(_notes(series)))
 
 
@@ -240,7 +252,6 @@ def _change_rows(series: Series, quantity: Quantity, change: Change) -> Iterator
         yield "", commit_label(first.commit) if first.commit and series.is_by_commit else first.name
     if changed := differences(before.settings, after.settings):
         yield "", f"changed there: {_listed(changed)}"
-    yield from _confirm_rows(series, _lasting(series, quantity, change))
 
 
 def _level(quantity: Quantity, measured: QuantityHistory) -> str:
@@ -260,23 +271,16 @@ def _level(quantity: Quantity, measured: QuantityHistory) -> str:
     return f"now {_amounts(quantity, trend.fitted[-1])}, with {trend.noise:.1%} noise{spikes}"
 
 
-def _latest_rows(series: Series, quantity: Quantity) -> Iterator[tuple[str, str]]:
-    if finding := _recent(series, quantity):
-        yield (
-            "latest",
-            (
-                f"{QUANTITY_NAMES[quantity]} is {finding.percent:+.1f}% from its level {finding.where}; "
-                f"that counts as a step once {LASTING_POINTS} in a row show it"
-            ),
-        )
-        yield from _confirm_rows(series, finding)
+def _recent_text(finding: Finding) -> str:
+    return (
+        f"{QUANTITY_NAMES[finding.quantity]} is {finding.percent:+.1f}% from its level {finding.where}; "
+        f"that counts as a step once {LASTING_POINTS} in a row show it"
+    )
 
 
-def _confirm_rows(series: Series, finding: Finding) -> Iterator[tuple[str, str]]:
-    if (finding.percent < 0) == (finding.quantity == "rate") and (
-        check := confirming_command(series, finding)
-    ):
-        yield "", f"{CONFIRM}{check}"
+def _confirm_rows(series: Series, finding: Finding) -> list[tuple[str, str]]:
+    check = confirming_command(series, finding)
+    return [("", f"to confirm it: {check}")] if check else []
 
 
 def _notes(series: Series) -> Iterator[str]:

@@ -13,7 +13,7 @@ from ipubench.results.result import Balance
 
 UNEVEN_PERCENT = 10
 """From this gain of an even job, ranks that take turns at being slowest are worth a mention."""
-PHASE_NAMES = {
+_PHASE_NAMES = {
     "loader_wait": "in loading",
     "forward": "in the forward pass",
     "backward": "in the backward pass",
@@ -69,6 +69,12 @@ def find_balance(ranks: Sequence[RankRecord], work: Sequence[dict[str, Seconds]]
         communication_fraction=None if "device" in phases else communication,
         even_gain_percent=100 * lost / max(step_seconds - lost, float(others.mean()), 1e-9),
     )
+
+
+def straggler_place(balance: Balance) -> str | None:
+    if balance.phase is None:
+        return None
+    return f"rank {balance.straggler} on {balance.host}, {_PHASE_NAMES[balance.phase]}"
 
 
 def _excess(seconds: Seconds, rank: int) -> tuple[Seconds, Seconds]:

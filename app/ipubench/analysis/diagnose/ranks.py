@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ipubench.results.balance import PHASE_NAMES, UNEVEN_PERCENT
+from ipubench.results.balance import UNEVEN_PERCENT, straggler_place
 from ipubench.results.diagnosis import Cause
 from ipubench.results.result import Balance
 
@@ -22,13 +22,13 @@ def rank_causes(balance: Balance | None) -> Iterator[Cause]:
         return
     gain = balance.even_gain_percent
     share, most = 100 * gain / (100 + gain), f"An even job would be at most {gain:.0f}% faster."
-    if balance.phase:
+    if place := straggler_place(balance):
         yield Cause(
             kind="straggler",
-            where=f"rank {balance.straggler} on {balance.host}, {PHASE_NAMES[balance.phase]}",
+            where=place,
             share_percent=share,
             what=f"The other ranks wait for it. {most}",
-            fix=_FIXES.get(balance.phase, _SLOW_DEVICE),
+            fix=_FIXES.get(balance.phase or "", _SLOW_DEVICE),
         )
     elif gain >= UNEVEN_PERCENT:
         yield Cause(

@@ -161,9 +161,8 @@ class ScriptProcess:
             self.hosts.check()
             if None in answers.values() or self._group.exit_code():
                 break  # the other ranks may wait for the dead one for ever
-            if time.monotonic() > min(deadline, heard + self.silence_seconds) and len(answers) < len(
-                self.ranks
-            ):
+            is_late = time.monotonic() > min(deadline, heard + self.silence_seconds)
+            if is_late and len(answers) < len(self.ranks):
                 raise OutOfTime(self.name, time.monotonic() - start)
         return [answers.get(rank.connection) for rank in self.ranks]
 
@@ -222,7 +221,7 @@ class ScriptProcess:
 
     def with_output(self, reason: str) -> str:
         tail = self._group.log_tail()
-        error = self._error_file.read_text(errors="replace").strip() if self._error_file.exists() else ""
+        error = self._traceback()
         if error and error.splitlines()[-1] not in tail:
             tail = "\n".join(
                 [*error.splitlines()[-_TRACEBACK_LINES:], "...", *tail.splitlines()[-_TRACEBACK_LINES:]]
@@ -233,9 +232,8 @@ class ScriptProcess:
 
     def has_lost_a_peer(self) -> bool:
         """Whether it failed in a collective, as it does when a rank on another host has gone."""
-        error = self._error_file.read_text(errors="replace").strip() if self._error_file.exists() else ""
         # The message follows the traceback's last indented line.
-        message = re.split(r"(?m)^  .*\n", error)[-1]
+        message = re.split(r"(?m)^  .*\n", self._traceback())[-1]
         return bool(_LOST_PEER.search(message)) or _NCCL_TIMEOUT in self._group.log_tail()
 
     def collectives(self) -> list[tuple[int, int]]:
@@ -261,6 +259,10 @@ class ScriptProcess:
             self._listener.close()
             for rank in self.ranks:
                 rank.connection.close()
+
+    def _traceback(self) -> str:
+        """Of the first uncaught exception in any rank."""
+        return self._error_file.read_text(errors="replace").strip() if self._error_file.exists() else ""
 
     def _expected_ranks(self) -> int:
         hosts = self.hosts

@@ -155,10 +155,13 @@ def longest(validations: Iterable[Any]) -> list[Any]:
 
 
 def in_lockstep(ranks: Sequence[Sequence[ScriptStep]], validations: Iterable[Any]) -> list[list[ScriptStep]]:
-    """While one rank validates, the others wait for it, so that time is left out of every rank's step."""
+    """While one rank validates, the others wait for it, so that time is left out of every rank's step.
+
+    `validations` has at most one entry for each step, as `longest` gives them.
+    """
     count = min(map(len, ranks))
     aligned = [list(steps[:count]) for steps in ranks]
-    for at, seconds, phases, *times, work in longest(validations):
+    for at, seconds, phases, *times, work in validations:
         for steps in aligned if at < count else ():
             step = replace(steps[at].step, **dict(zip(_TIMES, [*times, tuple(work)])))
             steps[at] = replace(steps[at], step=step, phases=phases, validation_seconds=seconds)
