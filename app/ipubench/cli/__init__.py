@@ -24,7 +24,7 @@ from ipubench.launch.rank import error_prefix
 from ipubench.results.files import descriptor_of
 from ipubench.workloads.registry import config_schema
 
-_COMMANDS = (train, watch, plan, check, gate, bisect, compare, report, diagnose, tune)
+_COMMANDS = (train, watch, diagnose, tune, gate, bisect, plan, check, compare, report)
 _SCRIPT_COMMANDS = ("watch", "gate", "bisect", "diagnose", "tune")
 _EXIT_CODES = (
     "exit codes: 0 done or passed, 1 regression, 2 bad input, 3 inconclusive, 4 not comparable, 5 run failed"
