@@ -138,6 +138,7 @@ def test_a_profiler_that_was_left_on_is_named(run, setup):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_restarted_workers_are_named_and_their_transforms_are_timed(run):
     setup = """
     def sharpen(row):

@@ -18,7 +18,10 @@ WORKERS = "train_iterator.num_workers"
 
 @pytest.mark.parametrize(
     ("variable", "bottleneck", "planted", "race"),
-    [("SAMPLE_SECONDS", "loader", 1 / 0.02, ["--race"]), ("FORWARD_SECONDS", "device", 2 / 0.02, [])],
+    [
+        pytest.param("SAMPLE_SECONDS", "loader", 1 / 0.02, ["--race"], marks=pytest.mark.slow),
+        ("FORWARD_SECONDS", "device", 2 / 0.02, []),
+    ],
 )
 def test_a_planted_bottleneck(cli, tiny, monkeypatch, variable, bottleneck, planted, race):
     monkeypatch.setattr("ipubench.analysis.diagnose.run._ROUNDS", 1)

@@ -84,12 +84,14 @@ def test_a_slower_backward_pass_is_traced_to_its_module(cli, project, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_slower_transform_in_a_worker_is_named_with_its_line(cli, project):
     write(project, job(transform=0.05))
     rows = cli(*GATE).json["explanation"]
     assert (names(rows, "phase")[0], names(rows, "function")[0]) == ("loader_wait", "transform (work.py:4)")
 
 
+@pytest.mark.slow
 def test_more_memory_and_another_loss_fail_a_gate_only_with_their_flags(cli, project):
     write(project, job(ballast=400 * 2**20, factor=0))
     done = cli(*GATE, "--memory-threshold=20", "--loss-tolerance=1", "--threshold=90", "--no-explain")

@@ -21,6 +21,7 @@ from tests.support import IPUBENCH, Processes
 SELF_TEST = "gate", "--self-test", "--config", "bench.yaml"
 
 
+@pytest.mark.slow
 def test_prefetching_does_not_hide_a_slower_loader(cli, repo, tmp_path):
     write_work(repo, load=0.05, compute=0.001)
     commit(repo, "<b>second</b> | @someone")
@@ -131,6 +132,7 @@ def test_corpora_named_relative_to_the_config_are_listed_only_if_they_differ(cli
     ]
 
 
+@pytest.mark.slow
 def test_both_sides_get_one_pass_size_although_one_sees_less_memory(
     cli, repo, tiny, tmp_path, monkeypatch, few_pairs
 ):
@@ -178,6 +180,7 @@ def record():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_several_instances_alternate_whole_runs_of_each_sides_own_code(cli, repo, few_pairs):
     write_work(repo, compute=10 * SLOW)
     few_pairs(2)
@@ -221,6 +224,7 @@ def test_an_interrupted_gate_leaves_nothing(repo, scratch, number):
     assert number == signal.SIGKILL or not list(scratch.glob("ipubench*"))
 
 
+@pytest.mark.slow
 def test_slower_inference_is_a_regression(cli, repo):
     write_work(repo, compute=SLOW)
     done = cli(*GATE, "--benchmark.task=inference")

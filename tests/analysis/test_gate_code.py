@@ -77,7 +77,11 @@ def project(repo, few_pairs):
     return repo
 
 
-@pytest.mark.parametrize("how", [[], ["--editable"]], ids=["copied", "through an import finder"])
+@pytest.mark.parametrize(
+    "how",
+    [[], pytest.param(["--editable"], marks=pytest.mark.slow)],
+    ids=["copied", "through an import finder"],
+)
 def test_a_package_installed_with_pip(cli, project, tmp_path, how):
     pythons = install(environment(tmp_path / "env"), *how, project)
     write(project, {"lib/work.py": work(compute=SLOW)})
@@ -94,6 +98,7 @@ def test_a_package_from_another_clone_is_refused(cli, project, tmp_path):
     assert done.code == 2 and "differ in lib/work.py" in done.err and "clone/lib/work.py" in done.err
 
 
+@pytest.mark.slow
 def test_a_compiled_extension_is_named_and_a_change_to_its_source_is_refused(cli, repo, few_pairs):
     binary = Path(importlib.util.find_spec("psutil._psutil_linux").origin)
     shutil.copy(binary, repo)
@@ -171,6 +176,7 @@ def test_a_new_config_extends_each_revisions_own(repo, tmp_path):
     assert job.load().train_iterator.batch_size == 1
 
 
+@pytest.mark.slow
 def test_a_folder_on_the_path_is_swapped_even_if_the_server_has_loaded_its_module(
     cli, repo, monkeypatch, few_pairs
 ):
@@ -211,6 +217,7 @@ def test_sides_of_the_first_release_are_covered_and_pinned_too(cli, repo, few_pa
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_another_environment_is_used_and_its_packages_are_listed(cli, repo, tmp_path, few_pairs):
     pythons = []
     for side, version, delay in (("base", "1.0", FAST), ("candidate", "2.0", SLOW)):

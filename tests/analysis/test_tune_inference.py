@@ -99,6 +99,7 @@ def test_a_latency_limit_needs_inference(cli, tiny):
     assert done.code == 2 and "--benchmark.task inference" in done.err
 
 
+@pytest.mark.slow
 def test_a_parameter_of_the_users_can_be_varied(cli, tiny, few_pairs):
     few_pairs(0)
     done = cli(
@@ -113,6 +114,7 @@ def test_a_parameter_of_the_users_can_be_varied(cli, tiny, few_pairs):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_diagnose_blames_a_slow_model(cli, tiny):
     found = cli("diagnose", "--config", tiny, *SLEEPER, f"--{BATCH}=32", "--max-seconds=60").json
     assert found["bottleneck"] == "device" and found["rates"]["device"] < 32 / 0.037

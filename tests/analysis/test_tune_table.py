@@ -68,6 +68,7 @@ def test_lengths_get_a_table_and_no_pick(cli, tmp_path, quick):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_row_that_does_not_fit_says_so_and_the_others_take_turns_in_whole_runs(
     cli, tiny, quick, monkeypatch
 ):

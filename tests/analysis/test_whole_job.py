@@ -32,6 +32,7 @@ def test_diagnose_blames_the_loader_for_them(cli, slow_workers, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune_finds_that_they_should_persist(cli, slow_workers):
     done = cli("tune", "--config=bench.yaml", *EPOCHS, f"--{PERSISTENT}=false", f"--vary={PERSISTENT}=true")
     assert (done.json["outcome"], done.json["changes"]) == ("faster", {PERSISTENT: True})
@@ -48,6 +49,7 @@ def test_a_stall_every_200th_step_is_a_regression(cli, repo):
     assert (done.code, done.json["cause"], done.json["coverage"]["steps"]) == (1, "device", 200)
 
 
+@pytest.mark.slow
 def test_a_verdict_says_what_it_could_not_cover(cli, repo, few_pairs, monkeypatch):
     monkeypatch.setattr("ipubench.trials.pairs._LONG_SHARE", 0.01)
     write_work(repo, length=10_000)

@@ -70,6 +70,7 @@ def test_diagnose_blames_only_a_loader_that_the_device_cannot_hide(cli, project,
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_diagnose_names_a_wait_for_the_device_even_if_two_copies_do_not_fit(cli, project):
     project({"train.py": script(KERNEL, percent=70, after_step="print(loss.item())")})
     done = cli("diagnose", "--steps=12", "--max-seconds=280", *COMMAND)

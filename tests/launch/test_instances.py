@@ -40,7 +40,12 @@ def seen(folder, index):
 
 @pytest.mark.parametrize(
     "launcher",
-    [torchrun, own_launcher, pytest.param(poprun, marks=needs_mpi), pytest.param(mpiexec, marks=needs_mpich)],
+    [
+        pytest.param(torchrun, marks=pytest.mark.slow),
+        own_launcher,
+        pytest.param(poprun, marks=needs_mpi),
+        pytest.param(mpiexec, marks=needs_mpich),
+    ],
 )
 def test_two_instances_learn_what_one_does_with_twice_the_accumulation(cli, tiny, tmp_path, launcher):
     flags = "--train_dataset.varied=true", "--ipu_options.device_iterations=2"
@@ -100,10 +105,10 @@ def test_a_stream_is_sharded(tiny, tmp_path):
     ("launcher", "fault"),
     [
         (own_launcher, "die"),
-        (own_launcher, "hang"),
+        pytest.param(own_launcher, "hang", marks=pytest.mark.exhaustive),
         pytest.param(poprun, "hang", marks=needs_mpi),
-        pytest.param(mpiexec, "hang", marks=[needs_mpich, pytest.mark.slow]),
-        pytest.param(mpiexec, "raise", marks=[needs_mpich, pytest.mark.slow]),
+        pytest.param(mpiexec, "hang", marks=needs_mpich),
+        pytest.param(mpiexec, "raise", marks=needs_mpich),
     ],
 )
 @pytest.mark.slow
@@ -139,6 +144,7 @@ def test_instances_die_with_their_launcher(tiny, tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 @needs_mpich
 def test_mpiexec_passes_on_the_exit_code_of_a_regression(tiny, tmp_path):
     code, output, result = launch(tmp_path, mpiexec(*train(tiny, "--min-throughput=1e12")))

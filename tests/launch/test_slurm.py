@@ -24,7 +24,7 @@ from tests.launch.launchers import (
 )
 from tests.support import IPUBENCH, ROOT, workload
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SHOW_RANK = """
 from ipubench.cli.progress import is_terminal
 from ipubench.launch.rank import find_rank
@@ -89,7 +89,8 @@ def test_the_innermost_launcher_gives_the_rank(run, tmp_path, command, expected)
     assert ranks(tmp_path) == expected
 
 
-@pytest.mark.parametrize("from_a_step", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("from_a_step", [False, True])
+@slow
 def test_a_batch_script_is_one_instance_until_it_calls_srun(run, tmp_path, from_a_step):
     command = batch("sh", "-c", f"{line(*SHOW)}; srun {line(*SHOW)}")
     if from_a_step:  # whose variables the job inherits
@@ -129,7 +130,7 @@ def test_a_command_typed_into_the_shell_of_a_step_is_one_instance(
 
 
 @slow
-@pytest.mark.parametrize("launcher", [torchrun, own_launcher])
+@pytest.mark.parametrize("launcher", [torchrun, pytest.param(own_launcher, marks=exhaustive)])
 def test_a_step_with_one_task_may_start_instances(run, tiny, launcher):
     assert_one_job(run("srun", "-n1", "-c2", *launcher(*train(tiny))), "torchrun")
 
@@ -138,9 +139,11 @@ def test_a_step_with_one_task_may_start_instances(run, tiny, launcher):
 @pytest.mark.parametrize(
     ("around", "command"),
     [
-        (lambda *words: ["srun", "-n1", "-c2", *words], ["tune", "--vary=instances=1,2"]),
+        pytest.param(
+            lambda *words: ["srun", "-n1", "-c2", *words], ["tune", "--vary=instances=1,2"], marks=exhaustive
+        ),
         (lambda *words: ["srun", "-n1", "-c2", *words], ["gate", "--base=HEAD", "--threshold=90"]),
-        (batch, ["diagnose", "--launcher=srun -n2"]),
+        pytest.param(batch, ["diagnose", "--launcher=srun -n2"], marks=exhaustive),
     ],
     ids=["tune", "gate", "diagnose"],
 )

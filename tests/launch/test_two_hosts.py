@@ -29,6 +29,7 @@ def losses(cli, tiny):
     return of
 
 
+@pytest.mark.slow
 def test_torchrun(tiny, tmp_path, hosts, losses):
     with Processes(tmp_path) as processes:
         started = []

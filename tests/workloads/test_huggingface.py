@@ -214,7 +214,12 @@ def test_sizes_that_make_no_sense_are_refused_at_once(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("status", "words"), [(429, "try again"), (503, "try again"), (404, "name is wrong")]
+    ("status", "words"),
+    [
+        (429, "try again"),
+        pytest.param(503, "try again", marks=pytest.mark.exhaustive),
+        (404, "name is wrong"),
+    ],
 )
 def test_a_busy_hub_is_told_from_a_wrong_name(tmp_path, status, words):
     class Hub(BaseHTTPRequestHandler):

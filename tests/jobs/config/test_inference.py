@@ -75,6 +75,7 @@ def test_the_conformer_on_an_ipu(cli, tiny, sdk, iterations):
     assert ("one after another" in done.out) == (iterations == 1) and result["latency_percentiles"]["p50"] > 0
 
 
+@pytest.mark.slow
 def test_two_instances(cli, tiny):
     result = cli("train", "--config", tiny, INFERENCE, "--instances=2").json
     assert result["samples"] == 20 and result["latency_percentiles"]["p90"] > 0

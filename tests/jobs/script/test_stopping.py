@@ -45,6 +45,7 @@ def test_neither_a_wrapper_nor_a_script_that_catches_the_exit_goes_on(machine, h
     assert not published.exists() and (machine.project / "old.pt").exists()
 
 
+@pytest.mark.slow
 def test_an_object_in_a_reference_cycle_still_writes_its_file_when_a_trial_ends(tmp_path):
     body = """
     class Log:
