@@ -117,6 +117,14 @@ def test_a_run_that_shares_its_core_says_so(cli, tiny):
 def test_a_key_without_its_section_gets_a_hint(cli):
     done = cli("train", "--gradient-accumulation", "4")
     assert done.code == 2 and "did you mean --ipu_options.gradient_accumulation?" in done.err
+    assert "did you mean --train_iterator.batch_size?" in cli("plan", "--batch_size", "8").err
+
+
+@pytest.mark.parametrize("command", ["train", "plan", "check"])
+def test_a_script_given_to_a_config_s_command_is_pointed_to_watch(cli, command):
+    done = cli(command, "--", "python", "my train.py")
+    assert done.code == 2 and f"usage: ipubench {command} " in done.err
+    assert "`ipubench watch -- python 'my train.py'`" in done.err
 
 
 def test_letters_that_the_locale_lacks_are_escaped(tmp_path):

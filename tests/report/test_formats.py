@@ -21,7 +21,13 @@ FIXTURES = ROOT / "tests/fixtures"
 
 
 @pytest.mark.parametrize(
-    ("probe", "share"), [(0.2, ", MFU 55% of the peak measured with torch.mm"), (0.1, ""), (None, "")]
+    ("probe", "share"),
+    [
+        (0.2, ", MFU 55% of the peak measured with torch.mm"),
+        (100, ", MFU under 1% of the peak measured with torch.mm"),
+        (0.1, ""),
+        (None, ""),
+    ],
 )
 def test_mfu_is_shown_only_when_the_measured_peak_is_plausible(tmp_path, probe, share):
     result = read_record(store(tmp_path / "run.json", tflops=0.11, matmul_tflops=probe), Result)

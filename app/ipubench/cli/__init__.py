@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ from ipubench.cli.arguments import split_overrides
 from ipubench.cli.outputs import Output
 from ipubench.cli.signals import Terminated, defer_ignored_interrupts
 from ipubench.cli.streams import GuardedStream, guarded_streams
+from ipubench.config.fields import Mark
 from ipubench.errors import Exit, InputError, RunError
 from ipubench.jobs.config.trial_protocol import report_to_parent
 from ipubench.launch.children import follow_parent
@@ -80,14 +82,13 @@ def _parse(words: list[str]) -> argparse.Namespace:
         overrides=overrides, words=words, script=words[end + 1 :], started=time.monotonic()
     )
     arguments, unknown = parser.parse_known_args(rest, known)
+    refuse = arguments.parser.error  # which shows this command's usage
     if unknown:
-        is_command = takes_script and not unknown[0].startswith("-")
-        hint = "; put -- before a script's command" if is_command else _key_hint(unknown[0])
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        refuse(f"unrecognized arguments: {' '.join(unknown)}{_hint(arguments, unknown)}")
     if words[end:] == ["--"]:
-        parser.error("a script's command should follow --")
+        refuse("a script's command should follow --")
     if overrides and "config" not in arguments:
-        parser.error(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
+        refuse(f"{arguments.command} reads no config, so it takes no --{next(iter(overrides))}")
     return arguments
 
 
@@ -108,12 +109,18 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
-        command.set_defaults(execute=module.execute)
+        command.set_defaults(execute=module.execute, parser=command)
     return parser
 
 
-def _key_hint(word: str) -> str:
-    """A hint for a config key that was given without its section."""
-    name = word.partition("=")[0].lstrip("-").replace("-", "_")
-    keys = [f"--{key}" for key in config_schema().all_keys() if key.endswith(f".{name}")]
-    return f"; did you mean {' or '.join(keys)}?" if keys else ""
+def _hint(arguments: argparse.Namespace, unknown: list[str]) -> str:
+    """For a script's command in the wrong place, or a config key without its section."""
+    if arguments.command in _SCRIPT_COMMANDS and not unknown[0].startswith("-"):
+        return "; put -- before a script's command"
+    if "config" in arguments and "--" in arguments.words[:-1] and arguments.command not in _SCRIPT_COMMANDS:
+        script = shlex.join(arguments.words[arguments.words.index("--") + 1 :])
+        return f"; {arguments.command} takes a config, and `ipubench watch -- {script}` measures a script"
+    name, schema = unknown[0].partition("=")[0].lstrip("-").replace("-", "_"), config_schema()
+    unused = schema.marked(Mark.UNUSED)
+    keys = [f"--{key}" for key in schema.all_keys() if key.endswith(f".{name}") and key not in unused]
+    return f"; did you mean {' or '.join(keys)}?" if keys and "config" in arguments else ""

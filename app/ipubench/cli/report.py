@@ -1,4 +1,4 @@
-"""Turn results into one self-contained HTML page."""
+"""Turn results into one HTML page that says what to do next, and find steps in their history."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ def execute(arguments: argparse.Namespace) -> int:
     all_series = histories((name, record) for name, record in named if isinstance(record, Result))
     shown = summaries(all_series)
     if arguments.markdown and not shown:
-        raise InputError("--markdown writes the history of `train` results, but none were given")
+        raise InputError(
+            "--markdown writes the history of results from `train` or `watch`, but none were given"
+        )
     is_history = sum(isinstance(record, Result) for record in records.values()) > 1
     lines = [line for summary in shown for line in summary_lines(summary)] if is_history else []
     outputs.publish(

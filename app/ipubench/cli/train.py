@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="PATH",
-        help="write a trace for Perfetto to this file or folder (default: trace.json in ipu_options.profile_path); "
-        "on an IPU, write PopVision reports to ipu_options.profile_path",
+        help="say where the time goes, and write a trace for Perfetto to this file or folder (default: "
+        "ipu_options.profile_path); on an IPU, write PopVision's reports to ipu_options.profile_path",
     )
     parser.add_argument(
         "--compile-only", action="store_true", help="compile for the IPU, and measure nothing"
@@ -54,6 +54,8 @@ def execute(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, {**arguments.overrides, **flags})
     trace = None
     if arguments.profile is not None:
+        # Newer versions of torch's profiler would log its start and its end, at their highest level, 5.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         name = arguments.profile or f"{config.ipu_options.profile_path}/"
         trace = outputs.Output.named(name, outputs.TRACE, "--profile", "trace")
     if arguments.min_throughput and config.ipu_options.compile_only:

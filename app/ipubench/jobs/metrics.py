@@ -101,7 +101,8 @@ class _Compute(Metric):
         # A peak below the run's own rate means that other work disturbed its measurement.
         if result.tflops and peak >= result.tflops:
             library = result.matmul_peak_library or "torch.mm"
-            rate += f", MFU {result.tflops / peak:.0%} of the peak measured with {library}"
+            share = f"{result.tflops / peak:.0%}" if result.tflops >= peak / 100 else "under 1%"
+            rate += f", MFU {share} of the peak measured with {library}"
         parameters = model_size(result.parameters, result.flops_per_sample, result.trainable_parameters)
         yield "compute", f"{rate}; {parameters}"
 

@@ -202,7 +202,7 @@ def self_test_summary(self_test: SelfTest) -> Summary:
     can = "can" if self_test.can_gate else "cannot"
     notes = list(dict.fromkeys([*self_test.unchanged.notes, *self_test.planted.notes]))
     return Summary(
-        f"this runner {can} gate at a threshold of {self_test.unchanged.threshold_percent:g}%",
+        f"this machine {can} gate at a threshold of {self_test.unchanged.threshold_percent:g}%",
         rows,
         notes=notes,
     )

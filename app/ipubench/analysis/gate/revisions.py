@@ -23,7 +23,8 @@ def repository() -> Path:
         return Path(git("rev-parse", "--show-toplevel").rstrip("\n")).resolve()
     except GitError as error:
         raise InputError(
-            f"the gate compares revisions, so it must run in a git repository: {error}"
+            f"revisions can be compared only in a git repository ({error}); "
+            "to compare two commands in any folder, use `ipubench gate --base-command`"
         ) from None
 
 
