@@ -205,6 +205,7 @@ def test_a_healthy_job_is_told_so_with_its_costliest_parts(run):
     assert done.json["causes"] == [] and "the job is healthy" in done.out and "aten::" in done.out
 
 
+@pytest.mark.slow
 def test_watch_gives_the_same_table_and_a_trace(run, tmp_path):
     command = "watch", "--steps=10", "--profile"
     rows = run("def log_everything():\n    time.sleep(0.02)", "log_everything()", command).json["profile"]

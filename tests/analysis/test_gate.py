@@ -116,6 +116,7 @@ def test_a_base_that_is_no_ancestor_gets_a_note_and_three_dots_mean_the_merge_ba
     assert gate("HEAD~1") == (["first", "tree"], False)
 
 
+@pytest.mark.slow
 def test_corpora_named_relative_to_the_config_are_listed_only_if_they_differ(cli, repo, few_pairs):
     def config(corpus):
         paths = f"FLOAT32, data_list: {corpus}/data.list}}\nvocab: {{vocab_path: words.txt}}"
@@ -160,6 +161,7 @@ def test_both_sides_get_one_pass_size_although_one_sees_less_memory(
     assert base == candidate and f"{base} on both sides" in done.out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot show pinning")
 def test_cores_pins_every_thread_and_worker(cli, repo, tmp_path, few_pairs):
     record = f"""
@@ -211,6 +213,7 @@ def scratch():
         yield Path(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_gate_leaves_nothing(repo, scratch, number):
     before = snapshot(repo)

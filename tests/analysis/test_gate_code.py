@@ -77,9 +77,10 @@ def project(repo, few_pairs):
     return repo
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
-    [[], pytest.param(["--editable"], marks=pytest.mark.slow)],
+    [[], ["--editable"]],
     ids=["copied", "through an import finder"],
 )
 def test_a_package_installed_with_pip(cli, project, tmp_path, how):
@@ -90,6 +91,7 @@ def test_a_package_installed_with_pip(cli, project, tmp_path, how):
     assert not any("swap" in note for note in done.json["notes"])
 
 
+@pytest.mark.slow
 def test_a_package_from_another_clone_is_refused(cli, project, tmp_path):
     git(tmp_path, "clone", "-q", project, "clone")
     pythons = install(environment(tmp_path / "env"), "--editable", tmp_path / "clone")
@@ -124,6 +126,7 @@ def submodule(repo, tmp_path):
     return repo / "library"
 
 
+@pytest.mark.slow
 def test_each_side_has_its_own_submodule_commit(cli, submodule, few_pairs):
     few_pairs(1)
     assert_slower(cli(*GATE, "--base=HEAD~1"))

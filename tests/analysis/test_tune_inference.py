@@ -88,6 +88,7 @@ def test_a_start_over_the_limit_gives_way_to_a_pick_under_it(cli, tiny, tmp_path
         assert float([*csv.DictReader(file)][2]["latency_p99_seconds"]) == pick["p99"]
 
 
+@pytest.mark.slow
 def test_a_limit_that_nothing_meets_writes_no_config(cli, tiny, tmp_path):
     done = cli("tune", "--config", tiny, *SLEEPER, "--max-latency-ms=2", f"--vary={BATCH}=1")
     assert (done.code, done.json["outcome"]) == (3, "over_latency") and "no setting" in done.out

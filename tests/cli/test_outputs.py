@@ -196,6 +196,7 @@ def test_a_full_disk_under_the_log_never_reads_as_a_regression(shell, tmp_path, 
     assert (tmp_path / "out.json").exists() == ("--output" in line)
 
 
+@pytest.mark.slow
 @needs_dev_full
 def test_train_keeps_its_result_when_the_log_is_on_a_full_disk(shell, tiny, tmp_path):
     assert shell(f"train --config {tiny.name} --output out.json >/dev/full 2>&1") == (0, "")

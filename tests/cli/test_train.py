@@ -166,6 +166,7 @@ def test_graphcores_file_trains(cli, graphcore):
     assert (result["parameters"], result["samples"]) == (44_605_970, 4)
 
 
+@pytest.mark.slow
 def test_a_long_run_says_so_early_and_ctrl_c_leaves_nothing(tmp_path, tiny):
     earlier = (ROOT / "tests/fixtures/result_v1.json").read_text()
     (tmp_path / "result.json").write_text(earlier)
@@ -185,6 +186,7 @@ def test_a_long_run_says_so_early_and_ctrl_c_leaves_nothing(tmp_path, tiny):
     assert (tmp_path / "result.json").read_text() == earlier
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(tmp_path, tiny):
     script = "import pty, sys; pty.spawn(sys.argv[1:])"
     with Processes(tmp_path) as processes:

@@ -42,9 +42,9 @@ def seen(folder, index):
     "launcher",
     [
         pytest.param(torchrun, marks=pytest.mark.slow),
-        own_launcher,
+        pytest.param(own_launcher, marks=pytest.mark.slow),
         pytest.param(poprun, marks=needs_mpi),
-        pytest.param(mpiexec, marks=needs_mpich),
+        pytest.param(mpiexec, marks=[needs_mpich, pytest.mark.slow]),
     ],
 )
 def test_two_instances_learn_what_one_does_with_twice_the_accumulation(cli, tiny, tmp_path, launcher):
@@ -61,7 +61,7 @@ def test_two_instances_learn_what_one_does_with_twice_the_accumulation(cli, tiny
 
 
 @needs_mpi
-@pytest.mark.parametrize("backend", ["cpu", "ipu"])
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "ipu"])
 def test_the_launchers_replicas_win_and_the_data_is_split_once(tiny, tmp_path, sdk, backend):
     sizes = (
         "--ipu_options.gradient_accumulation=3",
@@ -119,6 +119,7 @@ def test_a_lost_instance_ends_the_job_and_is_named(tiny, tmp_path, launcher, fau
     assert result is None
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals")
 def test_an_instance_that_ends_on_a_signal_without_a_name(tiny, tmp_path):
     words = train(tiny, *workload("Numbers", "Faulty"))
@@ -126,6 +127,7 @@ def test_an_instance_that_ends_on_a_signal_without_a_name(tiny, tmp_path):
     assert code == 5 and "instance 1 was killed by signal 35" in output and "Traceback" not in output, output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_an_instance_with_another_config(tiny, tmp_path):
     code, output, result = launch(tmp_path, poprun(*train(tiny), second=["--optimizer.lr=0.5"]))
@@ -133,6 +135,7 @@ def test_an_instance_with_another_config(tiny, tmp_path):
     assert result is None
 
 
+@pytest.mark.slow
 def test_instances_die_with_their_launcher(tiny, tmp_path):
     with Processes(tmp_path) as processes:
         words = train(
@@ -193,6 +196,7 @@ def test_mpirun_loads_open_mpi_even_where_mpi4py_would_find_mpich_first(tiny, tm
     assert_one_job(launch(tmp_path, command), "mpirun")
 
 
+@pytest.mark.slow
 @needs_mpich
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or usable_cores() < 2, reason="needs two cores")
 def test_an_instance_keeps_the_cores_that_no_other_may_use(tmp_path):

@@ -59,6 +59,7 @@ def ranks(folder):
     return sorted((folder / "ranks").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_srun_starts_one_job(run, cli, tiny):
     varied = "--train_dataset.varied=true"
     launched = run("srun", "-n2", *IPUBENCH, *train(tiny, varied))

@@ -140,6 +140,7 @@ def test_lightning_and_fabric_on_two_ranks(tmp_path):
         check_resumes(name, results[f"resume/{name}"])
 
 
+@pytest.mark.slow
 @needs("lightning")
 def test_lightning_on_one_device(tmp_path):
     results = launch("lightning_script", 1, tmp_path)

@@ -53,7 +53,7 @@ def watch(cli, tmp_path):
     ("launcher", "name", "validates"),
     [
         ([sys.executable], "plain", True),
-        (TORCHRUN, "with_ddp", False),
+        pytest.param(TORCHRUN, "with_ddp", False, marks=slow),
         pytest.param([sys.executable], "with_accelerate", True, marks=slow),
         pytest.param([sys.executable], "with_lightning", True, marks=slow),
         pytest.param([sys.executable], "with_trainer", True, marks=slow),
@@ -115,6 +115,7 @@ def test_a_result_is_an_ordinary_one(cli, watch, tmp_path):
     assert cli("compare", "a.json", "b.json").code == 4
 
 
+@pytest.mark.slow
 def test_two_optimizers_and_skipped_updates_make_one_step_a_batch(watch):
     if not hasattr(torch.amp, "GradScaler"):
         pytest.skip("GradScaler needs a GPU before torch 2.3")
@@ -168,6 +169,7 @@ def test_a_compiled_model_is_not_compiled_again(watch, tmp_path, compiled):
     assert (tmp_path / "graphs").read_text().endswith("\nfirst step")
 
 
+@pytest.mark.slow
 def test_samples_that_cannot_be_counted_are_asked_for(watch):
     source = """
     while True:
@@ -303,6 +305,7 @@ def test_no_process_outlives_ipubench(tmp_path, number):
         assert "Traceback" not in process.communicate(timeout=60)[0]
 
 
+@pytest.mark.slow
 def test_diagnose_replays_batches_to_show_what_a_perfect_loader_would_gain(cli, monkeypatch):
     monkeypatch.setenv("SAMPLE_SECONDS", "0.005")
     done = cli("diagnose", "--steps=20", "--", sys.executable, SCRIPTS / "plain.py")

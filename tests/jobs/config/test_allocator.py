@@ -58,6 +58,7 @@ def test_the_heap_gets_huge_pages_unless_addresses_are_limited(tmp_path, address
     assert output.strip() == str(addresses == "unlimited")
 
 
+@pytest.mark.slow
 def test_which_runs_keep_freed_memory(tmp_path):
     with Processes(tmp_path) as processes:
         code, output = processes.run([sys.executable, "-c", SCRIPT, json.dumps(TINY)])

@@ -10,14 +10,12 @@ from tests.probe.test_watch import SCRIPTS, TORCHRUN
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "phase",
     [
         "backward",
-        *(
-            pytest.param(name, marks=[slow, pytest.mark.exhaustive])
-            for name in ("loader_wait", "forward", "other")
-        ),
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("loader_wait", "forward", "other")),
     ],
 )
 def test_a_rank_that_loses_12_ms_is_named_with_its_phase(cli, monkeypatch, phase):

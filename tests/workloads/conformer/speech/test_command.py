@@ -28,6 +28,7 @@ def train(folder, config, settings, cwd=None):
     return json.loads(output.read_text())
 
 
+@pytest.mark.slow
 def test_the_bundled_config_trains_from_any_folder(tmp_path):
     result = train(tmp_path, ROOT / "configs" / "speech.yaml", {"benchmark.steps": 6})
     assert len(result["losses"]) == 6 and all(map(math.isfinite, result["losses"]))
