@@ -49,9 +49,8 @@ def test_neither_a_wrapper_nor_a_script_that_catches_the_exit_goes_on(machine, h
 def test_an_object_in_a_reference_cycle_still_writes_its_file_when_a_trial_ends(tmp_path):
     body = """
     class Log:
-        def __del__(self, open=open):
-            with open("log.txt", "w") as file:
-                file.write("the last line")
+        def __del__(self, write=os.write, file=os.open("log.txt", os.O_WRONLY | os.O_CREAT)):
+            write(file, b"the last line")
     log = Log()
     log.itself = log
     train()
