@@ -33,13 +33,18 @@ def reference() -> str:
         if section in _UNUSED:
             continue
         lines += [f"## {section}\n", "| key | default | meaning |", "|---|---|---|"]
+        ignored = []
         for key, field in members:
+            name = key.partition(".")[2]
+            if key in unused:
+                hint = (field.description or "").rstrip(".")
+                ignored.append(f"`{name}` ({hint[0].lower()}{hint[1:]})" if hint else f"`{name}`")
+                continue
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
             default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-            meaning = " ".join(filter(None, ["No effect." * (key in unused), field.description]))
-            lines.append(f"| `{key.partition('.')[2]}` | `{default}` | {meaning}{listed} |")
-        lines.append("")
+            lines.append(f"| `{name}` | `{default}` | {field.description}{listed} |")
+        lines.append(f"\nWithout effect: {', '.join(ignored)}.\n" if ignored else "")
     return "\n".join(lines)
 
 
