@@ -1,6 +1,7 @@
 """What a gate says besides the rate: why it is slower, peak memory, and the losses."""
 
 import json
+import re
 
 import pytest
 
@@ -107,6 +108,7 @@ def test_the_profile_of_one_run_names_modules_and_the_loader_s_functions(cli, pr
     rows = done.json["profile"]
     assert "blocks.1" in names(rows, "module") and "transform (work.py:4)" in names(rows, "function")
     assert done.json["phases"]["backward"] >= 0.02 and "blocks.1" in done.out
+    assert len(re.findall(r"^  phases .* backward |phase +backward$", done.out, re.MULTILINE)) == 1
     assert "module blocks.1" in (tmp_path / "trace.json").read_text()
 
 

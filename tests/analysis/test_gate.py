@@ -67,7 +67,8 @@ def test_the_self_test_judges_the_machine(cli, repo, monkeypatch, few_pairs, noi
     monkeypatch.setattr(FreshPairs, "_pair", simulated)
     monkeypatch.setattr("ipubench.jobs.config.job.ConfigJob.info_alone", lambda _spec, seen, _deadline: seen)
     few_pairs(8)
-    done = cli(*SELF_TEST)
+    done = cli(*SELF_TEST, "--base=HEAD")
+    assert "--base has no effect" in done.out + done.err
     assert [done.json[half]["verdict"] for half in ("unchanged", "planted")] == verdicts
     assert (done.code, done.json["can_gate"]) == (code, code == 0)
     assert done.json["planted"]["cause"] == ("device" if code == 0 else None)

@@ -72,6 +72,8 @@ def execute(arguments: argparse.Namespace) -> int:
     with trials.budget(arguments) as (deadline, log):
         record: Comparison | SelfTest
         if arguments.self_test:
+            if arguments.base:
+                log("--base has no effect, because --self-test runs the working tree on both sides")
             record = self_test(candidate, GateOptions(arguments.threshold, deadline, log))
         else:
             explain, limits = not arguments.no_explain, verdicts.limits(arguments)

@@ -96,7 +96,10 @@ def _result_card(name: str, result: Result) -> Card:
         next_step=next_steps.after_result(result),
         stake_percent=balance.even_gain_percent if balance and slowed else 0.0,
         lead=bars.ranks(result, _MOST_RANKS),
-        bars=[bars.phases(result.phases), bars.latency(result), bars.profile(result.profile)],
+        bars=[
+            bars.profile(result.profile) if result.profile else bars.phases(result.phases),
+            bars.latency(result),
+        ],
         charts=[charts.step_times(result), *([charts.losses(result)] if result.losses else [])],
         collapsed=[("Settings that differ from the defaults", settings), ("Machine", machine)],
     )

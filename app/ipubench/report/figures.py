@@ -65,7 +65,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
     yield "loader wait", "unknown" if result.loader == "unknown" else f"{result.loader_wait_fraction:.1%}"
-    if result.phases:
+    # A profile has the phases too, from other steps, and two sets would seem to contradict each other.
+    if result.phases and not result.profile:
         yield "phases", phase_times(result.phases)
     if result.balance:
         yield from _balance_rows(result.balance)
