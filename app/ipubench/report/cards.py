@@ -14,7 +14,7 @@ from ipubench.report.bars import Bars
 from ipubench.report.charts import Chart
 from ipubench.report.check import check_bars, check_summary
 from ipubench.report.diagnosis import diagnosis_summary
-from ipubench.report.figures import brief_keys, instance_table, job_name, result_rows
+from ipubench.report.figures import brief_keys, instance_table, job_name, phases_to_show, result_rows
 from ipubench.report.findings import Summary, Table
 from ipubench.report.next_steps import NextStep
 from ipubench.report.tuning import tuning_summary
@@ -96,10 +96,7 @@ def _result_card(name: str, result: Result) -> Card:
         next_step=next_steps.after_result(result),
         stake_percent=balance.even_gain_percent if balance and slowed else 0.0,
         lead=bars.ranks(result, _MOST_RANKS),
-        bars=[
-            bars.profile(result.profile) if result.profile else bars.phases(result.phases),
-            bars.latency(result),
-        ],
+        bars=[bars.phases(phases_to_show(result)), bars.latency(result), bars.profile(result.profile)],
         charts=[charts.step_times(result), *([charts.losses(result)] if result.losses else [])],
         collapsed=[("Settings that differ from the defaults", settings), ("Machine", machine)],
     )

@@ -65,9 +65,8 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
     if result.latency_percentiles:
         yield "batch latency", _latency(result.latency_percentiles)
     yield "loader wait", "unknown" if result.loader == "unknown" else f"{result.loader_wait_fraction:.1%}"
-    # A profile has the phases too, from other steps, and two sets would seem to contradict each other.
-    if result.phases and not result.profile:
-        yield "phases", phase_times(result.phases)
+    if phases := phases_to_show(result):
+        yield "phases", phase_times(phases)
     if result.balance:
         yield from _balance_rows(result.balance)
     if result.validation_seconds:
@@ -90,6 +89,11 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield from workload.result_rows(result)
     for metric in all_metrics():
         yield from metric.rows(result)
+
+
+def phases_to_show(result: Result) -> Mapping[str, float] | None:
+    """None if the profile has phases, which are from other steps and would seem to contradict these."""
+    return None if any(row.kind == "phase" for row in result.profile) else result.phases
 
 
 def phase_times(phases: Mapping[str, float]) -> str:
