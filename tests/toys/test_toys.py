@@ -61,7 +61,10 @@ def test_compare_and_report(cli, tmp_path):
 @pytest.mark.parametrize(
     "words", [["train", *SUMS], ["watch", "--", sys.executable, ROOT / "examples/train_digits.py"]]
 )
-def test_a_metric_reaches_the_json_the_summary_and_the_report(cli, tmp_path, words):
+def test_a_metric_reaches_the_json_the_summary_and_the_report(cli, tmp_path, monkeypatch, words):
+    # Otherwise chance decides whether glibc returns memory in every step, which costs hundreds of faults each.
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**30))
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**25))
     done = cli(*words)
     shown = f"{done.json['page_faults_per_step']:.1f} a step"
     # Starting a process takes tens of thousands of faults, and those must not be counted.
