@@ -19,6 +19,7 @@ from benchmarks.jobs.prepare import prepare
 from benchmarks.turns import Targets, take_turns
 from ipubench.jobs.script.files import protect
 from ipubench.jobs.script.job import ScriptJob
+from ipubench.probe.allocator import KEEP_FREED_MEMORY
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair, rounds
 
@@ -61,8 +62,7 @@ def rate(folder: Path, targets: Targets) -> None:
     command = prepare("image_classifier", folder)
     rules, _ = protect(folder, command, (), keeps_new_files=False)
     # glibc tunes itself differently in each process, which alone moves this job by several per cent.
-    steady = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-    bare = ScriptJob("in place", folder, variables=steady, command=command)
+    bare = ScriptJob("in place", folder, variables=KEEP_FREED_MEMORY, command=command)
     jobs = {"the guard in Python": replace(bare, files=rules._replace(uses_overlay=False))}
     if rules.uses_overlay:
         jobs["overlay mounts"] = replace(bare, files=rules)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ipubench.jobs.profile import MODEL_PHASES
-from ipubench.report.figures import phase_times, profile_table, step_ms
+from ipubench.report.figures import phase_times, phases_to_show, profile_table, step_ms
 from ipubench.report.findings import PARTS, Summary, as_flags, coverage_text
 from ipubench.results.diagnosis import Cause, Diagnosis
 from ipubench.results.formatting import number
@@ -25,7 +25,8 @@ def diagnosis_summary(diagnosis: Diagnosis) -> Summary:
         rows += [(f"cause {position}", _cause_text(cause)), ("  what", cause.what)]
         rows.append(("  fix" if cause.measured else "  fix, untried", cause.fix))
     rows += [(label, rate(mode)) for mode, label in labels.items()]
-    rows += [("phases", phase_times(diagnosis.phases))] if diagnosis.phases and not diagnosis.profile else []
+    if phases := phases_to_show(diagnosis):
+        rows.append(("phases", phase_times(phases)))
     rows += [
         ("a perfect loader", f"would gain {diagnosis.perfect_loader_gain_percent:.0f}%"),
         ("advice", diagnosis.advice),

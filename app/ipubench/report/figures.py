@@ -10,6 +10,7 @@ from ipubench.config import flatten
 from ipubench.jobs.metrics import all_metrics
 from ipubench.jobs.profile import WORKERS
 from ipubench.results.balance import UNEVEN_PERCENT, straggler_place
+from ipubench.results.diagnosis import Diagnosis
 from ipubench.results.formatting import counted, duration, in_ms, mebibytes, number
 from ipubench.results.result import Balance, Instance, OptimizerUse, ProfileRow, Result
 from ipubench.results.statistics import LATENCY_PERCENTILES, batches_needed
@@ -91,9 +92,9 @@ def result_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield from metric.rows(result)
 
 
-def phases_to_show(result: Result) -> Mapping[str, float] | None:
-    """None if the profile has phases, which are from other steps and would seem to contradict these."""
-    return None if any(row.kind == "phase" for row in result.profile) else result.phases
+def phases_to_show(record: Result | Diagnosis) -> Mapping[str, float] | None:
+    """None if the profile has phases too, since two sets from different steps seem to contradict each other."""
+    return None if any(row.kind == "phase" for row in record.profile) else record.phases
 
 
 def phase_times(phases: Mapping[str, float]) -> str:
