@@ -82,14 +82,16 @@ def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
 
     The copy blocks, because the loader may reuse the batch's memory once the step has returned.
     """
-    batch = map_leaves(batch, _is_movable_object, lambda field: field.to(device))
-    return map_tensors(batch, lambda tensor: tensor.to(device, copy=copy))
+    return map_leaves(
+        batch,
+        _is_movable,
+        lambda field: field.to(device, copy=copy) if torch.is_tensor(field) else field.to(device),
+    )
 
 
 def fields_on_host(output: Any) -> list[Any]:
     """An output's fields, copied to the host. Its containers, such as a ModelOutput, may be read-only."""
-    fields = leaves(output, lambda node: torch.is_tensor(node) or _is_movable_object(node))
-    return [field.to("cpu") for field in fields]
+    return [field.to("cpu") for field in leaves(output, _is_movable)]
 
 
 def with_float_type(batch: Any, dtype: torch.dtype) -> Any:
@@ -125,8 +127,8 @@ def _is_field(node: Any) -> bool:
     return _is_column(node) or not (node is None or isinstance(node, (Mapping, list, tuple)))
 
 
-def _is_movable_object(node: Any) -> bool:
-    return hasattr(node, "to") and not isinstance(node, (torch.Tensor, Mapping))
+def _is_movable(node: Any) -> bool:
+    return hasattr(node, "to") and not isinstance(node, Mapping)
 
 
 def _shape(field: Any) -> tuple[int, ...]:

@@ -111,8 +111,9 @@ def _rows(run: Preflight, plan: Plan) -> Iterator[tuple[str, str]]:
     per_step = f", at {size(memory.batch)} a step{in_shared}" if memory.batch else ""
     yield "  loader", _size(memory.loader) + per_step
     if backend:
-        yield "  model and optimizer" if config.benchmark.trains else "  model", _size(memory.model)
-        yield "  activations", _size(memory.activations) + ("" if on_host else ", on the device")
+        where = "" if on_host else ", on the device"
+        yield "  model and optimizer" if config.benchmark.trains else "  model", _size(memory.model) + where
+        yield "  activations", _size(memory.activations) + where
     yield (
         "  not counted",
         "Python, torch and other libraries, which take hundreds of MiB, and temporary tensors",

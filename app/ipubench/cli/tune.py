@@ -122,6 +122,7 @@ def execute(arguments: argparse.Namespace) -> int:
     again = [
         *shared.as_words(longer, "max_seconds", "trial_seconds"),
         *shared.as_words(arguments, "vary", "max_latency_ms", "write_patch", "write_config"),
+        *(shared.as_words(arguments, "threshold") if arguments.threshold != shared.DEFAULT_THRESHOLD else []),
         *(["--allow-lower-precision"] if arguments.allow_lower_precision else []),
         # The saved trials lie beside it.
         *(

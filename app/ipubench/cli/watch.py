@@ -24,7 +24,9 @@ from ipubench.results.result import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    scripts.add_arguments(parser, f"the weight updates to measure (default: {DEFAULT_STEPS})")
+    scripts.add_arguments(
+        parser, f"the weight updates to measure (default: {DEFAULT_STEPS}, or more of a long run)"
+    )
     parser.add_argument(
         "--timeout",
         type=shared.number_between(0, math.inf),

@@ -175,8 +175,12 @@ def growth(before: Counts, after: Counts) -> Counts:
     return {name: value - before.get(name, 0) for name, value in after.items()}
 
 
-def summed(ranks: Iterable[RankRecord]) -> dict[str, float]:
+def added(counts: Iterable[Counts]) -> dict[str, float]:
     totals: Counter[str] = Counter()
-    for rank in ranks:
-        totals.update(rank.counts)
+    for each in counts:
+        totals.update(each)
     return dict(totals)
+
+
+def summed(ranks: Iterable[RankRecord]) -> dict[str, float]:
+    return added(rank.counts for rank in ranks)

@@ -127,7 +127,8 @@ class Sampling:
         """Consume random numbers exactly as torch's loader does, so that a seeded script gives the same run."""
 
         def draw() -> int:
-            return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+            device = "cpu" if generator is None else generator.device
+            return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
         datapipe_seed = broadcast_seed(draw()) if self._datapipe else None
         if position.reused_workers:

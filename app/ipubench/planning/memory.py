@@ -28,10 +28,16 @@ class Memory:
     """Weights, and in training their gradients and the optimizer's state."""
     activations: Optional[int]
     """Of one micro-batch."""
+    weights: Optional[int]
+    """The part of `model` that is built on the host before it moves to an accelerator."""
+
+    def model_on_host(self, computes_on_host: bool) -> int:
+        return (self.model if computes_on_host else self.weights) or 0
 
     def on_host(self, computes_on_host: bool) -> int:
         """The sum of the known parts. An accelerator holds the activations itself."""
-        return (self.loader or 0) + (self.model or 0) + ((self.activations or 0) if computes_on_host else 0)
+        activations = self.activations if computes_on_host else 0
+        return (self.loader or 0) + self.model_on_host(computes_on_host) + (activations or 0)
 
 
 def estimate_memory(
@@ -51,6 +57,7 @@ def estimate_memory(
         shared=_times(step_bytes, ahead + 1) if ahead and loader != "native" else 0,
         model=_model_bytes(model, optimizer) if model else 0,
         activations=_times(activations, iterator.batch_size) if model else 0,
+        weights=_model_bytes(model, None) if model else 0,
     )
 
 
@@ -78,8 +85,8 @@ def shortfall(memory: Memory, model: ModelInfo, computes_on_host: bool, local_in
     """A sentence on what does not fit on this host and what to lower; None if the run fits."""
     needed, free = memory.on_host(computes_on_host) * local_instances, free_bytes()
     if needed > free:
-        if memory.model and memory.model * local_instances > free:
-            fix = f"the model alone takes {size(memory.model)}, so use {model.size_keys}"
+        if (model_bytes := memory.model_on_host(computes_on_host)) * local_instances > free:
+            fix = f"the model alone takes {size(model_bytes)}, so use {model.size_keys}"
         elif 2 * (memory.loader or 0) * local_instances > needed:
             fix = f"lower {_STEP_KEYS}"
         else:

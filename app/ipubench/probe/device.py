@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
+from types import CodeType
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -15,7 +16,8 @@ Mark = Any
 """A point in time, which only the clock that made it can read: host seconds, or a CUDA event."""
 
 _WAIT_WARNING = "called a synchronizing CUDA operation"
-_peaks_before_reset: dict[int, int] = {}
+_STATISTICS = ("allocated", "reserved")
+_peaks_before_reset: dict[int, dict[str, int]] = {}
 """The most that each GPU held before someone else reset torch's statistics."""
 
 
@@ -50,6 +52,9 @@ class DeviceClock:
 
     def peak_memory(self) -> int | None:
         """The most bytes that tensors have held in the device's own memory; None where it has none."""
+        return None
+
+    def total_memory(self) -> int | None:
         return None
 
     def memory_share(self) -> float | None:
@@ -102,26 +107,30 @@ class GpuClock(DeviceClock):
 
     def peak_memory(self) -> int:
         """With several GPUs this is the sum of their peaks, so that growth on any of them shows."""
-        return sum(map(_peak_memory, self._gpus))
+        return sum(map(_peak, self._gpus))
+
+    def total_memory(self) -> int:
+        return torch.cuda.mem_get_info(self._gpus[0])[1]
 
     def memory_share(self) -> float:
-        return max(
-            torch.cuda.max_memory_reserved(gpu) / torch.cuda.mem_get_info(gpu)[1] for gpu in self._gpus
-        )
+        return max(_peak(gpu, "reserved") / torch.cuda.mem_get_info(gpu)[1] for gpu in self._gpus)
 
     @contextlib.contextmanager
     def reporting_waits(self, report: Callable[[], None]) -> Iterator[None]:
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings():
+        def reported(synchronize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            report()
+            synchronize(*args, **kwargs)
+
+        with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+            # torch's debug mode does not warn of this one.
+            around(torch.cuda, "synchronize", reported, undo)
+            undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             warnings.filterwarnings("always", _WAIT_WARNING)
             warnings.showwarning = lambda message, *_, **__: (
                 report() if _WAIT_WARNING in str(message) else None
             )
             torch.cuda.set_sync_debug_mode("warn")
-            try:
-                yield
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+            yield
 
     def free_memory(self) -> int:
         """The free bytes of the first GPU, counting what this process has only cached."""
@@ -138,6 +147,11 @@ class GpuClock(DeviceClock):
         return torch.cuda.current_stream(self._gpus[0]).record_event(torch.cuda.Event(enable_timing=True))
 
 
+def is_waiting(code: CodeType) -> bool:
+    """Whether a frame of this code is the clock's own wait for a GPU, which is no part of the job."""
+    return code in (GpuClock.synchronize.__code__, GpuClock.wait_for.__code__)
+
+
 def clock_for(device: torch.device) -> DeviceClock:
     return GpuClock([device.index]) if device.type == "cuda" else DeviceClock()
 
@@ -150,7 +164,7 @@ def clock_in_use(devices: Iterable[torch.device] = ()) -> DeviceClock:
     gpus = [device.index for device in devices if device.type == "cuda"]
     if torch.cuda.is_initialized():
         candidates = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
-        gpus += filter(_peak_memory, candidates)
+        gpus += filter(_peak, candidates)
     return GpuClock(list(dict.fromkeys(gpus))) if gpus else DeviceClock()
 
 
@@ -159,7 +173,7 @@ def keep_peaks_across_resets(undo: contextlib.ExitStack | None = None) -> None:
 
     def remember_and_reset(reset: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-            _peaks_before_reset[gpu] = _peak_memory(gpu)
+            _peaks_before_reset[gpu] = {name: _peak(gpu, name) for name in _STATISTICS}
         reset(*args, **kwargs)
 
     # The older reset_max_memory_allocated calls the function in torch.cuda.memory.
@@ -169,5 +183,6 @@ def keep_peaks_across_resets(undo: contextlib.ExitStack | None = None) -> None:
             around(module, "reset_peak_memory_stats", remember_and_reset, undo)
 
 
-def _peak_memory(gpu: int) -> int:
-    return max(_peaks_before_reset.get(gpu, 0), torch.cuda.max_memory_allocated(gpu))
+def _peak(gpu: int, statistic: str = "allocated") -> int:
+    since: int = getattr(torch.cuda, f"max_memory_{statistic}")(gpu)
+    return max(_peaks_before_reset.get(gpu, {}).get(statistic, 0), since)

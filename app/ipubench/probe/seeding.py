@@ -62,7 +62,9 @@ def _vary(seeding: Seeding, model: torch.nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters() if seeding.weight_noise else ():
         if weight.is_floating_point():
-            noise = seeding.weight_noise * torch.randn(weight.shape, generator=generator, device="cpu")
+            # Half-precision weights would round less noise away.
+            size = max(seeding.weight_noise, torch.finfo(weight.dtype).eps / 2)
+            noise = size * torch.randn(weight.shape, generator=generator, device="cpu")
             weight.data.mul_(1 + noise.to(weight.device))
 
 

@@ -131,7 +131,8 @@ class Session:
 
             self.timeline.is_on = False
             with open(self.settings.exhaustion_file, "x") as file:
-                json.dump(explain(error, not self.settings.follows, self.model.first_call), file)
+                may_run, model = not self.settings.follows, self.model
+                json.dump(explain(error, may_run, model.first_call, model.compute_dtype), file)
 
     def _join_other_ranks(self) -> None:
         is_one_of_several = has_process_group() and torch.distributed.get_world_size() > 1
@@ -230,7 +231,7 @@ class Session:
             peak_memory_bytes=_peak_bytes(),
             device_memory_bytes=clock.peak_memory(),
             device_memory_share=clock.memory_share(),
-            device_total_bytes=torch.cuda.mem_get_info()[1] if clock.is_asynchronous else None,
+            device_total_bytes=clock.total_memory(),
             loaders=self.loaders.loaders,
             flops=counted.flops if counted else None,
             flops_note=counted.note if counted else None,

@@ -50,9 +50,13 @@ class TrialRunner:
         They do where the job has a watchdog or a time limit, or where both sides together run out of memory.
         """
         self._latest.clear()
+        took_turns = not self.whole_runs
         try:
             return measure()
         except TrialError as error:
+            if took_turns and self.whole_runs:  # the job fails alone too, so later ones may still take turns
+                self.whole_runs = False
+                raise
             try:
                 goes_on = any(trial.goes_on_alone(deadline) for trial in self._latest)
             except OutOfTime:

@@ -43,6 +43,13 @@ def test_an_epoch_has_its_steps_validation_and_saving_and_the_run_its_total(cli)
     assert "for 50 epochs" in done.out and not Path("last.pt").exists()
 
 
+def test_by_default_a_tenth_of_a_long_run_is_measured(cli):
+    Path("train.py").write_text(script(epochs=8))
+    done = cli("watch", *COMMAND)
+    assert (done.json["plan"]["steps"], done.json["samples"]) == (160, 160 * 8)
+    assert len(done.json["step_seconds"]) == 160
+
+
 @slow
 @pytest.mark.parametrize("scheduler", ["None", cosine(10)])
 def test_the_length_is_unknown_without_a_scheduler_that_agrees_with_the_loop(cli, scheduler):

@@ -103,9 +103,8 @@ class Inquiry:
             if not (is_waiting or is_model or timed.phase in ("compile", "garbage_collection")):
                 is_own_work = timed.phase in ("loader_wait", WORKERS, "forward", "backward")
                 if self.surveys[0].is_asynchronous:  # host time costs only what the device does not hide
-                    share = min(
-                        share, self.whole.phases.get(timed.phase, share * is_own_work) / self.whole.seconds
-                    )
+                    unknown = math.inf if is_own_work else 0.0
+                    share = min(share, self.whole.phases.get(timed.phase, unknown) / self.whole.seconds)
                 shares[timed.place, is_own_work] += share  # type: ignore[assignment]
         # Any loop spends a few per cent on torch's own chores, such as clipping and clearing the gradients.
         chores = {timed.place for timed in step.times if timed.in_torch and timed.phase == "other"}
@@ -146,7 +145,8 @@ class Inquiry:
         counts = self.whole.counts
         if counts.get("padded_tokens") and "real_tokens" in counts:
             padding = 1 - counts["real_tokens"] / counts["padded_tokens"]
-            share = padding * self._share("forward", "backward")
+            passes = sum(self.step.phases.get(name, 0.0) for name in ("forward", "backward"))
+            share = padding * passes / self.step.seconds
             if padding >= _MUCH_PADDING and share >= SMALLEST_SHARE:
                 yield Cause(
                     kind="padding",

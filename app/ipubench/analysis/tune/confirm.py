@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Callable
 
 from ipubench.analysis.comparison import comparison_from_evidence, pair_line
-from ipubench.analysis.evidence import Evidence, until_clear
+from ipubench.analysis.evidence import Evidence, until_clear, weigh
 from ipubench.analysis.memory_and_loss import memory_changes
 from ipubench.analysis.records import Comparison
 from ipubench.analysis.verdict import percent
@@ -21,8 +22,8 @@ from ipubench.trials.runner import TrialRunner
 CONFIRM_SECONDS = 120.0
 """Whole runs may take longer."""
 _REHEARSED_PAIRS = 3
-_QUOTED_MARGIN = 0.08
-"""People quote the gain, so it is measured on after it is certain, until it is this precise."""
+_QUOTED_MARGIN, _FEWEST_QUOTED = 0.08, 4
+"""People quote the gain, so it is measured on after it is certain, until this many pairs make it this precise."""
 
 
 def confirm(
@@ -36,11 +37,6 @@ def confirm(
 ) -> tuple[TuneOutcome, Comparison, Sides]:
     """Also returns what the first pair showed besides its speed."""
 
-    def is_clear(so_far: Evidence) -> bool:
-        outcome = judge(so_far, is_cheaper)
-        is_precise = so_far.estimate is not None and so_far.estimate.margin < _QUOTED_MARGIN
-        return outcome != "unconfirmed" and (outcome != "faster" or is_precise)
-
     if not runner.whole_runs:
         deadline = min(deadline, time.monotonic() + CONFIRM_SECONDS)
     source = FreshPairs(runner, jobs, deadline)
@@ -49,7 +45,21 @@ def confirm(
         log(pair_line(so_far))
         source.rehearse(len(so_far.pairs) < _REHEARSED_PAIRS)
 
+    def as_last(so_far: Evidence) -> Evidence:
+        """A gain that is certain is not tested again, so its interval need not allow for further checks."""
+        return replace(
+            weigh(so_far.pairs, threshold, True, source.seconds_spent), runs_freely=so_far.runs_freely
+        )
+
+    def is_clear(so_far: Evidence) -> bool:
+        if (outcome := judge(so_far, is_cheaper)) != "faster":
+            return outcome != "unconfirmed"
+        estimate = as_last(so_far).estimate if len(so_far.pairs) >= _FEWEST_QUOTED else so_far.estimate
+        return estimate is not None and estimate.margin < _QUOTED_MARGIN
+
     evidence = until_clear(source, threshold, after_pair, is_clear)
+    if not evidence.last and judge(evidence, is_cheaper) == "faster":
+        evidence = as_last(evidence)
     sides = [[pair.observed[side] for pair in evidence.pairs] for side in (0, 1)]
     compared = comparison_from_evidence(labels, evidence, runner.whole_runs, [])
     outcome, run = judge(evidence, is_cheaper), weigh_run(evidence)

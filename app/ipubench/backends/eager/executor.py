@@ -16,7 +16,6 @@ from ipubench.errors import RunError
 from ipubench.probe.memory.limits import is_out_of_memory
 
 _DTYPE_NAMES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
-# torch has an exception class only for its own GPU allocator, so other failures are known by their words.
 
 
 class EagerExecutor:

@@ -191,8 +191,8 @@ def _executor(backend: Backend, setup: Setup, group: Group) -> Iterator[Executor
     try:
         yield executor
     except BaseException:
-        # Closing an exclusive device copies the weights back, which could wait for ever on a lost instance.
-        if not (backend.exclusive and setup.instances > 1):
+        # Copying an IPU's weights back, or ending an NCCL group, could wait for ever on a lost instance.
+        if backend.computes_on_host or setup.instances == 1:
             executor.close()
         raise
     executor.close()

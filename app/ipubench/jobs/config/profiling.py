@@ -6,18 +6,19 @@ import contextlib
 import tempfile
 from itertools import islice
 from pathlib import Path
-from typing import Callable, ContextManager, Iterator, TypeVar
+from typing import Any, Callable, ContextManager, Iterator, TypeVar
 
 import torch
 
 from ipubench.jobs.config.assembled import AssembledJob
 from ipubench.jobs.config.tokens import TokenCounter
 from ipubench.jobs.trial import Turn
-from ipubench.probe.device import clock_in_use
+from ipubench.probe.device import DeviceClock, clock_in_use
 from ipubench.probe.hooks.model import ModelHooks
 from ipubench.probe.hooks.timeline import Timeline
 from ipubench.probe.memory.tracker import MemoryTracker
 from ipubench.probe.profiling.costs import Cost
+from ipubench.probe.profiling.counters import compilations
 from ipubench.probe.profiling.operators import OperatorProfiler
 from ipubench.probe.profiling.profilers import Surveyor, profiler_named
 from ipubench.probe.spans import phase_seconds
@@ -31,20 +32,26 @@ def take_turn(
     job: AssembledJob, count: int, profile: str | None, trace: Path | None = None
 ) -> tuple[list[Step], Turn]:
     """`profile` is as for `Trial.turn`. That of the operators can also write a trace."""
+    clock, tokens = clock_in_use(), TokenCounter(job.model, job.has_own_collate)
+    profiler = profiler_named(profile, clock, job.model) if profile and profile != "phases" else None
     costs: list[Cost] = []
-    profiler = profiler_named(profile, clock_in_use(), job.model) if profile and profile != "phases" else None
-    tokens = TokenCounter(job.model, job.has_own_collate)
-    stream = _labelled_steps(job) if profile == "operators" else job.steps(map(tokens.add, job.batches))
-    if profile == "phases":
-        steps, costs = _by_phase(job, count)
-    elif profiler:
-        profiler.start()
+
+    def take_steps(batches: Iterator[Any]) -> list[Step]:
+        stream = _labelled_steps(job) if profile == "operators" else job.steps(map(tokens.add, batches))
+        if profiler:
+            profiler.start()
         try:
-            steps = list(islice(stream, count))
+            return list(islice(stream, count))
         finally:
-            costs = profiler.stop()
+            costs.extend(profiler.stop() if profiler else ())
+
+    # A survey's samples show where the host waits for a GPU, and not what the GPU is doing. Hooks would make a
+    # compiled model compile again.
+    if profile == "phases" or (profile == "survey" and clock.is_asynchronous and not compilations()):
+        steps, phases = _by_phase(job, clock, take_steps)
+        costs += (Cost("phase", *phase) for phase in phases.items())
     else:
-        steps = list(islice(stream, count))
+        steps, phases = take_steps(job.batches), {}
     if trace and isinstance(profiler, OperatorProfiler):
         with tempfile.TemporaryDirectory() as folder:
             profiler.profile.export_chrome_trace(f"{folder}/trace.json")
@@ -55,6 +62,7 @@ def take_turn(
         sum(step.loader_seconds for step in steps),
         count,
         costs=costs,
+        phases=phases,
         counts=tokens.totals(),
         survey=profiler.survey if isinstance(profiler, Surveyor) else None,
     )
@@ -75,19 +83,21 @@ def tracked_turn(
     return steps, Turn(sum(step.samples for step in steps), sum(step.seconds for step in steps), 0.0, count)
 
 
-def _by_phase(job: AssembledJob, count: int) -> tuple[list[Step], list[Cost]]:
+def _by_phase(
+    job: AssembledJob, clock: DeviceClock, take_steps: Callable[[Iterator[Any]], list[Step]]
+) -> tuple[list[Step], dict[str, float]]:
     timeline = Timeline()
-    timeline.clock = clock_in_use()
+    timeline.clock = clock
     with contextlib.closing(ModelHooks(timeline, lambda optimizer: None)) as hooks:
         hooks.install()
         # Inside a span of its own, a transform that is a module does not count as a forward pass.
-        steps = list(islice(job.steps(_each_within(job.batches, lambda: timeline.span("batch"))), count))
+        steps = take_steps(_each_within(job.batches, lambda: timeline.span("batch")))
     timeline.clock.synchronize()
     timeline.resolve(timeline.spans)
     seconds = {"loader_wait": sum(step.loader_seconds for step in steps), **phase_seconds(timeline.spans)}
     del seconds["batch"]
     seconds["other"] = max(sum(step.seconds for step in steps) - sum(seconds.values()), 0.0)
-    return steps, [Cost("phase", *phase) for phase in seconds.items()]
+    return steps, seconds
 
 
 def _labelled_steps(job: AssembledJob) -> Iterator[Step]:

@@ -169,7 +169,10 @@ class ScriptProcess:
             elif time.monotonic() > min(deadline, start + self.silence_seconds):
                 raise self._late(time.monotonic() - start)
         self.ranks.sort(key=lambda rank: rank.index)
-        spins = backend_named(self.ranks[0].introduction.backend).is_asynchronous
+        # A rank that waits in NCCL keeps a core busy. Alone, a busy script is at work, perhaps on a metric.
+        spins = (
+            backend_named(self.ranks[0].introduction.backend).is_asynchronous and self.ranks[0].world_size > 1
+        )
         self._stillness = Stillness(time.perf_counter() - self.started, spins)
 
     def ask(self, deadline: float, request: Request) -> list[Answer | None]:

@@ -6,11 +6,14 @@ import contextlib
 import functools
 import os
 import select
-import shutil
 import stat
 import sys
 import tempfile
 
+from ipubench.errors import InputError
+from ipubench.host.memory import size
+
+_MOST_BYTES = 2**28
 _WRITER_SECONDS = 0.2
 """For a command such as `echo` to write and end."""
 _kept = contextlib.ExitStack()
@@ -30,7 +33,12 @@ def standard_input(is_one_copy: bool) -> str | None:
         if select.select([0], [], [], _WRITER_SECONDS)[0]:
             copy = _kept.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             with open(0, "rb", closefd=False) as pipe:
-                shutil.copyfileobj(pipe, copy)
+                copy.write(pipe.read(_MOST_BYTES))
+                if pipe.read(1):
+                    raise InputError(
+                        f"over {size(_MOST_BYTES)} were piped in, and each copy of the script needs all of it; "
+                        "save the input to a file, and give that with < FILE"
+                    )
             copy.flush()
             return f"{own}/{copy.fileno()}"
     return None

@@ -48,6 +48,11 @@ class ScriptTrials:
                 trial.close()
             self.close()
             return self.start(jobs, deadline, adopt)
+        except TrialError as error:
+            # A candidate may need more memory than the copies that fitted together.
+            if self._can_coexist and trials[1:] and error.failure.kind == "MemoryError":
+                raise Exclusive from None
+            raise
         return trials
 
     def close(self) -> None:

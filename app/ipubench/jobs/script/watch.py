@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator, Sequence
 from ipubench.backends.registry import backend_named
 from ipubench.errors import InputError, RunError
 from ipubench.jobs.measurement import Measurement, Window, measure, now
-from ipubench.jobs.metrics import CounterWindow, growth, summed
+from ipubench.jobs.metrics import CounterWindow, added, growth, summed
 from ipubench.jobs.profile import OPERATOR_STEPS, breakdown, survey_steps, with_profile, with_workers
 from ipubench.jobs.script.compute import compute_facts
 from ipubench.jobs.script.counting.steps import rank_record
@@ -38,6 +38,9 @@ from ipubench.results.rank import Counts
 from ipubench.results.result import Facts, Result
 
 DEFAULT_STEPS = 100
+_SHARE_OF_RUN, _MOST_SECONDS, _MOST_STEPS = 0.1, 30.0, 5000
+"""Without --steps, more are measured of a long run. A shared machine's speed can halve from one second to the next,
+so hours cannot be predicted from a moment."""
 _FEWEST_STEPS = 10
 """Without --steps, a script that ends early is measured if it took this many steps after its warm-up."""
 _AGAIN = "again"
@@ -174,6 +177,12 @@ class WatchedRun:
         run.warm_up(max(warmup - 1, 0), math.inf)
         run.process.progressed = lambda steps: self._progressed(steps, self._wanted)
         ranks, counts = self._take(warmup + self._wanted - run.steps_taken)
+        if more := self._more_steps():
+            done, self._wanted = self._wanted, self._wanted + more
+            run.process.progressed = lambda steps: self._progressed(done + steps, self._wanted)
+            later, later_counts = self._take(more)
+            ranks = [[*first, *rest] for first, rest in zip(ranks, later)]
+            counts = [added(both) for both in zip(counts, later_counts)]
         self._first_batch_seconds = ranks[0][0].step.loader_seconds
         measured = [steps[warmup:] for steps in ranks]
         if len(measured[0]) < self._wanted:
@@ -240,6 +249,15 @@ class WatchedRun:
         run.process.progressed = lambda steps: None
         tokens = summed(measurement.measured).get("padded_tokens", 0)
         return compute_facts(run, tokens / measurement.timing.samples)
+
+    def _more_steps(self) -> int:
+        run = self._run
+        if run.script.steps or run.has_ended or run.predicts or self._hosts.are_several:
+            return 0
+        run.read_outline(math.inf)
+        in_run = _SHARE_OF_RUN * (run.ledger.most_steps or 0)
+        in_time = _MOST_SECONDS / (run.ledger.step_seconds or math.inf)
+        return max(int(min(in_run, in_time, _MOST_STEPS)) - self._wanted, 0)
 
     def _take(self, steps: int) -> tuple[Ranks, Sequence[Counts]]:
         """Returns all the steps that have not been read yet, and what each rank's counters grew by in these."""

@@ -27,7 +27,7 @@ from .replay import Replay
 from .sources import SourceTracer
 from .timeline import Timeline
 
-_FEWEST_SAMPLED, _SAMPLED_IN_RANKS = 6, 30
+_FEWEST_UNTIMED, _FEWEST_SAMPLED, _SAMPLED_IN_RANKS = 2, 6, 30
 """Batches of a validation pass. Ranks must all stop at the same one, so they cannot go by the clock."""
 
 
@@ -187,7 +187,8 @@ class LoaderHooks:
 
     def _unseen_batches(self, epoch: _Epoch, iterator: Any) -> int:
         """What is left of a validation pass that should end now; or else 0."""
-        if epoch.is_trained_on or epoch.drawn < _FEWEST_SAMPLED or math.isinf(self._validation_seconds):
+        fewest = _FEWEST_SAMPLED if self._validation_seconds else _FEWEST_UNTIMED
+        if epoch.is_trained_on or epoch.drawn < fewest or math.isinf(self._validation_seconds):
             return 0
         if self._training and epoch.dataset == self._training.dataset and torch.is_grad_enabled():
             return 0  # the first step of an epoch, which accumulates many batches

@@ -38,8 +38,13 @@ _MARGIN = {"cpu": 1.6, "cuda": 1.2}
 """For fragments, and for what operators allocate inside. glibc was seen to need 1.4; CUDA's is a guess."""
 
 
-def explain(error: BaseException, may_run: bool, latest_call: Sequence[Any] | None) -> Exhaustion:
-    """With `may_run`, the model is run again, which spoils the process. `latest_call` is it with its arguments."""
+def explain(
+    error: BaseException, may_run: bool, latest_call: Sequence[Any] | None, dtype: torch.dtype | None
+) -> Exhaustion:
+    """With `may_run`, the model is run again in `dtype`, which spoils the process.
+
+    `latest_call` is the model with its arguments.
+    """
     while error.__context__ and isinstance(error.__context__, (RuntimeError, MemoryError)):
         error = error.__context__
     frames = list(traceback.walk_tb(error.__traceback__))
@@ -49,7 +54,7 @@ def explain(error: BaseException, may_run: bool, latest_call: Sequence[Any] | No
     # The user's variables come first, so that a library's names for the same objects are not used.
     ordered = sorted((frame for frame, _ in frames), key=lambda frame: not is_users(frame.f_code.co_filename))
     found = list(variables(ordered))
-    held, kept, has_state = _holders(found)
+    held, kept, has_state = _holders(found, is_on_gpu)
     line = next(
         (line_place(*frame) for frame in reversed(stack) if is_users(frame[0].co_filename)), Place("")
     )
@@ -63,13 +68,20 @@ def explain(error: BaseException, may_run: bool, latest_call: Sequence[Any] | No
             _drop_graphs(found)
             del found, ordered, frames, calls, models
             traceback.clear_frames(error.__traceback__)
-            batch, fitting = _fitting_batch(call, is_on_gpu, has_state)
+            # The error has left the script's own autocast.
+            is_mixed = dtype in (torch.float16, torch.bfloat16)
+            with (
+                torch.autocast("cuda" if is_on_gpu else "cpu", dtype)
+                if is_mixed
+                else contextlib.nullcontext()
+            ):
+                batch, fitting = _fitting_batch(call, is_on_gpu, has_state)
     return Exhaustion(_PHASES.get(part or phase, ""), limit.name, limit.bytes, held, kept, batch, fitting)
 
 
-def _holders(found: list[Variable]) -> tuple[list[Held], Growth | None, bool]:
+def _holders(found: list[Variable], is_on_gpu: bool) -> tuple[list[Held], Growth | None, bool]:
     """Also returns whether the optimizer has made its state."""
-    sizer, sized = Sizer(found), []
+    sizer, sized = Sizer(found, only_gpu=is_on_gpu), []
     # A list is charged for its items before a variable that holds the latest of them.
     for variable in sorted(found, key=lambda variable: not issubclass(type(variable.value), CONTAINERS)):
         value = variable.value

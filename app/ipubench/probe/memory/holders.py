@@ -184,8 +184,9 @@ def model_state(models: Iterable[Any], optimizers: Iterable[Any]) -> Iterator[tu
 class Sizer:
     """Adds up what objects keep alive, by kind. Whatever it has counted once, it does not count again."""
 
-    def __init__(self, known: list[Variable]) -> None:
+    def __init__(self, known: list[Variable], only_gpu: bool = False) -> None:
         """It begins with the state of the models and optimizers among these variables, which is in `state`."""
+        self._only_gpu = only_gpu
         self._seen: dict[int, Any] = {}
         self._storages: set[int] = set()
         values = [variable.value for variable in known]
@@ -219,15 +220,15 @@ class Sizer:
                 continue
             self._seen[id(each)] = each
             if issubclass(kind, torch.Tensor):
-                sizes["tensors"] += _TENSOR_BYTES + self._storage_bytes(each)
+                sizes["tensors"] += self._on_host(_TENSOR_BYTES) + self._storage_bytes(each)
                 sizes["graphs"] += self.of_graph(each.grad_fn)
             elif kind.__module__ == "numpy" and hasattr(each, "base"):
-                sizes["arrays"] += sys.getsizeof(each)
+                sizes["arrays"] += self._on_host(sys.getsizeof(each))
                 waiting.append(each.base)
             elif kind.__module__.startswith("PIL.") and hasattr(each, "getbands"):
-                sizes["arrays"] += 4 * each.width * each.height
+                sizes["arrays"] += self._on_host(4 * each.width * each.height)
             else:
-                sizes["objects"] += sys.getsizeof(each, 0) + 8
+                sizes["objects"] += self._on_host(sys.getsizeof(each, 0) + 8)
                 waiting += gc.get_referents(each)
         return sizes
 
@@ -240,7 +241,7 @@ class Sizer:
                 continue
             self._seen[id(node)] = node
             waiting += (following for following, _ in node.next_functions)
-            size += _NODE_BYTES + sum(map(self._storage_bytes, _saved_by(node)))
+            size += self._on_host(_NODE_BYTES) + sum(map(self._storage_bytes, _saved_by(node)))
         return size
 
     def _storage_bytes(self, tensor: torch.Tensor) -> int:
@@ -248,7 +249,10 @@ class Sizer:
         if storage is None or storage.data_ptr() in self._storages:
             return 0
         self._storages.add(storage.data_ptr())
-        return int(storage.nbytes())
+        return int(storage.nbytes()) if tensor.is_cuda else self._on_host(storage.nbytes())
+
+    def _on_host(self, size: int) -> int:
+        return 0 if self._only_gpu else size
 
 
 def _saved_by(node: Any) -> Iterator[torch.Tensor]:

@@ -7,9 +7,15 @@ import re
 import resource
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
 
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+"""For versions 2 and 1, by the controller's name: the limit, the usage, and how memory.stat's totals begin."""
 
 
 class Limit(NamedTuple):
@@ -45,26 +51,47 @@ def process_limits(pid: int | str = "self") -> list[Limit]:
     return limits
 
 
+def fullest_gpu() -> int:
+    """A script can train on `cuda:1` while its current device is still 0."""
+    cuda = sys.modules["torch"].cuda
+    return max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+
+
 def tightest_limit(is_on_gpu: bool) -> Limit:
     """The one that leaves this process the least."""
-    if is_on_gpu:
-        cuda = sys.modules["torch"].cuda
-        cuda.empty_cache()
-        free, total = cuda.mem_get_info()
-        return Limit("the GPU's memory", total, total - free, total)
+    return min(_gpu_limits() if is_on_gpu else _host_limits(), key=lambda limit: limit.bytes - limit.used)
+
+
+def _gpu_limits() -> Iterator[Limit]:
+    cuda, gpu = sys.modules["torch"].cuda, fullest_gpu()
+    cuda.empty_cache()
+    free, total = cuda.mem_get_info(gpu)
+    yield Limit("the GPU's memory", total, total - free, total)
+    if hasattr(cuda, "get_per_process_memory_fraction"):  # from torch 2.6
+        most = round(cuda.get_per_process_memory_fraction(gpu) * total)
+        yield Limit("the script's share of the GPU's memory", most, cuda.memory_reserved(gpu), most)
+
+
+def _host_limits() -> Iterator[Limit]:
+    yield from process_limits()
     host = kernel_sizes("/proc/meminfo")
     total = host.get("MemTotal", 0)
-    limits = [
-        *process_limits(),
-        Limit("the machine's memory", total, total - host.get("MemAvailable", 0), total),
-    ]
-    with contextlib.suppress(OSError, ValueError):  # it is in no container, or one without a limit
-        most, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-        cached = re.findall(
-            r"^(?:in)?active_file (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.M
-        )
-        limits.append(Limit("the container's memory", most, used - sum(map(int, cached)), most))
-    return min(limits, key=lambda limit: limit.bytes - limit.used)
+    yield Limit("the machine's memory", total, total - host.get("MemAvailable", 0), total)
+    with contextlib.suppress(OSError):
+        for controller, path in re.findall(r"^\d+:(|memory):/(.*)", _OWN_CGROUPS.read_text(), re.M):
+            yield from _cgroup_limits(controller, Path(path))
+
+
+def _cgroup_limits(controller: str, group: Path) -> Iterator[Limit]:
+    """SLURM limits a group above the process's own, and a container sees its own as the root."""
+    *names, prefix = _CGROUP_FILES[controller]
+    for folder in (_CGROUPS / controller / each for each in (group, *group.parents)):
+        with contextlib.suppress(OSError, ValueError):  # it has no limit
+            most, used = (int((folder / name).read_text()) for name in names)
+            cached = re.findall(
+                rf"^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text(), re.M
+            )
+            yield Limit("the container's memory", most, used - sum(map(int, cached)), most)
 
 
 def kernel_sizes(file: str) -> dict[str, int]:

@@ -15,6 +15,7 @@ import weakref
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any, Iterable, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ from ..spans import LOADER_KINDS, Span
 from ..whole_run.monitor import part_named
 from .holders import model_state, storage_of
 from .leaks import LeakFinder
+from .limits import fullest_gpu
 from .records import Held, MemoryReport
 
 _MAYBE_MAPPED_BYTES = 2**24
@@ -88,6 +90,8 @@ class MemoryTracker(TorchDispatchMode):
         self._peak, self._highest_curve = _Peak(), self.curve
         self._unswept = self._operators = self._steps = self._projected = 0
         self._forward: Span | None = None
+        self._backward_stack: Stack = []
+        """The user's frames that started the latest backward pass."""
         self._at_draws: list[int] = []
         """The live bytes at each batch since a loader was started or a backward pass ran."""
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
@@ -146,8 +150,9 @@ class MemoryTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
+        caller = sys._getframe().f_back  # none on autograd's own thread, which runs a GPU's backward pass
         # The probe's own copies of weights are not the script's.
-        if os.getpid() == self._process and sys._getframe(1).f_code.co_filename != weights.__file__:
+        if os.getpid() == self._process and not (caller and caller.f_code.co_filename == weights.__file__):
             self._operators += 1
             for tensor in tensors_in(output):
                 self._add(tensor, is_new=True)
@@ -180,7 +185,9 @@ class MemoryTracker(TorchDispatchMode):
         frames = frames_of(
             sys._getframe(1)
         )  # with this frame, the list would be a cycle that keeps tensors alive
-        stack = [(frame.f_code, frame.f_lineno) for frame in frames if is_users(frame.f_code.co_filename)]
+        stack = _users(frames)
+        if self._timeline.innermost == "backward":
+            stack = stack or self._backward_stack
         if self._timeline.innermost != "forward":
             return _MADE_IN.get(self._timeline.innermost or ""), stack
         calls = [frame for frame in frames if frame.f_code.co_name == "_call_impl"]
@@ -238,6 +245,7 @@ class MemoryTracker(TorchDispatchMode):
             live.append(self._sweep())
         elif kind in ("iter", "backward"):
             self._at_draws, self._forward = [], None
+            self._backward_stack = _users(frames_of(sys._getframe(1)))
 
     def _note(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
@@ -247,6 +255,10 @@ class MemoryTracker(TorchDispatchMode):
         for what, tensor in model_state(self._paths, self._optimizers):
             if block := self._add(tensor):
                 block.what, block.forward = what, None
+
+
+def _users(frames: Iterable[FrameType]) -> Stack:
+    return [(frame.f_code, frame.f_lineno) for frame in frames if is_users(frame.f_code.co_filename)]
 
 
 def _grouped(blocks: Iterable[_Block]) -> list[Held]:
@@ -274,9 +286,9 @@ def _highest(curve: list[tuple[int, int, str]]) -> int:
 
 
 def _allocator_rows(tensor_bytes: int) -> tuple[Held, ...]:
+    statistics = torch.cuda.memory_stats(fullest_gpu())
     allocated, reserved, split = (
-        torch.cuda.memory_stats()[f"{name}_bytes.all.current"]
-        for name in ("allocated", "reserved", "inactive_split")
+        statistics[f"{name}_bytes.all.current"] for name in ("allocated", "reserved", "inactive_split")
     )
     sizes = {
         "the libraries' workspaces, and rounding": allocated - tensor_bytes,

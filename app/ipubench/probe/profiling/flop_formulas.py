@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 
@@ -79,6 +79,16 @@ def _lstm_backward(_output: Any, inputs: Tensor, input_weight: Tensor, state_wei
     return 2 * math.prod(inputs.shape[:-1]) * (through_input + through_state)
 
 
+def _cudnn_rnn(_output: Any, inputs: Tensor, weights: Sequence[Tensor], *_: Any) -> int:
+    """One call runs every layer, in both directions."""
+    return 2 * math.prod(inputs.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
+
+
+def _cudnn_rnn_backward(output: Any, inputs: Tensor, weights: Sequence[Tensor], *_: Any) -> int:
+    through = weights if inputs.requires_grad else weights[1:]
+    return _cudnn_rnn(output, inputs, [*through, *(weight for weight in weights if weight.requires_grad)])
+
+
 _PRODUCTS = ("mm", "bmm", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm")
 FORMULAS: dict[str, Callable[..., int]] = {
     **{f"aten::{name}": _product for name in _PRODUCTS},
@@ -90,6 +100,8 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "aten::convolution_backward": _convolution_backward,
     "aten::mkldnn_rnn_layer": _lstm,
     "aten::mkldnn_rnn_layer_backward": _lstm_backward,
+    "aten::_cudnn_rnn": _cudnn_rnn,
+    "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
     "mkldnn::_linear_pointwise": _linear,
     "transformers::grouped_mm_fallback": _product,
     "transformers::grouped_mm_fallback_backward": _product_backward,

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .. import speedups
 from ..facts import LoaderFacts, ModelFacts, ScriptFacts, Site
 from ..hooks.timeline import Timeline
+from ..memory.limits import fullest_gpu
 from ..messages import LoaderInfo
 from ..speedups import tf32
 from ..speedups.hooks import WRAPPERS, after_init
@@ -229,4 +230,5 @@ def _site(frame: FrameType, name: str = "") -> Site:
 
 
 def _random_state() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    gpus = [fullest_gpu()] if torch.cuda.is_initialized() else []
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 import threading
 from collections import defaultdict
 from typing import Any
@@ -14,6 +15,8 @@ from .costs import Cost, CostKind
 
 _MODULE = "module "
 _BACKWARD = "autograd::engine::evaluate_function"
+_GPU_RUNTIME = re.compile(r"^(cu|cuda|hip)[A-Z]|^(Activity|Command) Buffer|^Buffer Flush| Loading$")
+"""In these the host launches kernels or waits for them, and the kernels' time is already their operators'."""
 _NOT_OPERATORS = (
     _MODULE,
     "autograd::engine",
@@ -57,7 +60,11 @@ class OperatorProfiler:
         while self._open:
             self._open.pop()[1].__exit__(None, None, None)
         self.profile.stop()
-        events = [event for event in self.profile.events() if event.device_type.name == "CPU"]
+        events = [
+            event
+            for event in self.profile.events()
+            if event.device_type.name == "CPU" and not _GPU_RUNTIME.search(event.name)
+        ]
         seconds: dict[tuple[CostKind, str], float] = defaultdict(float)
         owners: dict[int, str | None] = {}
         makers: dict[int, str | None] = {}

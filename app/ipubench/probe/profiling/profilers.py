@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..device import DeviceClock
+from ..device import DeviceClock, is_waiting
 from ..facts import Site
 from ..hooks import timeline
 from ..patching import around
@@ -105,7 +105,7 @@ class Surveyor:
 
     def _note_wait(self) -> None:
         stack = stack_of(sys._getframe())
-        is_probes = any(code.co_filename == timeline.__file__ for code, _ in stack)
+        is_probes = any(code.co_filename == timeline.__file__ or is_waiting(code) for code, _ in stack)
         if not is_probes and (place := users_statement(stack)).file:
             self.survey.device_waits.append(place)
 

@@ -18,6 +18,7 @@ from collections import defaultdict
 from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
 
+from ..device import is_waiting
 from .costs import Cost
 from .findings import Place, Timed
 from .places import (
@@ -111,6 +112,8 @@ class FunctionProfiler:
     def _record(self, frame: FrameType | None, seconds: float) -> None:
         frames = frames_of(frame)
         self._loop = [running for running, now in zip(self._loop, frames) if running is now]
+        if any(is_waiting(frame.f_code) for frame in frames):
+            return
         if charged := charged_function(frames, len(self._loop)):
             self._seconds[charged] += seconds
 
@@ -149,7 +152,7 @@ class PhaseSampler:
         if (
             seconds > 0
             and not self._collection_start
-            and not any(code.co_filename == __file__ for code, _ in stack)
+            and not any(code.co_filename == __file__ or is_waiting(code) for code, _ in stack)
         ):
             self._samples.append((stack, seconds))
         self._at_each_sample()

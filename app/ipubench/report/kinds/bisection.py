@@ -52,10 +52,11 @@ def summary(bisection: Bisection) -> Summary:
 def card(name: str, bisection: Bisection) -> Card:
     """The explanation is drawn, in place of its table."""
     shown = summary(bisection)
+    verdicts = {"no_slowdown": bisection.overall.verdict, "unconfirmed": "inconclusive"}
     return Card(
         named(name, bisection),
         replace(shown, tables=shown.tables[-1:]),
-        {"no_slowdown": "pass", "unconfirmed": "inconclusive"}.get(bisection.outcome, "regression"),
+        verdicts.get(bisection.outcome, "regression"),
         _next_step(bisection),
         -min(bisection.overall.change_percent or 0, 0),
         lead=explanation_bars(bisection.confirmation),
@@ -81,5 +82,7 @@ def _next_step(bisection: Bisection) -> NextStep:
     if bisection.outcome == "no_slowdown":
         return NextStep("If you saw a slowdown elsewhere, check that this is the same job and machine.")
     if bisection.outcome == "unconfirmed":
-        return NextStep("Run the same command again, which resumes the search, or raise --max-seconds.")
+        return NextStep(
+            "Run it again with a larger --max-seconds. A search that ran out of time resumes."
+        )
     return NextStep("Read the commits that are listed below.")

@@ -97,6 +97,11 @@ def _next_step(comparison: Comparison) -> NextStep:
         text = f"Look at {next(iter(_slowed_functions(run)), f'its {PART_NAMES[run.part]}')}."
     elif rows := [row for row in comparison.explanation if row.change_ms > 0]:
         first = next((row for row in rows if row.kind == "function"), rows[0])
+        if "device" in comparison.memory:  # a slower kernel lengthens whichever line next waits for the GPU
+            operators = (
+                row for row in rows if row.kind == "operator" and row.change_ms > first.change_ms / 4
+            )
+            first = next(operators, first)
         text = f"Begin with {cost_name(first)}, which takes {first.change_ms:,.1f} ms more in each step."
     if job is not None and comparison.commits and comparison.failed == ["throughput"]:
         good, bad = (commit[:12] for commit in comparison.commits)

@@ -133,6 +133,7 @@ class LiveTrial(Trial):
         self.step_seconds = answer["seconds"] / steps
         self._device_memory = answer["device_memory_bytes"]
         self._memory = answer["memory"] and TypeAdapter(MemoryReport).validate_python(answer["memory"])
+        costs = [Cost(*cost) for cost in answer["costs"]]
         return Turn(
             answer["samples"],
             answer["seconds"],
@@ -140,7 +141,8 @@ class LiveTrial(Trial):
             steps,
             answer["untimed_seconds"],
             latencies=answer["latencies"],
-            costs=[Cost(*cost) for cost in answer["costs"]],
+            costs=costs,
+            phases={cost.name: cost.seconds for cost in costs if cost.kind == "phase"},
             counts=answer["counts"],
             survey=answer["survey"] and TypeAdapter(Survey).validate_python(answer["survey"]),
             generated=[GeneratedBatch(*batch) for batch in answer["generated"]],

@@ -30,6 +30,9 @@ _REPORTED_KEYS = (WORKERS, MODE, ASYNC, BUFFER, THREADS, BATCH, ACCUMULATION)
 _WHOLE_RUN_STEPS, _TABLE_RUN_STEPS = 20, 5
 _HEADER = "# Written by `ipubench tune`.\n"
 
+_SAVED_TRIAL_SECONDS = 120
+"""Stored digests include the default of --trial-seconds. Raising that flag must not discard the saved trials."""
+
 
 class ConfigTuner(Tuner):
     most_seconds = 3.0
@@ -63,7 +66,7 @@ class ConfigTuner(Tuner):
 
     def identity(self) -> str:
         job, options, config = self._job, self.options, without_unused_new_keys(self._config.to_dict())
-        limits = tie_share(options.threshold), options.trial_seconds, options.max_latency
+        limits = tie_share(options.threshold), _SAVED_TRIAL_SECONDS, options.max_latency
         return repr((config, options.vary, job.instances, job.launcher, cpu_name(), limits))
 
     def pick(self, rows: Sequence[TrialRow]) -> TrialRow | None:

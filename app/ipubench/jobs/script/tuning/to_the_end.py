@@ -58,15 +58,12 @@ def short_run(
         if ending_seconds:
             Rehearsal(run, deadline).run_to_end(ending_seconds)
     ledger, account = run.ledger, run.ledger.account()
-    rounds, epoch = ledger.outline.rounds, ledger.steps_per_epoch
-    by_loops = rounds[0] * (epoch or 1) if rounds and rounds[0] and (epoch or not rounds[1:]) else None
-    steps = account.steps if account else None
     resumed = answers[0].resumed if answers else None
     return ShortRun(
         run.has_ended and not ledger.obstacle,
         ledger.obstacle,
-        steps,
-        steps or by_loops,
+        account.steps if account else None,
+        ledger.most_steps,
         run.losses,
         run.fingerprints,
         run.saved,

@@ -120,6 +120,13 @@ class Ledger:
         by_loader = math.ceil(self.outline.batches / batches) if self.outline.batches and batches else None
         return self.outline.steps_per_epoch or by_loader
 
+    @property
+    def most_steps(self) -> int | None:
+        """The run's length or, where that is unknown, as many steps as its loops allow."""
+        rounds, epoch = self.outline.rounds, self.steps_per_epoch
+        by_loops = rounds[0] * (epoch or 1) if rounds and rounds[0] and (epoch or not rounds[1:]) else None
+        return self._length() or by_loops
+
     def account(self) -> RunAccount | None:
         if not (self._first and self._usual["steps"]):
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import sys
 from collections import Counter
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -29,7 +30,8 @@ class _Attention(NamedTuple):
     scores: torch.Size
     width: int
     passes: int
-    """Over the scores, to scale and mask them."""
+    """Over the scores, to scale them or add to them."""
+    is_causal: bool
     dropout: float
     like: tuple[torch.device, torch.dtype]
 
@@ -69,10 +71,14 @@ def _around(softmax: Call, before: Sequence[Call], after: Sequence[Call]) -> _At
     second = next((call for call in after if call.name in _PRODUCTS), None)
     if first is None or not second or len(scores) < 3 or second.shapes[0] != scores:
         return None
-    passes = sum(call.shapes[:1] == [scores] and call.output_bytes > 0 for call in before[first + 1 :])
+    passes = [call for call in before[first + 1 :] if call.shapes[:1] == [scores] and call.output_bytes]
+    # A mask of padding would differ between the samples.
+    is_causal = any(
+        call.name.startswith("masked_fill") and call.shapes[1].numel() == scores[-1] ** 2 for call in passes
+    )
     dropouts = (call.options for call in after[: after.index(second)] if call.name == "dropout")
     dropout = next((options.get("p", 0.5) for options in dropouts if options.get("training", True)), 0.0)
-    return _Attention(scores, second.shapes[1][-1], passes, dropout, softmax.like)
+    return _Attention(scores, second.shapes[1][-1], len(passes) - is_causal, is_causal, dropout, second.like)
 
 
 def _saving(attention: _Attention) -> float:
@@ -85,10 +91,14 @@ def _saving(attention: _Attention) -> float:
         for length in (queries, keys, keys)
     )
 
+    hidden = torch.ones(queries, keys, device=device, dtype=torch.bool).triu(1)
+
     def written_out() -> Any:
         scores = query @ key.transpose(-2, -1)
         for _ in range(attention.passes):
             scores = scores * 0.5
+        if attention.is_causal:
+            scores = scores.masked_fill(hidden, -math.inf)
         return functional.dropout(scores.softmax(-1), attention.dropout) @ value
 
     def seconds(attend: Callable[[], Any]) -> float:
@@ -104,7 +114,9 @@ def _saving(attention: _Attention) -> float:
         return clock.synchronize() - start
 
     def fused() -> Any:
-        return functional.scaled_dot_product_attention(query, key, value, dropout_p=attention.dropout)
+        return functional.scaled_dot_product_attention(
+            query, key, value, None, attention.dropout, attention.is_causal
+        )
 
     return sorted(seconds(written_out) - seconds(fused) for _ in range(5))[2]
 
