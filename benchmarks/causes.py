@@ -26,7 +26,7 @@ from ipubench.trials.loop import take_turns, up_to
 from ipubench.trials.runner import TrialRunner
 from ipubench.trials.turns import Pair
 
-HEALTHY_RUNS, STEADY_STEPS = 5, 10
+HEALTHY_RUNS, STEADY_STEPS = 5, 30
 TRUE_OF_HEALTHY = {"text_classifier": {"padding"}, "image_classifier": {"decoded_images"}}
 """Over half of one job's tokens really are padding, and the other does decode its images in every epoch."""
 

@@ -215,4 +215,5 @@ def test_a_trial_that_timed_out_is_named_and_tried_again(cli, tiny, monkeypatch)
     words = "tune", "--config", tiny, f"--vary={BATCH}=4,8", "--trial-seconds=60"
     first = cli(*words)
     assert "These timed out" in first.out and "nothing that was tried" not in first.out
-    assert cli(*words).json["outcome"] == "unchanged" and (measured.count(4), measured.count(8)) == (1, 2)
+    again = cli("tune", "--config", tiny, *first.json["resume_arguments"])
+    assert again.json["outcome"] == "unchanged" and (measured.count(4), measured.count(8)) == (1, 2)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from ipubench.backends.batches import to_device
 from ipubench.backends.eager import update
 from ipubench.backends.eager.executor import EagerExecutor
 from ipubench.backends.eager.model_runner import StepOptions
@@ -73,3 +74,8 @@ def test_the_dry_run_for_a_compiler_changes_nothing(mode, monkeypatch):
     assert len(model.calls) > len(reference.calls)
     assert losses(outcomes) == pytest.approx(losses(expected))
     assert relative_error(model.state_dict(), reference.state_dict()) < 1e-6
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
+    (moved,) = to_device([torch.nn.utils.rnn.pack_sequence([torch.ones(3, 2)])], torch.device("meta"))
+    assert moved.data.is_meta and moved.batch_sizes.is_cpu

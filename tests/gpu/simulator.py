@@ -207,6 +207,8 @@ _API = {
     "set_sync_debug_mode": lambda mode: _sync_debug_mode.__setitem__(0, mode),
     "empty_cache": lambda: None,
     "mem_get_info": lambda device=None: (TOTAL_BYTES - len(_gpu(device).blocks) * BLOCK_BYTES, TOTAL_BYTES),
+    "get_per_process_memory_fraction": lambda device=None: 1.0,
+    "memory_reserved": lambda device=None: len(_gpu(device).blocks) * BLOCK_BYTES,
     "max_memory_allocated": lambda device=None: _gpu(device).peak_bytes,
     "max_memory_reserved": lambda device=None: _gpu(device).peak_bytes,
 }
@@ -230,7 +232,8 @@ def install(patch=setattr):
     for gpu in _gpus:
         gpu.current_stream = Stream(gpu.index)
     for name, replacement in _API.items():
-        patch(torch.cuda, name, replacement)
+        if hasattr(torch.cuda, name):
+            patch(torch.cuda, name, replacement)
     patch(torch, "Generator", _GeneratorType("Generator", (), {}))
     # Below torch's own Python functions, so that each way to reset the statistics is the real one.
     patch(torch.cuda.memory, "_get_device_index", lambda device, optional=False: _gpu(device).index)

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from ipubench.probe.device import clock_in_use, keep_peaks_across_resets
+from ipubench.probe.memory.holders import Sizer
+from ipubench.probe.memory.limits import tightest_limit
+from ipubench.probe.profiling.profilers import Surveyor
 
 CPU = torch.device("cpu")
 
@@ -55,4 +58,26 @@ def test_the_peak_survives_a_reset_by_the_script(gpu, monkeypatch, reset):
     gpu.free(40)
     getattr(torch.cuda, reset)()
     assert torch.cuda.max_memory_allocated() == 10 * gpu.BLOCK_BYTES
-    assert clock_in_use().peak_memory() == 50 * gpu.BLOCK_BYTES
+    assert (clock_in_use().peak_memory(), clock_in_use().memory_share()) == (50 * gpu.BLOCK_BYTES, 0.5)
+
+
+def test_a_survey_names_the_script_s_synchronisation_and_leaves_out_its_own(gpu):
+    gpu.allocate(1)
+    surveyor = Surveyor(clock := clock_in_use())
+    surveyor.start()
+    torch.cuda.synchronize()
+    gpu.launch(0.5)
+    clock.synchronize()
+    surveyor.stop()
+    assert ["torch.cuda.sync" in place.name for place in surveyor.survey.device_waits] == [True]
+    assert sum(timed.seconds for timed in surveyor.survey.times) < 0.4
+
+
+def test_the_limit_is_that_of_the_gpu_which_holds_the_model(gpu):
+    gpu.allocate(30, device=1)
+    assert tightest_limit(is_on_gpu=True).used == 30 * gpu.BLOCK_BYTES
+
+
+def test_what_the_host_holds_is_not_blamed_for_a_full_gpu(gpu):
+    kept = [torch.ones(1000), torch.ones(10).to("cuda"), bytes(1000)]
+    assert sum(Sizer([], only_gpu=True).of([kept]).values()) == 40

@@ -98,6 +98,24 @@ def test_a_gate_passes_host_work_that_the_device_hides(cli, project, few_pairs):
     assert done.code == 0 and done.json["method"] == "turns", done.out + done.err
 
 
+@pytest.mark.slow
+def test_long_work_on_the_host_is_no_hang(cli, project, monkeypatch):
+    monkeypatch.setattr("ipubench.jobs.script.whole_run.hangs._LEAST_SECONDS", 1)
+    monkeypatch.setattr("ipubench.jobs.script.whole_run.hangs._OVER_LONGEST", 0)
+    setup = "steps = []\ndef score(end):\n    while time.monotonic() < end: pass"
+    after_step = "steps.append(0); len(steps) == 4 and score(time.monotonic() + 5)"
+    project({"train.py": script(0.01, setup=setup, after_step=after_step)})
+    done = cli("watch", "--steps=5", "--warmup-steps=2", *COMMAND)
+    assert done.code == 0, done.err
+
+
+@pytest.mark.slow
+def test_a_candidate_that_fits_only_by_itself_is_measured(cli, project):
+    project({"train.py": "import sys\n" + script(0.01, percent="int(sys.argv[1])")})
+    done = cli("tune", "--vary=percent=30,80", "--steps=20", *COMMAND, "{percent}")
+    assert [row["status"] for row in done.json["trials"]] == ["ok", "ok"], done.out
+
+
 def assert_memory_regression(done):
     assert done.code == 1, done.out + done.err
     assert (done.json["method"], done.json["failed"]) == ("whole runs", ["memory"])

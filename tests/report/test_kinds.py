@@ -2,7 +2,13 @@ import importlib
 import json
 import sys
 
+import pytest
+
+from ipubench.analysis.records import Bisection, ExplanationRow, MemoryChange
 from ipubench.report import kinds, page
+from ipubench.report.kinds import bisection, comparison
+from ipubench.results.records import read_record
+from tests.report.records import FIXTURES
 
 NEW_KIND = """
 from ipubench.report.card import Card, NextStep
@@ -41,3 +47,22 @@ def test_a_new_kind_of_record_needs_only_its_file(cli, tmp_path, monkeypatch):
         importlib.reload(page)
     text = (tmp_path / "report.html").read_text()
     assert "A step takes 12 J" in text and "Lower the clock." in text
+
+
+def test_a_bisection_whose_first_gate_was_inconclusive_is_no_pass():
+    found = read_record(FIXTURES / "bisection_v1.json", Bisection)
+    overall = found.overall.model_copy(update={"verdict": "inconclusive"})
+    found = found.model_copy(update={"outcome": "no_slowdown", "commit": None, "overall": overall})
+    assert bisection.card("bisect.json", found).css_class == "inconclusive"
+
+
+@pytest.mark.parametrize("memory, first", [("host", "loss.item()"), ("device", "aten::mm")])
+def test_on_a_gpu_a_slower_kernel_comes_before_the_line_that_waits_for_it(memory, first):
+    found = read_record(FIXTURES / "bisection_v1.json", Bisection).overall
+    rows = [
+        ExplanationRow(name=name, kind=kind, base_ms=10, candidate_ms=20)
+        for name, kind in (("loss.item()", "function"), ("aten::mm", "operator"))
+    ]
+    change = MemoryChange(base_bytes=1, candidate_bytes=1, change_percent=0)
+    found = found.model_copy(update={"explanation": rows, "memory": {memory: change}})
+    assert first in comparison.card("gate.json", found).next_step.text

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ipubench.probe.profiling import flops as counting
+from ipubench.probe.profiling.flop_formulas import FORMULAS
 from ipubench.probe.profiling.flops import FlopCounter, can_count_flops
 from ipubench.probe.speedups import onednn_matmul
 from tests.support import Processes, workload
@@ -55,6 +56,16 @@ def test_a_recurrent_layer_and_a_transformer_layer_in_eval_mode():
     layer = nn.TransformerEncoderLayer(8, 2, 32, batch_first=True).eval()
     assert flops_of(lambda: layer(x), backward=False) == 2 * 10 * (4 * 8 * 8 + 2 * 8 * 32 + 2 * 5 * 8)
     assert torch.backends.mkldnn.enabled
+
+
+@needs_counter
+def test_the_formulas_for_cudnn_s_recurrent_layers_agree_with_the_cpu_s_count():
+    x, gru = torch.randn(100, 2, 8), nn.GRU(8, 16, num_layers=2, bidirectional=True)
+    forward, backward = (
+        FORMULAS[f"aten::_cudnn_rnn{end}"](None, x, [*gru.parameters()]) for end in ("", "_backward")
+    )
+    assert forward == flops_of(lambda: gru(x), backward=False)
+    assert forward + backward == pytest.approx(flops_of(lambda: gru(x)[0].sum(), backward=True), rel=0.05)
 
 
 def test_a_users_model_gets_its_flops_or_unknown(cli, tiny):

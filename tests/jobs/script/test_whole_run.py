@@ -290,3 +290,10 @@ def test_the_script_gets_what_is_piped_to_ipubench(tmp_path):
     with Processes(tmp_path) as processes:
         assert processes.run(["sh", "-c", f"echo 16 | {words}"])[0] == 0
     assert json.loads((tmp_path / "out.json").read_text())["samples"] == 160
+
+
+def test_endless_input_is_refused_before_it_fills_the_disk(tmp_path):
+    (tmp_path / "train.py").write_text(script())
+    with Processes(tmp_path) as processes:
+        code, output = processes.run(["sh", "-c", f"yes | {shlex.join([*IPUBENCH, 'diagnose', *COMMAND])}"])
+    assert code == 2 and "over 256.0 MiB were piped in" in output

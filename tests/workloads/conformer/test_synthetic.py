@@ -31,6 +31,12 @@ def test_length(monkeypatch):
     assert len(GenerateDataset({**config(1), "NumInstances": 8})) == 16 * step
 
 
+def test_a_dict_inherits_from_the_config_that_it_extends():
+    given = {"extends": "conformer_medium", "encoder": {"max_len": 300}}
+    assert len(GenerateDataset(given)) == 9216 and len(GenerateDataset(given)[0][1]) == 300
+    assert len(GenerateDataset({"extends": "train"})) == 16
+
+
 def test_graphcores_file(graphcore):
     assert len(GenerateDataset(yaml.safe_load(graphcore.read_text()))) == 9216
 

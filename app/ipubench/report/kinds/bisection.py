@@ -82,7 +82,5 @@ def _next_step(bisection: Bisection) -> NextStep:
     if bisection.outcome == "no_slowdown":
         return NextStep("If you saw a slowdown elsewhere, check that this is the same job and machine.")
     if bisection.outcome == "unconfirmed":
-        return NextStep(
-            "Run it again with a larger --max-seconds. A search that ran out of time resumes."
-        )
+        return NextStep("Run it again with a larger --max-seconds. A search that ran out of time resumes.")
     return NextStep("Read the commits that are listed below.")

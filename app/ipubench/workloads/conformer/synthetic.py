@@ -26,6 +26,7 @@ _KEYS = (
     "decoder.vocab_size",
     "encoder.input_size",
     "encoder.max_len",
+    "extends",
     "ipu_options.device_iterations",
     "ipu_options.gradient_accumulation",
     "ipu_options.num_replicas",
