@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.commands import git, ipubench
@@ -42,8 +43,10 @@ def make_repository(folder: Path, kind: Kind) -> dict[str, float]:
         if abs(cost - PERCENT) < 2:
             break
         ratio = PERCENT / (100 - PERCENT) / (max(cost, 3) / (100 - cost))
-        size = kind.base_size + ratio * (size - kind.base_size)
+        size = kind.base_size + min(max(ratio, 0.7), 1.4) * (size - kind.base_size)
         cost = own_clock(folder, kind, size)
+    # The last of those readings was chosen for being near the aim, so the truth is measured afresh.
+    cost = median(own_clock(folder, kind, size) for _ in range(3))
     git(folder, "init", "-q")
     for tag in ("base", "unchanged", "slowed"):
         (folder / "train.py").write_text(f"{kind.script(tag == 'slowed', size)}# {tag}\n")
