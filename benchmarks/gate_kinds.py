@@ -29,10 +29,10 @@ def command(kind: Kind) -> list[str]:
     return [sys.executable, *kind.launcher, "train.py"]
 
 
-def own_clock(folder: Path, kind: Kind, size: float) -> float:
-    (folder / "train.py").write_text(kind.script(True, size))
-    done = subprocess.run([*command(kind), "--clock"], cwd=folder, capture_output=True, text=True)
-    return float(re.findall(r"costs (-?[\d.]+)", done.stdout)[0])
+def own_clock(folder: Path, kind: Kind, size: float, flag: str = "--clock") -> float:
+    (folder / "clock.py").write_text(kind.script(True, size))
+    done = subprocess.run([*command(kind)[:-1], "clock.py", flag], cwd=folder, capture_output=True, text=True)
+    return max(map(float, re.findall(r"costs (-?[\d.]+)", done.stdout)))
 
 
 def make_repository(folder: Path, kind: Kind) -> dict[str, float]:
@@ -118,12 +118,13 @@ def main() -> int:
         for part in set(parts) & {"diagnose", "tune"}:
             for name, cost in costs.items():
                 folder, kind = root / name, KINDS[name]
-                is_tune = part == "tune"
-                said = (
-                    tuned_gain(folder, kind, truths[name]["size"])
-                    if is_tune
-                    else diagnosed_share(folder, kind)
-                )
+                if part == "tune":
+                    said = tuned_gain(folder, kind, truths[name]["size"])
+                else:  # it gives the whole of a wait, of which the base has a part too
+                    said, cost = (
+                        diagnosed_share(folder, kind),
+                        own_clock(folder, kind, truths[name]["size"], "--share"),
+                    )
                 targets.at_most(
                     f"{part}, {name}: {said:.1f}% for {cost:.1f}%, off by", abs(said / cost - 1), 0.2
                 )

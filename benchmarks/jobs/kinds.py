@@ -1,6 +1,7 @@
 """Small scripts with one kind of slowdown each. `SLOW` switches it on, and `SIZE` says how large it is.
 
-With `--clock`, a script runs without ipubench, switches between the two, and prints what the slowdown costs.
+With `--clock`, a script runs without ipubench, switches between the two, and prints what the slowdown costs. With
+`--share`, it prints the share of its time that goes to waiting for batches or to `extra`, whichever is larger.
 """
 
 from __future__ import annotations
@@ -32,6 +33,18 @@ def train(steps, batches):
         extra(step)
     return time.perf_counter() - start
 
+if "--share" in sys.argv:
+    spent, untimed, batches = [0, 0], extra, iter(batches)
+    def timed(part, call, *arguments):
+        start = time.perf_counter()
+        result = call(*arguments)
+        spent[part] += time.perf_counter() - start
+        return result
+    train(range(1, {lead_in}), batches)
+    extra = lambda step: timed(0, untimed, step)
+    seconds = train(range(1, 2 * {window} * {rounds} + 1), (timed(1, next, batches) for _ in itertools.count()))
+    print("costs", 100 * max(spent) / seconds, flush=True)
+    os._exit(0)
 if "--clock" in sys.argv:
     seconds, batches = [0, 0], iter(batches)
     for SLOW.value in (0, 1, 1, 0) * {rounds}:

@@ -57,9 +57,10 @@ def spot(step: StepCalls) -> Speedup | None:
             "fused_attention", where or "the model's attention", fix, what, sites=[site] if site else ()
         )
     frame = next(frame for frame in reversed(stack) if "/torch/" not in frame[0].co_filename)
-    seconds = sum(
-        count * _saving(attention) for attention, count in Counter(each for _, each in found).items()
-    )
+    passes, seconds = max(step.backward_passes, 1), 0.0
+    for attention, count in Counter(each for _, each in found).items():
+        layers = max(count // passes, 1)
+        seconds += _saving(attention, layers) * count / layers
     what = "Attention is written out here. The share is from timing both forms on tensors of its shape."
     fix = "Call torch.nn.functional.scaled_dot_product_attention, with is_causal=True for a causal mask."
     return Speedup("fused_attention", line_place(*frame).label, fix, what, seconds)
@@ -81,8 +82,8 @@ def _around(softmax: Call, before: Sequence[Call], after: Sequence[Call]) -> _At
     return _Attention(scores, second.shapes[1][-1], len(passes) - is_causal, is_causal, dropout, second.like)
 
 
-def _saving(attention: _Attention) -> float:
-    """The seconds of a forward and a backward pass."""
+def _saving(attention: _Attention, layers: int) -> float:
+    """The seconds of a forward and a backward pass. One layer alone would reuse its memory, and seem cheaper."""
     (*batch, queries, keys), (device, dtype) = attention.scores, attention.like
     query, key, value = (
         torch.ones(
@@ -106,10 +107,10 @@ def _saving(attention: _Attention) -> float:
         start = clock.synchronize()
         with torch.enable_grad():
             inputs = [each.requires_grad_() for each in (query, key, value)]
-            output = attend()
+            outputs = tuple(attend() for _ in range(layers))
             # Called below Python's `grad`, so that the probe does not take it for the script's backward pass.
             torch.autograd.Variable._execution_engine.run_backward(
-                (output,), (torch.ones_like(output),), False, False, tuple(inputs), True, False
+                outputs, tuple(map(torch.ones_like, outputs)), False, False, tuple(inputs), True, False
             )
         return clock.synchronize() - start
 
