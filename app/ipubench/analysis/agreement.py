@@ -64,9 +64,7 @@ def check_turns(pairs: Sequence[Pair], change: float, threshold: float) -> Agree
     limit, in_turns = limit_of(threshold), fmean(comparable)
     tolerance = max(-_SHARE_OF_THRESHOLD * limit, _SHARE_OF_CHANGE * abs(in_turns))
     rates = _Gap([free.overall - turns for turns, (_, free) in zip(comparable, runs)])
-    # A sleep in the loop blocks the job too, but the turns show that.
-    low, high = sorted([0.0, fmean(free.blocked_change for _, free in runs)])
-    shown = min(max(in_turns, low), high)
+    shown = shown_in_turns(fmean(free.blocked_change for _, free in runs), in_turns)
     unseen = _Gap([free.blocked_change - shown for _, free in runs])
     faults = _Gap([free.fault_change if pair.is_steadied else 0.0 for pair, free in runs])
     if abs(faults.mean) > tolerance and faults.is_certain(_UNSEEN_DEVIATION):
@@ -95,6 +93,12 @@ def check_turns(pairs: Sequence[Pair], change: float, threshold: float) -> Agree
     with_unseen = change + min(unseen.mean, 0)
     lowest = change + unseen.mean - t_quantile(0.1, len(runs) - 1) * unseen.error
     return "agree" if with_unseen > limit and lowest > 2 * limit else "unknown"
+
+
+def shown_in_turns(blocked_change: float, in_turns: float) -> float:
+    """The part of a free run's change in time blocked that the turns show too, as they do a sleep in the loop."""
+    low, high = sorted([0.0, blocked_change])
+    return min(max(in_turns, low), high)
 
 
 def _appears_late(pairs: Sequence[Pair], unseen: _Gap, tolerance: float) -> bool:

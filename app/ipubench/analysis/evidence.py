@@ -65,6 +65,12 @@ class Evidence:
         long = [pair for pair in self.pairs if pair.is_long]
         return len(long) == 1 and long[0].stalls < limit_of(self.threshold)
 
+    def of_steps_alone(self) -> Evidence:
+        """Without saving and the ends of epochs, which would count as stalls of uncertain size."""
+        pairs = [pair.with_steps_alone() for pair in self.pairs]
+        alone = _weigh(pairs, self.threshold, self.last, lambda _: 0.0)
+        return _unsure(alone) if self.is_unchecked else alone
+
     def pairs_needed(self) -> int | None:
         """About how many pairs would decide, if the estimate stayed. None if it is too near the threshold."""
         count = len(self.pairs)

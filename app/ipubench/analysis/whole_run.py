@@ -10,7 +10,6 @@ from typing import Mapping, Sequence
 from ipubench.analysis.evidence import Evidence
 from ipubench.analysis.records import Comparison, RunChange, Verdict
 from ipubench.analysis.verdict import Estimate, limit_of, percent, sequential_estimate
-from ipubench.jobs.trial import total
 from ipubench.results.whole_run import RunAccount
 
 _ASSUMED_NOISE, _ASSUMED_Z = 0.12, 3.3
@@ -51,12 +50,11 @@ def weigh_run(evidence: Evidence) -> RunEvidence | None:
     added = {name: fmean(other.get(name, 0) - base.get(name, 0) for base, other in shares) for name in names}
     each = [sum(other.get(name, 0) - base.get(name, 0) for name in names) for base, other in shares]
     size = fmean(sum(side.get(name, 0) for name in names) for both in shares for side in both)
-    between, steps = _estimate(each, size, evidence.last), evidence.estimate
+    alone = evidence.of_steps_alone()
+    between, steps = _estimate(each, size, evidence.last), alone.estimate or evidence.estimate
     if not math.isfinite(steps.margin):  # their own verdict still waits for a long pair, or for its check
-        steps = replace(
-            _estimate([pair.overall for pair in evidence.pairs], 1, evidence.last), mean=steps.mean
-        )
-    in_steps = step_share * (math.expm1(-steps.mean) - _counted_twice(evidence))
+        steps = replace(_estimate([pair.overall for pair in alone.pairs], 1, evidence.last), mean=steps.mean)
+    in_steps = step_share * math.expm1(-steps.mean)
     time = max(1 + in_steps + between.mean, 0.01)
     weight = (step_share + in_steps) / time
     # Where the other parts have certainly grown, this is not unchanged code, which the strict margin protects.
@@ -143,10 +141,3 @@ def _estimate(added: Sequence[float], size: float, last: bool) -> Estimate:
     error = max(deviation, _LEAST_NOISE * size) / math.sqrt(count)
     shown = sequential_estimate(assumed.mean, error, count - 1, last)
     return shown if count >= _FEWEST_TO_SHOW_NOISE and shown.margin < margin else assumed
-
-
-def _counted_twice(evidence: Evidence) -> float:
-    """What saving and the ends of epochs added to the measured steps, as a share of the base's."""
-    pairs = [pair for pair in evidence.pairs if pair.is_long] or evidence.pairs
-    base, other = total([pair.base for pair in pairs]), total([pair.other for pair in pairs])
-    return (other.between_seconds / other.samples - base.between_seconds / base.samples) * base.rate

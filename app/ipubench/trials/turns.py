@@ -72,6 +72,8 @@ class Pair:
     shows_typical: bool = True
     long_stalls: Sequence[float] = ()
     """What each of the other side's far slower rounds adds to `stalls`, the largest first."""
+    steps_alone: Pair | None = None
+    """The same rounds without what saving and the ends of epochs added to them, if they added anything."""
 
     @property
     def overall(self) -> float:
@@ -88,8 +90,21 @@ class Pair:
         other = replace(self.other, seconds=self.other.seconds * math.exp(self.typical - typical))
         return replace(self, other=other, typical=typical, shows_typical=False)
 
+    def with_steps_alone(self) -> Pair:
+        if not self.steps_alone:
+            return self
+        alone = replace(self.steps_alone, is_long=self.is_long)
+        return alone if self.shows_typical else alone.with_only_stalls(self.typical)
+
     @classmethod
     def of(cls, rounds: Sequence[Round]) -> Pair:
+        if not any(turn.between_seconds for both in rounds for turn in both):
+            return cls._of(rounds)
+        alone = [(_steps_alone(base), _steps_alone(other)) for base, other in rounds]
+        return replace(cls._of(rounds), steps_alone=cls._of(alone))
+
+    @classmethod
+    def _of(cls, rounds: Sequence[Round]) -> Pair:
         bases, others = (with_untimed_stalls(turns) for turns in zip(*rounds))
         base, other = total(bases), total(others)
         ratios = np.log([theirs.rate / ours.rate for ours, theirs in zip(bases, others)])
@@ -116,6 +131,10 @@ class Pair:
             len(rounds),
             long_stalls=sorted(map(float, (on_overall - on_typical)[ratios < kept[0] - _LONG_STALL])),
         )
+
+
+def _steps_alone(turn: Turn) -> Turn:
+    return replace(turn, seconds=turn.seconds - turn.between_seconds, between_seconds=0.0)
 
 
 def _influence(turns: Sequence[Turn], whole: Turn) -> NDArray[np.float64]:

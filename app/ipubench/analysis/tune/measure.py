@@ -8,13 +8,15 @@ import time
 from dataclasses import dataclass, replace
 from typing import Sequence
 
+from ipubench.analysis.agreement import shown_in_turns
 from ipubench.analysis.tune.latency import measure_latency
 from ipubench.jobs.protocol import Job
-from ipubench.jobs.trial import KEPT_LOSSES, JobEnded, Trial
+from ipubench.jobs.trial import KEPT_LOSSES, JobEnded, Trial, TrialError
 from ipubench.jobs.tuning import EPOCH_SECONDS, SMALLEST_GAIN, Candidate, Measured, Tuner, survey_turn
 from ipubench.results.tuning import TrialRow
 from ipubench.trials.coverage import is_covered, steps_to_cover
-from ipubench.trials.loop import Rounds, same_seconds, same_steps, take_turns
+from ipubench.trials.free_plan import FreePlan
+from ipubench.trials.loop import Rounds, run_freely, same_seconds, same_steps, take_turns
 from ipubench.trials.runner import TrialRunner
 
 _FEWEST_ROUNDS, _FEWEST_SECONDS = 8, 1.0
@@ -106,6 +108,8 @@ class Measurer:
             for observed, turn in zip(measured.observed, (pair.base, pair.other))
         )
         excess = after - before * max(math.exp(-gain), 1) if measured.observed[1].warmup_seconds else 0.0
+        if not (rounds.job_ended or self.runner.whole_runs):
+            gain += _unseen_gain(trials, gain, deadline)
         return replace(
             measured,
             gain=gain,
@@ -155,6 +159,21 @@ def _steps_to_cover(candidate: Candidate, trials: Sequence[Trial], deadline: flo
         return steps if is_covered(trials[-1].info, steps) else 0
     epoch = trials[0].info.steps_per_epoch if candidate.covers else None
     return epoch if epoch and epoch * min(step_seconds) <= 2 * EPOCH_SECONDS else 0
+
+
+def _unseen_gain(trials: Sequence[Trial], in_turns: float, deadline: float) -> float:
+    """A script's own thread goes on reading while it is frozen, so only a free run shows the wait for it."""
+    if any(trial.info.works_in_background and not trial.info.workers for trial in trials):
+        steps, untimed = FreePlan().steps(trials, deadline - time.monotonic())
+        try:
+            blocked = run_freely(trials, deadline, steps, untimed, last_goes_first=False).blocked_change
+        except TrialError as error:
+            if not isinstance(error.__cause__, JobEnded):
+                raise
+        else:
+            unseen = blocked - shown_in_turns(blocked, in_turns)
+            return unseen if abs(unseen) > _DOUBTFUL_GAIN else 0.0
+    return 0.0
 
 
 def _has_losses(rounds: Rounds) -> bool:
