@@ -41,6 +41,17 @@ SIDES = (
     "slow",
 )
 SLOWER = "def extra():\n    time.sleep(0.06 * SLOW)\n"
+READS_AHEAD = """
+ready, rows = queue.Queue(1), next(batches)
+def read():
+    while True:
+        time.sleep(0.04 if SLOW else 0.02)
+        ready.put(rows)
+def next_batch():
+    return ready.get()
+threading.Thread(target=read, daemon=True).start()
+batches = (next_batch() for _ in itertools.count())
+"""
 
 
 def script(setup):
@@ -62,20 +73,17 @@ def gate(cli, tmp_path, monkeypatch):
 
 
 def test_a_thread_s_longer_read_is_caught_at_its_size(gate):
-    setup = """
-    ready, rows = queue.Queue(1), next(batches)
-    def read():
-        while True:
-            time.sleep(0.04 if SLOW else 0.02)
-            ready.put(rows)
-    def next_batch():
-        return ready.get()
-    threading.Thread(target=read, daemon=True).start()
-    batches = (next_batch() for _ in itertools.count())
-    """
-    done = gate(setup, "--threshold=15", "--steps=40", explain=True)
+    done = gate(READS_AHEAD, "--threshold=15", "--steps=40", explain=True)
     assert done.json["method"] == "free runs" and -52 < done.json["change_percent"] < -35, done.out
     assert "next_batch (train.py" in done.out and "ruled out" not in done.out
+
+
+def test_tune_finds_a_gain_that_lies_in_a_thread_s_read(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("ipubench.trials.free_plan._FREE_SHARE", 0.01)
+    monkeypatch.setattr("ipubench.trials.pairs._SHORT_SECONDS", (1.0, 1.0))
+    write(tmp_path, script(READS_AHEAD))
+    done = cli("tune", "--vary=read=slow,fast", "--steps=40", "--", sys.executable, "train.py", "{read}")
+    assert done.json["outcome"] == "faster" and done.json["confirmation"]["change_percent"] > 40, done.out
 
 
 def test_a_timer_is_not_overstated(gate):

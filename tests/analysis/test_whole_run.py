@@ -1,6 +1,7 @@
 """The verdict on a whole run, on simulated pairs whose steps have no interval of their own yet."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,6 +47,23 @@ def verdict_of(pairs):
 def test_six_short_pairs_catch_longer_validation_and_raise_no_false_alarm(added, least, most):
     verdicts = [verdict_of([*pairs_of(seed, 6, added)]) for seed in range(300)]
     assert least <= verdicts.count("regression") / len(verdicts) <= most
+
+
+def test_a_longer_save_is_decided_although_the_long_pair_met_it_as_one_stall():
+    normal = np.random.default_rng(0).normal
+
+    def pair(steps):
+        saves = [7.5 * (step == 40) for step in range(steps)]
+        rounds = [
+            (Turn(1, normal(1, 0.03), 0, 1), Turn(1, normal(1, 0.03) + save, 0, 1, between_seconds=save))
+            for save in saves
+        ]
+        observed = next(pairs_of(steps, 1, 0.15)).observed
+        return replace(Pair.of(rounds), is_long=steps == 50, observed=observed)
+
+    evidence = weigh([pair(steps) for steps in (10, 50, 11, 12)], 5, False, lambda _: 10)
+    run = weigh_run(evidence)
+    assert run.verdict == "regression" and run.added["steps"] == pytest.approx(0, abs=0.02)
 
 
 def test_an_undecided_gate_gives_the_whole_run_s_change_where_that_is_the_worse():
