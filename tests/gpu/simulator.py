@@ -206,6 +206,7 @@ _API = {
     "get_sync_debug_mode": lambda: _sync_debug_mode[0],
     "set_sync_debug_mode": lambda mode: _sync_debug_mode.__setitem__(0, mode),
     "empty_cache": lambda: None,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
     "mem_get_info": lambda device=None: (TOTAL_BYTES - len(_gpu(device).blocks) * BLOCK_BYTES, TOTAL_BYTES),
     "get_per_process_memory_fraction": lambda device=None: 1.0,
     "memory_reserved": lambda device=None: len(_gpu(device).blocks) * BLOCK_BYTES,

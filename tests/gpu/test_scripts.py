@@ -101,9 +101,14 @@ def test_a_gate_passes_host_work_that_the_device_hides(cli, project, few_pairs):
 @pytest.mark.slow
 def test_long_work_on_the_host_is_no_hang(cli, project, monkeypatch):
     monkeypatch.setattr("ipubench.jobs.script.whole_run.hangs._LEAST_SECONDS", 1)
-    monkeypatch.setattr("ipubench.jobs.script.whole_run.hangs._OVER_LONGEST", 0)
-    setup = "steps = []\ndef score(end):\n    while time.monotonic() < end: pass"
-    after_step = "steps.append(0); len(steps) == 4 and score(time.monotonic() + 5)"
+    setup = """
+import psutil
+steps = []
+def score():  # for longer than the start-up, which a wait must outlast to be a hang
+    end = 2 * time.time() - psutil.Process().create_time() + 4
+    while time.time() < end: pass
+"""
+    after_step = "steps.append(0); len(steps) == 4 and score()"
     project({"train.py": script(0.01, setup=setup, after_step=after_step)})
     done = cli("watch", "--steps=5", "--warmup-steps=2", *COMMAND)
     assert done.code == 0, done.err

@@ -6,8 +6,6 @@ import copy
 import itertools
 from typing import Any, Iterator
 
-import torch
-
 from ..spans import Sizes
 from .inputs import tensors_in
 
@@ -40,5 +38,4 @@ class Replay:
 def _copy(batch: Any) -> Any:
     """A plain copy of a pinned tensor is pageable, and would reach the GPU more slowly than the original."""
     pinned = (tensor for tensor in tensors_in(batch) if tensor.is_pinned())
-    copies = {id(tensor): torch.empty_like(tensor, pin_memory=True).copy_(tensor) for tensor in pinned}
-    return copy.deepcopy(batch, copies)
+    return copy.deepcopy(batch, {id(tensor): tensor.clone().pin_memory() for tensor in pinned})
