@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from ipubench.analysis.records import Tuning
+from ipubench.analysis.records import DEFAULT_THRESHOLD, Tuning
 from ipubench.analysis.tune.run import tune
 from ipubench.analysis.tune.search import Request
 from ipubench.cli import arguments as shared
@@ -122,7 +122,7 @@ def execute(arguments: argparse.Namespace) -> int:
     again = [
         *shared.as_words(longer, "max_seconds", "trial_seconds"),
         *shared.as_words(arguments, "vary", "max_latency_ms", "write_patch", "write_config"),
-        *(shared.as_words(arguments, "threshold") if arguments.threshold != shared.DEFAULT_THRESHOLD else []),
+        *(shared.as_words(arguments, "threshold") if arguments.threshold != DEFAULT_THRESHOLD else []),
         *(["--allow-lower-precision"] if arguments.allow_lower_precision else []),
         # The saved trials lie beside it.
         *(
