@@ -32,7 +32,8 @@ def take_turn(
     job: AssembledJob, count: int, profile: str | None, trace: Path | None = None
 ) -> tuple[list[Step], Turn]:
     """`profile` is as for `Trial.turn`. That of the operators can also write a trace."""
-    clock, tokens = clock_in_use(), TokenCounter(job.model, job.has_own_collate)
+    # Making a GPU's clock waits for the device, which a plain turn need not do.
+    clock, tokens = clock_in_use() if profile else DeviceClock(), TokenCounter(job.model, job.has_own_collate)
     profiler = profiler_named(profile, clock, job.model) if profile and profile != "phases" else None
     costs: list[Cost] = []
 
