@@ -22,6 +22,8 @@ from ..proposal import Argument, Change, OwnSetting, Proposal, Surveyed, line_ma
 _PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum")
 _NEAR = 8
 """The most calls between a softmax and each of its two products."""
+_MOST_SCORES = 2**26
+"""Over the layers that are timed together. A model that predicts or checkpoints never holds all its scores."""
 _EAGER = r"""attn_implementation\s*=\s*["']eager"""
 _undo = contextlib.ExitStack()
 
@@ -59,7 +61,7 @@ def spot(step: StepCalls) -> Speedup | None:
     frame = next(frame for frame in reversed(stack) if "/torch/" not in frame[0].co_filename)
     passes, seconds = max(step.backward_passes, 1), 0.0
     for attention, count in Counter(each for _, each in found).items():
-        layers = max(count // passes, 1)
+        layers = max(min(count // passes, _MOST_SCORES // attention.scores.numel()), 1)
         seconds += _saving(attention, layers) * count / layers
     what = "Attention is written out here. The share is from timing both forms on tensors of its shape."
     fix = "Call torch.nn.functional.scaled_dot_product_attention, with is_causal=True for a causal mask."
