@@ -77,6 +77,39 @@ def test_a_sleep_that_turns_show_seldom_needs_free_runs_and_a_timer_that_they_ov
     assert np.mean([evidence.runs_freely for evidence in gates(1, -0.29, -0.15, -0.15)]) > 0.9
 
 
+def on_a_drifting_machine(seed, waits, computing, computing_in_turns):
+    """A commit adds these shares of the base's time. Each free run computes up to a fifth faster or slower."""
+    random, reads = np.random.default_rng(seed), (TrialInfo(has_long_reads=True),) * 2
+    pairs = [
+        pair(
+            0,
+            free_run=pair(0, rounds=1),
+            infos=reads,
+            running_ratio=random.normal(1 + computing_in_turns, 0.01),
+        )
+        for _ in range(3)
+    ]
+    for before, after in random.uniform(0.8, 1.2, (8, 2)):
+        change = math.log(before / (after * (1 + computing) + waits))
+        pairs.append(pair(change, 0, rounds=1, is_long=True, blocked_change=-math.log1p(waits / before)))
+    return weigh(pairs, 5, True, lambda _: 10)
+
+
+def test_a_wait_is_caught_at_its_size_although_the_free_runs_drift():
+    found = [on_a_drifting_machine(seed, 0.18, 0, 0) for seed in range(200)]
+    close = [one for one in found if abs(one.estimate.mean + math.log(1.18)) < 0.03]
+    assert share(close, "regression") * len(close) > 0.85 * len(found)
+
+
+@pytest.mark.parametrize(
+    ("changes", "wrong"),
+    [((0, 0, 0), "regression"), ((0.18, -0.18, -0.18), "regression"), ((0, 0.18, 0), "pass")],
+    ids=["unchanged", "computing became waiting", "computing that the turns missed"],
+)
+def test_taking_the_drift_out_gives_no_wrong_verdict(changes, wrong):
+    assert share([on_a_drifting_machine(seed, *changes) for seed in range(300)], wrong) < 0.01
+
+
 def test_turns_that_scatter_far_more_than_free_runs_are_discarded():
     def runs_freely(*free_changes):
         pairs = [pair(-0.1, 0.3, free_run=pair(change, rounds=1)) for change in free_changes]

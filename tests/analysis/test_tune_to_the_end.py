@@ -126,7 +126,7 @@ def test_a_cost_that_the_run_does_not_repay_is_left_out(cli, project, only, monk
     slow_start = """
     sleep, calls = time.sleep, []
     def faster(seconds):
-        calls.append(sleep(6) if len(calls) == 8 else None)
+        calls.append(sleep(10) if len(calls) == 8 else None)
     """
     real = startup.write_startup
 

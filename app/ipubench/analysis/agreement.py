@@ -9,13 +9,13 @@ turns do not account for. A neighbour hardly moves it, so it shows small errors 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Literal, Sequence
 
 from ipubench.analysis.verdict import limit_of, sequential_estimate
 from ipubench.results.statistics import t_quantile
-from ipubench.trials.turns import Pair
+from ipubench.trials.turns import LEAST_TIME_SHARE, Pair
 
 Agreement = Literal["agree", "unknown", "suspect", "page faults", "disagree"]
 
@@ -24,6 +24,8 @@ _SHARE_OF_THRESHOLD, _SHARE_OF_CHANGE = 0.6, 0.2
 _SUSPECT_ERRORS, _GROSS_ERRORS = 2, 4
 _RATES_DEVIATION, _UNSEEN_DEVIATION = 0.1, 0.04
 """Of the two gaps, as the ordinary jobs show them on a shared machine. A few pairs can agree better by chance."""
+_LEAST_OFFSET = 0.01
+"""Two processes of one job differ by at least this much."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,24 @@ def shown_in_turns(blocked_change: float, in_turns: float) -> float:
     """The part of a free run's change in time blocked that the turns show too, as they do a sleep in the loop."""
     low, high = sorted([0.0, blocked_change])
     return min(max(in_turns, low), high)
+
+
+def without_drift(free_runs: Sequence[Pair], in_turns: Sequence[Pair]) -> list[Pair]:
+    """The free runs with their own waits, but with the ratio of computing that the turns showed.
+
+    The machine's speed drifts between the two halves of a free run, and that moves computing, not waiting.
+    """
+    ratios = _Gap([pair.running_ratio for pair in in_turns if pair.running_ratio])
+    if len(ratios.values) < 2:
+        return []
+    # That ratio's error is shared by all the free runs, so it does not shrink with their number.
+    deviation = max(ratios.deviation, _LEAST_OFFSET) * math.sqrt(len(free_runs) / len(ratios.values))
+    corrected = []
+    for run in free_runs:
+        waits, running = math.exp(-run.blocked_change) - math.exp(-run.fault_change), 1 - run.blocked_share
+        time = max(1 + waits + running * (ratios.mean - 1), LEAST_TIME_SHARE)
+        corrected.append(replace(run.with_only_stalls(-math.log(time)), typical_error=running * deviation))
+    return corrected
 
 
 def _appears_late(pairs: Sequence[Pair], unseen: _Gap, tolerance: float) -> bool:

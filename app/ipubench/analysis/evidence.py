@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Callable, Sequence
 
-from ipubench.analysis.agreement import Agreement, check_turns
+from ipubench.analysis.agreement import Agreement, check_turns, without_drift
 from ipubench.analysis.records import Verdict
 from ipubench.analysis.verdict import Estimate, limit_of, sequential_estimate
 from ipubench.trials.pairs import PairSource
@@ -132,10 +132,28 @@ def weigh(pairs: Sequence[Pair], threshold: float, last: bool, spent: Callable[[
     if agreement != "disagree" and not longer:
         return _held_to(evidence, agreement, checks)
     if longer[1:] or (longer and not last):
-        return replace(_weigh(longer, threshold, last, spent), wants_long=False, runs_freely=True)
+        free, steadier = (
+            _weigh(runs, threshold, last, spent) for runs in (longer, without_drift(longer, in_turns))
+        )
+        return replace(steadier if _sharpens(steadier, free) else free, wants_long=False, runs_freely=True)
     # The checks are too short for any verdict but a regression at the very end.
     evidence = replace(_weigh([*checks, *longer], threshold, last, spent), runs_freely=True)
     return evidence if last and evidence.verdict == "regression" else _unsure(evidence)
+
+
+def _sharpens(steadier: Evidence, free: Evidence) -> bool:
+    """Whether the free runs without drift prove a change that the plain ones show, but too noisily.
+
+    They never give a pass, since the turns behind them may have missed computing that comes seldom.
+    """
+    if not (steadier.estimate and free.estimate) or steadier.estimate.margin >= free.estimate.margin:
+        return False
+    sharp, plain = steadier.estimate, free.estimate
+    if plain.mean > 0:
+        sharp, plain = -sharp, -plain
+    is_proven = sharp.verdict(free.threshold, free.last) == "regression"
+    is_alike = _BORNE_OUT_SHARE < plain.mean / (sharp.mean or math.inf) < 1 / _BORNE_OUT_SHARE
+    return is_proven and is_alike and plain.mean < limit_of(free.threshold)
 
 
 def _held_to(evidence: Evidence, agreement: Agreement, checks: Sequence[Pair]) -> Evidence:

@@ -15,12 +15,11 @@ from typing import Callable, Iterable, Optional, Sequence
 from ipubench.host.machine import page_fault_seconds, usage_of
 from ipubench.jobs.trial import JobEnded, Trial, Turn, total
 from ipubench.trials.coverage import with_untimed_stalls
-from ipubench.trials.turns import Pair, Round, steps_for, turn_seconds
+from ipubench.trials.turns import LEAST_TIME_SHARE, Pair, Round, steps_for, turn_seconds
 
 _SLICE_SECONDS = 0.02
 """Longer steps alternate within the step. On the ordinary jobs that halves the scatter of a round, and beside a
 busy neighbour it leaves a fifth."""
-_LEAST_TIME_SHARE = 0.01
 _MOST_REHEARSALS, _REHEARSAL_SECONDS = 10, 1.5
 """Short ones are repeated, because a script may validate or save only in some epochs."""
 _VALIDATION_SECONDS = 0.6
@@ -179,8 +178,8 @@ def run_freely(
     # A share is of a side's own time, and the other side's time is `exp(-overall)` times the base's.
     waits = other.blocked_share * math.exp(-pair.overall) - base.blocked_share
     faults = other.fault_share * math.exp(-pair.overall) - base.fault_share
-    both, alone = (-math.log(max(1 + added, _LEAST_TIME_SHARE)) for added in (waits + faults, faults))
-    return replace(pair, blocked_change=both, fault_change=alone)
+    both, alone = (-math.log(max(1 + added, LEAST_TIME_SHARE)) for added in (waits + faults, faults))
+    return replace(pair, blocked_change=both, fault_change=alone, blocked_share=base.blocked_share)
 
 
 def rehearse_in_turns(trials: Sequence[Trial], deadline: float) -> None:

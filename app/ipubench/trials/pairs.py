@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Callable, NamedTuple, Protocol, Sequence
 
+from ipubench.host.machine import usage_of
 from ipubench.jobs.protocol import Job
 from ipubench.jobs.trial import JobEnded, OutOfTime, Trial, TrialError, TrialInfo
 from ipubench.trials.coverage import steps_to_cover
@@ -35,6 +36,8 @@ from ipubench.trials.turns import Pair, Round, turn_seconds
 _SHORT_SECONDS = (1.0, 8.0)
 _SHORT_OVER_START, _SHORT_ROUNDS = 3, 8
 """Within those limits, a short pair lasts this many times as long as its start, and for this many rounds."""
+_HURRIED_SECONDS, _HURRIED_LONG_PAIRS = 3.0, 2
+"""For a change so large that it needs little precision: the most for a short pair, and the most long pairs."""
 _QUICK_PAIRS = 5
 """Fewer seldom give a verdict, however long they are. Later pairs are lengthened until starting processes
 takes only a quarter of the time."""
@@ -91,6 +94,7 @@ class PairPlan:
     """Whether turns may keep freed memory."""
     rehearses: bool = True
     """Whether a pair ends with the jobs validating and saving."""
+    is_hurried: bool = False
 
     @property
     def deadline(self) -> float:
@@ -111,7 +115,8 @@ class PairPlan:
         """The least that a pair is measured for."""
         round_seconds = sum(trial.step_seconds for trial in trials)
         wanted = max(_SHORT_OVER_START * self.start_seconds, _SHORT_ROUNDS * round_seconds)
-        return min(max(wanted, _SHORT_SECONDS[0]), _SHORT_SECONDS[1])
+        most = _HURRIED_SECONDS if self.is_hurried else _SHORT_SECONDS[1]
+        return min(max(wanted, _SHORT_SECONDS[0]), most)
 
     def lengthened(self, short_seconds: float) -> float:
         """How long the next short pair is measured for. The last one takes all the time that is left."""
@@ -180,6 +185,9 @@ class FreshPairs:
     def rehearse(self, is_wanted: bool) -> None:
         self._plan = replace(self._plan, rehearses=is_wanted)
 
+    def hurry(self, is_wanted: bool) -> None:
+        self._plan = replace(self._plan, is_hurried=is_wanted)
+
     def leave_allocators(self) -> None:
         self._plan = replace(self._plan, steadies=False)
 
@@ -188,6 +196,8 @@ class FreshPairs:
         if long and self._plan.long.repeats_a_stall:
             self.reserve(0.0)
         plan = self._plan
+        if long and plan.is_hurried and sum(pair.is_long for pair in plan.past) >= _HURRIED_LONG_PAIRS:
+            return None
         is_long = long or plan.free.replaces_turns
         if time.monotonic() + (plan.long.least_seconds if is_long else plan.start_seconds) > plan.deadline:
             return None
@@ -270,15 +280,23 @@ def _measure_live(
         if plan.free.replaces_turns:
             return replace(free_run, is_long=True), [], plan
         is_steadied = plan.steadies and steady_allocators(trials)
+        before = _running_seconds(trials)
         rounds, is_long = _take_rounds(trials, plan, long, base_first)
     except TrialError as error:
         if isinstance(ended := error.__cause__, JobEnded) and steps > 1:
             raise _TooShort(replace(plan, free=plan.free.after_early_end(steps, ended.steps))) from None
         raise
     pair = replace(rounds.pair(), is_long=is_long, free_run=free_run, is_steadied=is_steadied)
+    base, other = (after - start for start, after in zip(before, _running_seconds(trials)))
+    if min(base, other) > 0 and not rounds.job_ended and not (is_long and plan.runs_long_pairs_freely):
+        pair = replace(pair, running_ratio=(other / pair.other.samples) / (base / pair.base.samples))
     if is_long and plan.runs_long_pairs_freely:
         pair = pair.with_only_stalls(plan.long.typical)
     return pair, rounds.paired, plan.after(rounds)
+
+
+def _running_seconds(trials: Sequence[Trial]) -> list[float]:
+    return [usage_of(trial.pid).runnable_seconds if trial.pid else 0.0 for trial in trials]
 
 
 def _take_rounds(

@@ -22,6 +22,8 @@ _TURN_SECONDS = 0.015
 """Short enough that a change in the machine's speed, or a neighbour's burst, reaches both sides alike."""
 _DISCARDING_TURN_SECONDS = 0.4
 """For a trial that discards its prefetched batches before each turn, which takes time too."""
+LEAST_TIME_SHARE = 0.01
+"""Where parts of a time are added up, noise could otherwise take the sum to zero or below."""
 _TRIM = 0.2
 _LONG_STALL = math.log(10)
 """A neighbour seldom makes one turn take ten times as long as even the slow ones."""
@@ -67,6 +69,10 @@ class Pair:
     """Only of a free run: the change that the time blocked and the page faults would make by themselves."""
     fault_change: float = 0.0
     """The part of that from page faults."""
+    blocked_share: float = 0.0
+    """Only of a free run: the share of the base's time in which its main thread was blocked."""
+    running_ratio: float | None = None
+    """Only of turns: the time for which the other side's main thread was not blocked, over the base's."""
     is_steadied: bool = False
     """Whether both sides kept freed memory in their turns."""
     shows_typical: bool = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from typing import Callable
@@ -22,6 +23,8 @@ from ipubench.trials.runner import TrialRunner
 CONFIRM_SECONDS = 120.0
 """Whole runs may take longer."""
 _REHEARSED_PAIRS = 3
+_LARGE_GAIN, _HURRIED_PAIRS = math.log(1.25), 6
+"""The first pairs of so large a gain are short. If they do not settle it, the later ones have the usual length."""
 _QUOTED_MARGIN, _FEWEST_QUOTED = 0.08, 4
 """People quote the gain, so it is measured on after it is certain, until this many pairs make it this precise."""
 
@@ -44,6 +47,8 @@ def confirm(
     def after_pair(so_far: Evidence) -> None:
         log(pair_line(so_far))
         source.rehearse(len(so_far.pairs) < _REHEARSED_PAIRS)
+        is_large = min(pair.overall for pair in so_far.pairs) > _LARGE_GAIN
+        source.hurry(is_large and len(so_far.pairs) < _HURRIED_PAIRS)
 
     def as_last(so_far: Evidence) -> Evidence:
         """A gain that is certain is not tested again, so its interval need not allow for further checks."""

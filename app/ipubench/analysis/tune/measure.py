@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import Sequence
 
 from ipubench.analysis.agreement import shown_in_turns
@@ -107,7 +108,10 @@ class Measurer:
             observed.warmup_seconds + turn.seconds
             for observed, turn in zip(measured.observed, (pair.base, pair.other))
         )
-        excess = after - before * max(math.exp(-gain), 1) if measured.observed[1].warmup_seconds else 0.0
+        # What its faster steps have saved so far would otherwise hide that much of the cost.
+        saved = -math.expm1(-gain) * rounds.count * median(turn.seconds for turn in rounds.sides[0].turns)
+        excess = after + max(saved, 0) - before * max(math.exp(-gain), 1)
+        is_one_time = measured.observed[1].warmup_seconds and excess > max(1.0, before / 4)
         if not (rounds.job_ended or self.runner.whole_runs):
             gain += _unseen_gain(trials, gain, deadline)
         return replace(
@@ -115,7 +119,7 @@ class Measurer:
             gain=gain,
             gain_error=pair.typical_error,
             is_dropped=self._is_dropped(rounds),
-            one_time_seconds=excess if excess > max(1.0, before / 4) else 0.0,
+            one_time_seconds=excess if is_one_time else 0.0,
         )
 
     def _is_dropped(self, rounds: Rounds) -> bool:

@@ -144,10 +144,8 @@ class CandidateSearch:
         rate, gain = turn.rate, None
         if base and base.samples_per_sec and measured.gain is not None:
             rate = base.samples_per_sec * math.exp(measured.gain)
-            once, saved_per_step = (
-                measured.one_time_seconds,
-                math.expm1(measured.gain) * turn.seconds / turn.steps,
-            )
+            once = measured.one_time_seconds
+            saved_per_step = turn.samples / turn.steps * (1 / base.samples_per_sec - 1 / rate)
             gain = Gain(
                 percent=percent(measured.gain),
                 effect=checked.effect,

@@ -24,12 +24,14 @@ def forward(self, input: torch.Tensor) -> torch.Tensor:  # type: ignore[no-untyp
 
 # The rest is for `ipubench tune`, which leaves it out of the copy in a patch.
 
+from dataclasses import replace  # noqa: E402
 from typing import Any  # noqa: E402
 
 CONFIG_KEY = "benchmark.channels_last"
 
 
 def propose(job: Any) -> Any:
+    from . import keep_freed_memory
     from .proposal import OwnSetting
 
     if not ((model := job.facts.model) and model.has_conv2d and not model.is_channels_last):
@@ -38,9 +40,13 @@ def propose(job: Any) -> Any:
     own = OwnSetting(
         ("channels_last",), "false", True, r"safetensors\.torch\.save|save_file|parameters_to_vector"
     )
-    return job.copy_of(
+    found = job.copy_of(
         __file__, 0.35 * job.model_share, "arithmetic", own=None if "fused=True" in job.survey.in_use else own
     )
+    # On a CPU it allocates other buffers, whose page faults can cost more than its kernels save.
+    fewer_faults = keep_freed_memory.propose(job) if job.facts.device == "cpu" else []
+    companions = [change for proposal in fewer_faults for change in proposal.changes]
+    return [replace(proposal, companions=companions) for proposal in found]
 
 
 def propose_settings(job: Any) -> Any:

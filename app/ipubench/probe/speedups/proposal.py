@@ -105,6 +105,8 @@ class Proposal:
     """Such a change is tried late, because every trial after it would be slow to start too."""
     fallback: Proposal | None = None
     """What to try next if it fails or alters training."""
+    companions: Sequence[Change] = ()
+    """If it is slower by itself, it is tried again together with these."""
 
 
 @dataclass(frozen=True)

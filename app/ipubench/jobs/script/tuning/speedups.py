@@ -95,13 +95,21 @@ class SpeedupTuner(ScriptTuner):
                 {**self._kept_settings(), **tried[-1]}, tried[-1], "epoch" if covers_epoch else None
             )
             row = search.rows[-1]
-            fallback = proposal.fallback if row.error else None
+            fallback = self._second_try(proposal, row)
             if row.gain and row is search.pick():
                 self._kept.append(_Kept(proposal.changes, row.gain.percent))
                 self._survey_pick(self._measured, search)
             elif row.gain and super().is_kept(row) and (reason := self._why_only_advised(row)):
                 self._advised.append(_Kept(proposal.changes, row.gain.percent).instruction(reason))
         tried.append({})
+
+    def _second_try(self, proposal: Proposal, row: TrialRow) -> Proposal | None:
+        if row.error:
+            return proposal.fallback
+        companions = [change for change in proposal.companions if change.name not in self._kept_settings()]
+        if companions and row.gain and row.gain.percent < -self.options.threshold:
+            return Proposal(proposal.saving, [*proposal.changes, *companions])
+        return None
 
     def untried(self) -> Sequence[str]:
         """The last that was begun has no row."""
@@ -147,6 +155,8 @@ class SpeedupTuner(ScriptTuner):
         # A change that gains nothing is not worth the further runs that a check may need.
         if (measured.gain <= SMALLEST_GAIN and not changes_loading) or "training" in self._risks:
             return Checked(work)
+        if "precision" in self._risks and not self.options.allows_lower_precision:
+            return Checked(work, "lower precision")  # it is checked by the run that allows it
 
         def copies(seeding: Seeding) -> tuple[Job, Job]:
             return self.job(self._kept_settings(), seeding), self.job(candidate.settings, seeding)
