@@ -238,3 +238,11 @@ def test_two_watches_at_once_keep_both_results(tmp_path):
         printed = [watch.communicate(timeout=240)[0] for watch in watches]
     named = [tmp_path / text.rpartition("wrote ")[2].strip() for text in printed]
     assert [json.loads(path.read_text())["plan"]["steps"] for path in named] == [5, 6]
+
+
+@pytest.mark.parametrize("format", [outputs.JUNIT, outputs.MARKDOWN, outputs.CSV, outputs.HTML])
+def test_two_runs_that_report_into_one_folder_both_keep_their_report(tmp_path, format):
+    runs = [outputs.Output.named(f"{tmp_path}/", format, "--flag", "gate") for _ in range(2)]
+    paths = [run.write(text).path for run, text in zip(runs, ("regression", "pass"))]
+    assert [path.name for path in paths] == [f"gate{format.suffix}", f"gate-2{format.suffix}"]
+    assert [path.read_text() for path in paths] == ["regression", "pass"]

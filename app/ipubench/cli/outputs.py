@@ -78,14 +78,15 @@ class Output:
         """Returns what was written. In a folder, a result that another run has written meanwhile is kept."""
         path = self.path
         with contextlib.ExitStack() as lock:
-            if self.in_folder and self.format is JSON:
+            # The other files keep their names, since a printed command names them.
+            if self.in_folder and self.format in (JSON, JUNIT, MARKDOWN, CSV, HTML):
                 with contextlib.suppress(OSError):  # some network file systems have no locks
                     path.parent.mkdir(parents=True, exist_ok=True)
                     folder = os.open(path.parent, os.O_RDONLY)
                     lock.callback(os.close, folder)
                     fcntl.flock(folder, fcntl.LOCK_EX)
                 if _identity(path) not in (None, self.earlier):
-                    numbered = (self.path.with_name(f"{self.path.stem}-{n}.json") for n in itertools.count(2))
+                    numbered = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
                     path = next(each for each in numbered if not os.path.lexists(each))
             write_whole(path, content)
         return replace(self, path=path)
