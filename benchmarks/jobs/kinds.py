@@ -166,7 +166,7 @@ KINDS = {
         """,
         lead_in=10,
         window=60,
-        rounds=2,
+        rounds=4,
     ),
     "lock": Kind(
         0.031,
@@ -183,8 +183,8 @@ KINDS = {
                 pass
         """,
         base_size=0.011,
-        window=40,
-        rounds=3,
+        window=20,
+        rounds=10,
     ),
     "page faults": Kind(
         13,

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from ipubench.probe.whole_run.status import read_status
 from tests.launch.clusters import OFFLINE, on, slurm, two_hosts
 from tests.launch.launchers import MPIEXEC, MPIRUN, needs_mpi, needs_mpich
 from tests.probe.test_watch import SCRIPTS
@@ -198,7 +199,7 @@ def test_a_host_that_dies_is_named_on_the_other(hosts, folders, lost):
     watch = [*WATCH, "--steps=100000"]
     with Processes(folders) as processes:
         started = under_torchrun(processes, hosts, folders, "uneven.py", (watch, watch))
-        while not any(int(path.read_text() or 0) > 50 for path in folders.glob("tmp1/*/collectives.*")):
+        while not any(read_status(path).steps > 20 for path in folders.glob("tmp1/*/status.*")):
             assert started[1].poll() is None
             time.sleep(0.1)
         started[lost].send_signal(signal.SIGKILL)
