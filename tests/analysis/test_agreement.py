@@ -125,6 +125,13 @@ def test_a_stall_that_only_some_turns_meet_is_settled_by_free_runs():
     assert weigh([*pairs, *free], 20, False, lambda _: 10).verdict == "regression"
 
 
+def test_a_clear_gain_stands_if_time_ends_after_the_first_longer_free_run():
+    reads = (TrialInfo(has_long_reads=True),) * 2
+    pairs = [pair(0.4, free_run=pair(change, rounds=1), infos=reads) for change in (0.41, 0.48, 0.36, 0.39)]
+    assert weigh(pairs, 5, True, lambda _: 10).estimate.interval is None
+    assert weigh([*pairs, pair(0.45, rounds=1, is_long=True)], 5, True, lambda _: 10).estimate.interval[0] > 5
+
+
 def test_turns_that_hide_page_faults_give_way_to_turns_that_do_not():
     check = pair(-0.15, rounds=1, blocked_change=-0.15, fault_change=-0.15)
     steadied = [pair(0, free_run=check, is_steadied=True, is_long=True)] * 6

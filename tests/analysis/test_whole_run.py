@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from ipubench.analysis.comparison import comparison_from_evidence
+from ipubench.analysis.diagnose.whole_run import with_run_shares
 from ipubench.analysis.evidence import weigh
 from ipubench.analysis.whole_run import joint_verdict, weigh_run, with_whole_run
 from ipubench.jobs.trial import Observed, Turn
+from ipubench.results.diagnosis import Cause
 from ipubench.results.whole_run import RunAccount
 from ipubench.trials.turns import Pair
 
@@ -70,3 +72,36 @@ def test_an_undecided_gate_gives_the_whole_run_s_change_where_that_is_the_worse(
     evidence = weigh([*pairs_of(0, 2, 0.15)], 5, False, lambda _: 10)
     found = with_whole_run(comparison_from_evidence(("a", "b"), evidence, False, []), evidence)
     assert found.verdict == "inconclusive" and found.change_percent == pytest.approx(-13, abs=4)
+
+
+def test_a_slowdown_in_the_steps_keeps_their_headline_and_their_long_pairs():
+    def slowed(pair):
+        base, other = pair.observed
+        account = other.whole_run.model_copy(update={"per_step": {"steps": 2, "validation": 0.1}})
+        observed = base, replace(other, whole_run=account)
+        turn = replace(pair.other, seconds=2 * pair.other.seconds)
+        alone = Pair(pair.base, replace(turn, seconds=1.1 * turn.seconds), pair.typical - 0.79, 0.01)
+        return replace(
+            pair,
+            other=turn,
+            typical=pair.typical - math.log(2),
+            observed=observed,
+            is_long=True,
+            steps_alone=alone,
+        )
+
+    evidence = weigh([*map(slowed, pairs_of(0, 5, 0))], 5, False, lambda _: 10)
+    found = with_whole_run(comparison_from_evidence(("a", "b"), evidence, False, []), evidence)
+    assert found.whole_run.change_percent < found.change_percent < -45 and len(found.long_pairs) == 5
+
+
+@pytest.mark.parametrize(
+    ("restart_percent", "kinds"), [(80, ["worker_restart"]), (20, ["between_epochs", "worker_restart"])]
+)
+def test_restarting_workers_is_not_named_again_as_work_between_epochs(restart_percent, kinds):
+    per_step = {"steps": 0.15, "other": 0.85}
+    account = RunAccount(**{**UNKNOWN, "samples_per_step": 1, "per_step": per_step, "cycle_steps": 16})
+    restart = Cause(kind="worker_restart", where="the loader", share_percent=restart_percent, what="", fix="")
+    causes = with_run_shares([restart], account)
+    assert [cause.kind for cause in causes] == kinds and causes[-1].run_percent == restart_percent
+    assert sum(cause.run_percent for cause in causes) < 86

@@ -74,7 +74,9 @@ def test_diagnose_blames_only_a_loader_that_the_device_cannot_hide(cli, project,
 def test_diagnose_names_a_wait_for_the_device_even_if_two_copies_do_not_fit(cli, project):
     project({"train.py": script(KERNEL, percent=70, after_step="print(loss.item())")})
     done = cli("diagnose", "--steps=12", "--max-seconds=280", *COMMAND)
-    assert [cause["kind"] for cause in done.json["causes"]] == ["device_wait"], done.out + done.err
+    # On a busy machine, the simulator's own waiting can reach the few per cent from which a function is named.
+    causes = [cause for cause in done.json["causes"] if "_wait_until" not in cause["where"]]
+    assert [cause["kind"] for cause in causes] == ["device_wait"], done.out + done.err
 
 
 @pytest.mark.slow

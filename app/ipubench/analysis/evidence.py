@@ -136,8 +136,10 @@ def weigh(pairs: Sequence[Pair], threshold: float, last: bool, spent: Callable[[
             _weigh(runs, threshold, last, spent) for runs in (longer, without_drift(longer, in_turns))
         )
         return replace(steadier if _sharpens(steadier, free) else free, wants_long=False, runs_freely=True)
-    # The checks are too short for any verdict but a regression at the very end.
+    # The checks are so short that they count only at the very end, and for a gain only with a longer run.
     evidence = replace(_weigh([*checks, *longer], threshold, last, spent), runs_freely=True)
+    if last and longer and (gain := _overall(evidence.pairs, last)).mean > gain.margin:
+        return replace(evidence, estimate=gain)
     return evidence if last and evidence.verdict == "regression" else _unsure(evidence)
 
 

@@ -89,8 +89,8 @@ def with_whole_run(comparison: Comparison, evidence: Evidence, leads: bool = Fal
     verdict, change = joint_verdict(evidence, run), percent(run.estimate.mean)
     part = max(run.added, key=run.added.__getitem__)
     is_worse = change < min(comparison.change_percent or 0, -evidence.threshold)
-    is_open = verdict == run.verdict == "inconclusive" and part != "steps"
-    leads |= verdict != evidence.verdict or (is_worse and (run.verdict == "regression" or is_open))
+    is_in_doubt_or_slower = run.verdict == "regression" or verdict == run.verdict == "inconclusive"
+    leads |= verdict != evidence.verdict or (is_worse and part != "steps" and is_in_doubt_or_slower)
     is_slower = run.estimate.mean + run.estimate.margin < 0 or verdict == "regression"
     base = run.accounts[0]
     fields = {

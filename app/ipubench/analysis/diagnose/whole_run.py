@@ -10,6 +10,7 @@ from ipubench.results.whole_run import PART_NAMES, RunAccount
 
 _LARGE_SHARE = {"validation": 0.2, "checkpoint": 0.1, "other": 0.1, "start_up": 0.1, "ending": 0.2}
 """Of the run. A part is a cause from this share."""
+_MOSTLY = 2 / 3
 _LONG_START_SECONDS = 3.0
 """In one function. Imports take about this long, and a run's length may be unknown."""
 _FIXES = {
@@ -25,17 +26,27 @@ def with_run_shares(causes: Sequence[Cause], account: RunAccount | None) -> list
     """The causes in the steps, and those outside them."""
     if account is None:
         return list(causes)
-    outside, steps = list(_causes(account)), account.share("steps") or 1.0
+    steps = account.share("steps") or 1.0
+    # The survey counts an epoch's start among the steps, and the account counts it between the epochs.
+    with_starts = steps + (account.share("other") or 0.0)
+    causes = [_in_run(cause, with_starts if cause.kind == "worker_restart" else steps) for cause in causes]
+    restarts = sum(cause.cost_percent for cause in causes if cause.kind == "worker_restart") / 100
+    outside = list(_causes(account, restarts))
     # The survey has seen what came between its own steps, as a cost of those.
     known = {cause.where.rpartition(":")[0] for cause in outside}
     return outside + [
-        cause.model_copy(update={"run_percent": cause.share_percent and cause.share_percent * steps})
+        cause
         for cause in causes
         if not (cause.kind == "function" and cause.where.rpartition(":")[0] in known)
     ]
 
 
-def _causes(account: RunAccount) -> Iterator[Cause]:
+def _in_run(cause: Cause, share: float) -> Cause:
+    return cause.model_copy(update={"run_percent": cause.share_percent and cause.share_percent * share})
+
+
+def _causes(account: RunAccount, restarts: float) -> Iterator[Cause]:
+    """`restarts` is the share of the run that has been named as workers starting anew."""
     for part, least in _LARGE_SHARE.items():
         functions = [each for each in account.functions if each.part == part]
         share, largest = account.share(part), next(iter(functions), None)
@@ -46,6 +57,10 @@ def _causes(account: RunAccount) -> Iterator[Cause]:
             if not (largest and largest.is_users and largest.seconds > _LONG_START_SECONDS):
                 continue
             share = account.share(part, largest.seconds)
+        if part == "other" and share and restarts:
+            if restarts > _MOSTLY * share:
+                continue
+            share -= restarts
         if (share or 0) < least and not (part == "start_up" and share is None):
             continue
         what = f"{PART_NAMES[part].capitalize()} takes {_duration(account, part)}"
