@@ -27,6 +27,8 @@ _LARGE_GAIN, _HURRIED_PAIRS = math.log(1.25), 6
 """The first pairs of so large a gain are short. If they do not settle it, the later ones have the usual length."""
 _QUOTED_MARGIN, _FEWEST_QUOTED = 0.08, 4
 """People quote the gain, so it is measured on after it is certain, until this many pairs make it this precise."""
+_QUOTED_SECONDS = 60.0
+"""After this long, a certain gain is quoted with the interval that it has."""
 
 
 def confirm(
@@ -39,9 +41,9 @@ def confirm(
     log: Callable[[str], None],
 ) -> tuple[TuneOutcome, Comparison, Sides]:
     """Also returns what the first pair showed besides its speed."""
-
+    start = time.monotonic()
     if not runner.whole_runs:
-        deadline = min(deadline, time.monotonic() + CONFIRM_SECONDS)
+        deadline = min(deadline, start + CONFIRM_SECONDS)
     source = FreshPairs(runner, jobs, deadline)
 
     def after_pair(so_far: Evidence) -> None:
@@ -59,7 +61,10 @@ def confirm(
     def is_clear(so_far: Evidence) -> bool:
         if (outcome := judge(so_far, is_cheaper)) != "faster":
             return outcome != "unconfirmed"
-        estimate = as_last(so_far).estimate if len(so_far.pairs) >= _FEWEST_QUOTED else so_far.estimate
+        has_enough_pairs = len(so_far.pairs) >= _FEWEST_QUOTED
+        if has_enough_pairs and not runner.whole_runs and time.monotonic() > start + _QUOTED_SECONDS:
+            return True
+        estimate = as_last(so_far).estimate if has_enough_pairs else so_far.estimate
         return estimate is not None and estimate.margin < _QUOTED_MARGIN
 
     evidence = until_clear(source, threshold, after_pair, is_clear)
