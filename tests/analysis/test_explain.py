@@ -5,6 +5,9 @@ import re
 
 import pytest
 
+from ipubench.analysis.gate.explain import _changes
+from ipubench.jobs.trial import Turn
+from ipubench.probe.profiling.costs import Cost
 from tests.analysis.repositories import CONFIG, commit, write
 from tests.support import ROOT
 
@@ -65,6 +68,28 @@ def project(repo, few_pairs, monkeypatch):
 
 def names(rows, kind):
     return [row["name"] for row in rows if row["kind"] == kind]
+
+
+def test_an_edited_line_shows_what_it_gained_and_an_unrelated_one_all_its_time():
+    def turn(lines):
+        costs = [
+            Cost("function", f"train_one_epoch: {text}", size, "train.py") for text, size in lines.items()
+        ]
+        return Turn(1, sum(lines.values()), 0, costs=costs)
+
+    base = turn({"loss = model(x).mean()": 0.05, "print(step)": 0.01, "optimizer.step()": 0.02})
+    candidate = turn(
+        {"loss = model(x.repeat(2, 1)).mean()": 0.09, "gc.collect()": 0.03, "optimizer.step()": 0.02}
+    )
+    rows = {
+        after.name.partition(": ")[2]: (round(before.seconds, 3), round(after.seconds, 3))
+        for before, after in _changes([(base, candidate)] * 6, 1, 0.06)
+    }
+    assert rows == {
+        "loss = model(x.repeat(2, 1)).mean()": (0.05, 0.09),
+        "gc.collect()": (0, 0.03),
+        "print(step)": (0.01, 0),
+    }
 
 
 @pytest.mark.slow

@@ -7,9 +7,11 @@ stalls are the cause, each gets a pair of its own, because the stall may come on
 from __future__ import annotations
 
 import contextlib
+import difflib
 import math
+import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
@@ -174,20 +176,47 @@ def _profile(trials: Sequence[Trial], name: str, steps: int, deadline: float, ru
     return take_turns(sides, deadline, up_to((steps, steps), turn_steps), fewest_rounds=0)
 
 
+def _edited(rounds: Sequence[Round]) -> dict[Any, Any]:
+    """The candidate's key for each line or function of the base that it has edited or renamed.
+
+    A line of the loop is known by its text, so an edited one would seem new, and all its time would seem added.
+    """
+    before: Counter[Any] = Counter()
+    after: Counter[Any] = Counter()
+    for both in rounds:
+        for totals, turn in zip((before, after), both):
+            totals.update({cost.key: cost.seconds for cost in turn.costs if cost.kind == "function"})
+    gone, edited = set(before) - set(after), {}
+    for key, _ in after.most_common():
+        if key not in before:
+            in_file = {_statement(old[1]): old for old in sorted(gone) if old[2] == key[2]}
+            for text in difflib.get_close_matches(_statement(key[1]), in_file, n=1):
+                edited[in_file[text]] = key
+                gone.remove(in_file[text])
+    return edited
+
+
+def _statement(name: str) -> str:
+    """Without the function before it, which all the lines of a loop share."""
+    return re.sub(r"^\w+: ", "", name)
+
+
 def _changes(rounds: Sequence[Round], samples: float, slowdown: float) -> Iterator[tuple[Cost, Cost]]:
     """The costs that differ beyond noise, in seconds for the `samples` of one of the base's steps."""
     blocks = min(_BLOCKS, len(rounds))
     seconds: dict[Any, Any] = defaultdict(lambda: np.zeros((2, blocks)))
     counts = np.zeros((2, blocks))
     latest: dict[Any, Cost] = {}
+    edited = _edited(rounds)
     for at, both in enumerate(rounds):
         block = at * blocks // len(rounds)
         for side, turn in enumerate(both):
             counts[side, block] += turn.samples
             for cost in turn.costs:
-                seconds[cost.key][side, block] += cost.seconds
-                if side or cost.key not in latest:  # prefer the candidate's line number
-                    latest[cost.key] = cost
+                key = edited.get(cost.key, cost.key)
+                seconds[key][side, block] += cost.seconds
+                if side or key not in latest:  # prefer the candidate's line number
+                    latest[key] = cost
     for key, times in seconds.items():
         before, after = samples * times.sum(axis=1) / counts.sum(axis=1)
         by_block = samples * (times[1] / counts[1] - times[0] / counts[0])
