@@ -15,6 +15,7 @@ from ipubench.jobs.script.tuning.source import NoPlace, Source
 from ipubench.jobs.script.tuning.surveyed import proposals
 from ipubench.probe.facts import LoaderFacts, ModelFacts, ScriptFacts, Site
 from ipubench.probe.profiling.findings import Speedup, Survey
+from ipubench.probe.speedups.loading import workers
 from ipubench.probe.speedups.proposal import Argument, Change, NewFile, Statement, Surveyed
 
 WORKERS = Argument(Site("", 0, "DataLoader"), "num_workers", "2", 5)
@@ -184,6 +185,19 @@ def test_a_gpu_s_speedups_are_ordered_and_written_as_a_person_would(tmp_path):
     changes = [change for proposal in found for change in proposal.changes]
     files = Patcher(tmp_path, []).files(changes)
     assert files.pop(tmp_path / "train.py") == TUNED.encode() and [*files] == [tmp_path / "channels_last.py"]
+
+
+def test_persistence_goes_with_the_last_worker(tmp_path):
+    line = "loader = DataLoader(rows, num_workers={}, persistent_workers={})\n"
+    (tmp_path / "train.py").write_text(line.format(1, True))
+    job = on_a_gpu(str(tmp_path / "train.py"))
+    loader = LoaderFacts(Site(str(tmp_path / "train.py"), 1, "DataLoader"), "torch", 1, 2, True, False, False)
+    (proposal,) = workers.propose(
+        replace(job, facts=replace(job.facts, device="cpu", loader=loader), cores=1)
+    )
+    assert Patcher(tmp_path, []).files(proposal.changes) == {
+        tmp_path / "train.py": line.format(0, False).encode()
+    }
 
 
 def test_what_is_already_on_or_cannot_help_is_not_tried():

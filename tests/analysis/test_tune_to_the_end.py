@@ -96,6 +96,33 @@ def test_the_script_s_own_flag_is_used_unless_it_breaks_the_end(cli, project, on
     subprocess.run(command, check=True)
 
 
+@slow
+def test_channels_last_is_tried_again_with_freed_memory_kept_if_it_loses(cli, project, only, monkeypatch):
+    only("channels_last")
+    monkeypatch.setattr("ipubench.jobs.script.tuning.surveyed.SMALLEST_SAVING", 0)
+    text = convolutions()["train.py"].replace("* output.is_contiguous()", "* (not output.is_contiguous())")
+    write(project, {"train.py": text})
+    done = tune(cli)
+    tried = [set(row["tried"]) for row in done.json["trials"][1:]]
+    assert tried == [{"channels_last"}, {"channels_last", "keep_freed_memory"}], done.out
+    assert done.json["changes"] == {}
+
+
+@slow
+def test_a_new_module_goes_beside_a_script_that_changes_its_import_path(cli, project, only, monkeypatch):
+    only("channels_last")
+    monkeypatch.setattr("ipubench.jobs.script.tuning.surveyed.SMALLEST_SAVING", 0)
+    text = convolutions("import os, sys; sys.path.insert(0, os.getcwd())")["train.py"]
+    write(
+        project,
+        {"src/train.py": text.replace("channels-last", "nhwc").replace("args.channels_last", "args.nhwc")},
+    )
+    done = cli("tune", "--steps=24", "--write-patch=fast.patch", "--", sys.executable, "src/train.py")
+    assert done.json["outcome"] == "faster", done.out
+    subprocess.run(printed(done, "apply it"), check=True)
+    assert (project / "src/channels_last.py").exists()
+
+
 def test_channels_last_leaves_other_convolutions_and_the_weights_alone(monkeypatch):
     monkeypatch.setattr(torch.nn.Conv2d, "forward", torch.nn.Conv2d.forward)
     flat, deep, images = torch.nn.Conv2d(3, 4, 3), torch.nn.Conv3d(2, 2, 1), torch.randn(2, 3, 8, 8)

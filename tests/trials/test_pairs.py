@@ -72,3 +72,13 @@ def test_most_of_a_whole_budget_is_measured(source, step_seconds, start_seconds)
     parts = [part for pair in evidence.pairs for part in (pair, pair.free_run)]
     assert sum(part.base.seconds + part.other.seconds for part in parts) > 0.7 * 180
     assert len(evidence.pairs) >= 5
+
+
+def test_a_hurried_comparison_takes_shorter_pairs_and_only_two_long_ones(source):
+    usual, hurried = (source((lambda step: 0.2, lambda step: 0.1), 3) for _ in range(2))
+    hurried.hurry(True)
+    steps = [[each.measure(long=False) for _ in range(2)][-1].base.steps for each in (usual, hurried)]
+    assert steps[1] < steps[0] / 2
+    assert [hurried.measure(long=True) is not None for _ in range(3)] == [True, True, False]
+    hurried.hurry(False)
+    assert hurried.measure(long=True)

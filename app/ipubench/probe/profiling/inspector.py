@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 import sys
+from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator, Mapping
 
@@ -64,7 +65,7 @@ class Inspector:
             torch_version=tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])),
             ranks=group.get_world_size() if group.is_available() and group.is_initialized() else 1,
             stack=self._stack,
-            import_folder=os.path.realpath(sys.path[0]),
+            import_folder=self._import_folder(),
             framework=self._framework,
             model=self._model_facts(self._model) if self._model is not None else None,
             loader=self._loader_facts(loaders),
@@ -193,6 +194,12 @@ class Inspector:
             is_stream=isinstance(loader.dataset, IterableDataset),
             has_own_worker_init=_is_users_function(made[0][0].worker_init_fn),
         )
+
+    def _import_folder(self) -> str:
+        """The nearest one above the main file. What the script puts on the path itself comes after its imports."""
+        folders = [os.path.realpath(folder) for folder in sys.path]
+        above = (str(parent) for site in self._stack[:1] for parent in Path(site.file).parents)
+        return next((folder for folder in above if folder in folders), folders[0])
 
     def _unfused_optimizer(self) -> Site | None:
         for optimizer, site in self._optimizers:

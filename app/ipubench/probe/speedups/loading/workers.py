@@ -57,11 +57,17 @@ def _change(job: Surveyed, count: int) -> Change:
     assert loader
     # Trials seed each batch themselves, which would hide what such a function does to the random numbers.
     is_dormant = loader.has_own_worker_init and not loader.workers
+    edits, also = [edit], ""
+    if loader.is_persistent and not count:  # torch refuses the two together
+        edits, also = (
+            [edit, job.loader_argument("persistent_workers", False)],
+            " and persistent_workers=False",
+        )
     return Change(
         "workers",
         count,
-        f"Give the training DataLoader num_workers={count}.",
-        [edit],
+        f"Give the training DataLoader num_workers={count}{also}.",
+        edits,
         "loading",
         own=OwnSetting(
             ("num_workers", "workers", "n_workers", "dataloader_num_workers"), str(loader.workers), count
