@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ipubench.analysis.records import Bisection, ExplanationRow, MemoryChange
+from ipubench.analysis.records import Bisection, Comparison, ExplanationRow, MemoryChange
 from ipubench.report import kinds, page
 from ipubench.report.kinds import bisection, comparison
 from ipubench.results.records import read_record
@@ -66,3 +66,12 @@ def test_on_a_gpu_a_slower_kernel_comes_before_the_line_that_waits_for_it(memory
     change = MemoryChange(base_bytes=1, candidate_bytes=1, change_percent=0)
     found = found.model_copy(update={"explanation": rows, "memory": {memory: change}})
     assert first in comparison.card("gate.json", found).next_step.text
+
+
+@pytest.mark.parametrize(
+    ("growth", "is_shown"), [((2.2e6, 2.7e6), False), ((1.5e5, 0), False), ((-1, 3e5), True)]
+)
+def test_growth_of_memory_is_shown_only_well_beyond_the_base_s(growth, is_shown):
+    peak = MemoryChange(base_bytes=2**30, candidate_bytes=2**30, change_percent=0, growth_bytes=growth)
+    rows = dict(comparison.memory_rows(Comparison.model_construct(memory={"host": peak})))
+    assert ("it grows by" in rows) == is_shown

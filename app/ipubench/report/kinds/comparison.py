@@ -225,7 +225,11 @@ def memory_rows(comparison: Comparison) -> list[tuple[str, str]]:
         limit = comparison.memory_threshold_percent
         sizes += "" if limit is None else f"; the limit is {limit:+g}%"
         rows.append((f"peak {where} memory", f"{peak.change_percent:+.1f}%, {sizes}"))
-        if peak.growth_bytes and max(peak.growth_bytes) > _NOTABLE_GROWTH_BYTES:
+        # Any job's peak rises in its first steps, so only growth well beyond the base's suggests a leak.
+        if (
+            peak.growth_bytes
+            and peak.growth_bytes[1] > 2 * max(peak.growth_bytes[0], 0) + _NOTABLE_GROWTH_BYTES
+        ):
             base, candidate = (f"{max(growth, 0) / 1000:,.0f} kB" for growth in peak.growth_bytes)
             rows.append(("it grows by", f"{candidate} a step; the base's by {base}"))
     return rows + [
