@@ -2,6 +2,8 @@ import copy
 import runpy
 import sys
 
+import pytest
+
 from tests.support import Processes
 
 ENDS_WHILE_SAMPLED = """
@@ -73,3 +75,28 @@ def test_a_function_is_charged_for_its_libraries_but_not_for_the_user_s_other_fu
     assert "time.sleep(0.01) (train.py:31)" in labels, "the loop has no function, so its statement is named"
     assert any(cost.name == "deepcopy" and copy.__file__.endswith(cost.file.lstrip("./")) for cost in costs)
     assert not [label for label in labels if "_deepcopy_list" in label or "dataloader.py" in label]
+
+
+BEFORE_A_LONG_CALL = """\
+import hashlib, random, time
+from ipubench.probe.profiling.sampler import PhaseSampler
+
+def pause():
+    start = time.perf_counter()
+    time.sleep(0.002)
+    return time.perf_counter() - start
+
+sampler, paused, draw = PhaseSampler(int), 0, random.Random(0)
+sampler.start()
+for step in range(150):
+    paused += pause()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", draw.randrange(20_000, 50_000))
+charged = sum(row.seconds for row in sampler.stop() if row.place.name == "pause")
+"""
+
+
+def test_a_long_call_into_c_takes_no_time_from_the_function_before_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(BEFORE_A_LONG_CALL)
+    found = runpy.run_path(str(tmp_path / "train.py"))
+    assert found["charged"] == pytest.approx(found["paused"], rel=0.4)

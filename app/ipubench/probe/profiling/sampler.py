@@ -52,15 +52,18 @@ class _Sampler:
 
     def __init__(self, interval: float, record: Callable[[FrameType | None, float], None]) -> None:
         self._interval, self._record = interval, record
-        self._last = 0.0
+        self._start = self._last = 0.0
         self._is_busy = False
         """While it records or stops, so that it does not sample itself."""
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
-        self._last, self._is_busy = time.perf_counter(), False
+        self._start = self._last = time.perf_counter()
+        self._is_busy = False
         if sys.platform == "linux":
-            self._undo.enter_context(_timer(self._interval, _hidden_from_compiler(self._sample)))
+            self._start = self._undo.enter_context(
+                _timer(self._interval, _hidden_from_compiler(self._sample))
+            )
             # The script may end before `stop`. Python then removes the handler, and the signal would kill it.
             atexit.register(self._undo.close)
 
@@ -74,13 +77,17 @@ class _Sampler:
         self._last = min(self._last + seconds, time.perf_counter())
 
     def _sample(self, _number: int, frame: FrameType | None) -> None:
-        """Python runs this when a call into C returns, so the stack is charged for all the time since the last."""
+        """Python runs this when a call into C returns, so the stack is charged for every tick since the last.
+
+        It is not charged up to now, since a long call would then take time from the Python code before it.
+        """
         if self._is_busy:
             return
         self._is_busy = True
         try:
             now = time.perf_counter()
-            seconds, self._last = now - self._last, now
+            tick = max(now - (now - self._start) % self._interval, self._last)
+            seconds, self._last = tick - self._last, tick
             self._record(frame, seconds)
         finally:
             self._is_busy = False
@@ -177,17 +184,18 @@ class PhaseSampler:
 
 
 @contextlib.contextmanager
-def _timer(interval: float, handler: Callable[..., None]) -> Iterator[None]:
-    """A POSIX timer with a signal of its own, because scripts use Python's only one, SIGALRM, for timeouts."""
+def _timer(interval: float, handler: Callable[..., None]) -> Iterator[float]:
+    """Yields when it began. It has a signal of its own, because scripts use Python's SIGALRM for timeouts."""
     number, library, timer = signal.SIGRTMAX - 3, ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
     signal.signal(number, handler)
     signal.siginterrupt(number, False)
     event = struct.pack("Piii44x", 0, number, _SIGEV_THREAD_ID, threading.get_native_id())
     is_made = library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
+    start = time.perf_counter()
     if is_made:
         library.timer_settime(timer, 0, struct.pack("4l", *[0, int(1e9 * interval)] * 2), None)
     try:
-        yield
+        yield start
     finally:
         if is_made:
             library.timer_delete(timer)
