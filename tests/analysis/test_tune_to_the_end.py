@@ -112,7 +112,7 @@ def test_channels_last_is_tried_again_with_freed_memory_kept_if_it_loses(cli, pr
 def test_a_new_module_goes_beside_a_script_that_changes_its_import_path(cli, project, only, monkeypatch):
     only("channels_last")
     monkeypatch.setattr("ipubench.jobs.script.tuning.surveyed.SMALLEST_SAVING", 0)
-    text = convolutions("import os, sys; sys.path.insert(0, os.getcwd())")["train.py"]
+    text = convolutions("import os, sys; sys.path.insert(0, os.getcwd())", ending="1 / 0")["train.py"]
     write(
         project,
         {"src/train.py": text.replace("channels-last", "nhwc").replace("args.channels_last", "args.nhwc")},
@@ -121,6 +121,7 @@ def test_a_new_module_goes_beside_a_script_that_changes_its_import_path(cli, pro
     assert done.json["outcome"] == "faster", done.out
     subprocess.run(printed(done, "apply it"), check=True)
     assert (project / "src/channels_last.py").exists()
+    assert any("unpatched" in note and "ZeroDivisionError" in note for note in done.json["notes"]), done.out
 
 
 def test_channels_last_leaves_other_convolutions_and_the_weights_alone(monkeypatch):

@@ -221,6 +221,8 @@ class SpeedupTuner(ScriptTuner):
             notes.append(
                 "The script's end could not be reached in shortened epochs, so it was checked in the source."
             )
+            if self._plain and self._plain.obstacle:
+                notes.append(f"This is what stopped the unpatched script: {self._plain.obstacle}")
         turn, has_workers = self._surveyed, bool(self._info.workers)
         step = breakdown([turn])
         if has_workers:
